@@ -1,0 +1,158 @@
+"""What a session and a worker say to each other. The native link carries these as they are."""
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Feature = Literal[
+    "instructions",
+    "voice",
+    "reference_audio",
+    "speed",
+    "temperature",
+    "max_output_tokens",
+    "sampling",
+    "transcription",
+    "text_input",
+    "image_input",
+]
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a model declares about itself. Nothing here is ever guessed from its output."""
+
+    name: str = "model"
+    slots: int = 1
+    sample_rate: int = 24_000
+    audio_mode: Literal["delta", "cumulative"] = "delta"
+    # A duplex model speaks when it chooses. Any other speaks when asked to respond.
+    duplex: bool = True
+    short_units: bool = False
+    composites: bool = True
+    image_budget: int = 448 * 448
+    context_tokens: int | None = None
+    tokens_per_unit: int = 13
+    tokens_per_image: int = 66
+    features: frozenset[Feature] = frozenset()
+
+
+class Persona(Struct, frozen=True, kw_only=True):
+    """How the client wants the model to behave. `None` leaves the choice to the model."""
+
+    instructions: str | None = None
+    voice: str | None = None
+    reference_audio: bytes | None = None  # PCM16 at 16 kHz
+    speed: float | None = None
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+    sampling: dict[str, float | int | str] | None = None
+    language: str | None = None
+
+
+class Turn(Struct, frozen=True):
+    """One entry of the conversation. An assistant's text is only what was really heard."""
+
+    id: str
+    role: Literal["user", "assistant", "system"]
+    text: str = ""
+    images: tuple[bytes, ...] = ()
+    spoken: bool = False
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Open(Message, frozen=True):
+    """Starts a call. The history is not empty when the call has moved or its context has rolled over."""
+
+    persona: Persona = Persona()
+    history: tuple[Turn, ...] = ()
+
+
+class Unit(Message, frozen=True):
+    """A second of the call, or less for a model that takes short units. Images are JPEGs."""
+
+    index: int
+    start: int
+    pcm: bytes
+    base: bytes | None = None
+    composite: bytes | None = None
+    epoch: int = 0
+    force_listen: bool = False
+    # Silence that keeps a duplex model's clock running while the client waits for its answer.
+    filler: bool = False
+
+    @property
+    def audio(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.pcm, "<i2").astype(np.float32) / np.float32(32768)
+
+    @property
+    def images(self) -> list[bytes]:
+        return [image for image in (self.base, self.composite) if image is not None]
+
+
+class Cue(Message, frozen=True):
+    """News of the user's turn, which so far spans the samples from `start` to `end`."""
+
+    kind: Literal["started", "paused", "committed"]
+    item_id: str
+    start: int
+    end: int
+    history: tuple[Turn, ...] = ()
+    epoch: int = 0
+
+
+class Prompt(Message, frozen=True):
+    """Asks for a reply to the conversation so far."""
+
+    history: tuple[Turn, ...]
+    persona: Persona = Persona()
+    speaks: bool = True
+    epoch: int = 0
+
+
+class Stop(Message, frozen=True):
+    """Work of an older epoch is no longer wanted."""
+
+    epoch: int
+
+
+class Output(Message, frozen=True):
+    """New samples and new text of a reply."""
+
+    epoch: int
+    pcm: bytes = b""
+    rate: int = 24_000
+    text: str = ""
+    end_of_turn: bool = False
+    unit: int | None = None
+    attachments: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+
+
+class Transcript(Message, frozen=True):
+    item_id: str
+    text: str
+
+
+class Done(Message, frozen=True):
+    """The worker has finished with this unit and all before it."""
+
+    index: int
+    worker_s: float | None = None
+    context_tokens: int | None = None
+
+
+class Failure(Message, frozen=True):
+    """With an `epoch`, only that epoch's reply has failed. Without one, the call has."""
+
+    code: str
+    message: str
+    epoch: int | None = None
+
+
+Request = Open | Unit | Cue | Prompt | Stop
+Answer = Output | Transcript | Done | Failure

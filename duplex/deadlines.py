@@ -1,0 +1,37 @@
+"""The time limits of a call, each announced before it ends the call."""
+
+from duplex.effects import Effect, Notice
+from duplex.settings import Rules
+
+WARNING_S = 30
+
+
+class Deadlines:
+    def __init__(self, rules: Rules, now: float, out: list[Effect]) -> None:
+        self.active_at = now
+        self._rules = rules
+        self._started_at = now
+        self._out = out
+        self._warned: dict[str, float] = {}
+
+    def expired(self, now: float) -> str | None:
+        """The name of the limit that has been reached, if any."""
+        limits = (
+            ("max_duration", self._started_at, self._rules.max_duration_s, "it reaches its time limit"),
+            (
+                "idle_timeout",
+                self.active_at,
+                self._rules.idle_timeout_s,
+                "nothing has arrived from the client",
+            ),
+        )
+        for name, since, limit_s, why in limits:
+            if not limit_s:
+                continue
+            left_s = since + limit_s - now
+            if left_s <= 0:
+                return name
+            if left_s <= min(WARNING_S, limit_s / 2) and self._warned.get(name) != since:
+                self._warned[name] = since
+                self._out.append(Notice(name, f"The call ends in {left_s:.0f} s: {why}."))
+        return None

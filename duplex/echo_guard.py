@@ -1,0 +1,52 @@
+"""Keeps the model's own voice, leaking from a loudspeaker into the microphone, from interrupting it.
+
+While speech plays, the microphone must be louder than the leak to count. The leak is measured as the call
+goes on, so with headphones or good echo cancellation even a quiet voice gets through.
+"""
+
+from collections import deque
+
+import numpy as np
+
+LOUDEST_LEAK = 0.16  # -16 dB; a louder echo needs cancelling in the client
+LONGEST_DELAY_S = 0.7
+STEP_S = 0.032
+MARGIN = 3
+AUDIBLE = 300
+# The newest windows may be the start of the user's own speech, so they say nothing about the leak.
+UNTRUSTED_WINDOWS = 10
+FEWEST_WINDOWS = 30
+
+
+class EchoGuard:
+    def __init__(self) -> None:
+        self._levels: deque[tuple[float, float]] = deque(maxlen=int(300 / STEP_S))
+        self._leaks: deque[float] = deque(maxlen=100)
+
+    def will_play(self, pcm: bytes, rate: int, starts_at: float) -> None:
+        samples = np.frombuffer(pcm, "<i2").astype(np.float32)
+        step = max(1, round(STEP_S * rate))
+        levels = np.sqrt(np.add.reduceat(samples**2, np.arange(0, len(samples), step)) / step)
+        self._levels.extend(
+            (starts_at + index * step / rate, level) for index, level in enumerate(levels.tolist())
+        )
+
+    def silence(self, now: float) -> None:
+        while self._levels and self._levels[-1][0] > now:
+            self._levels.pop()
+
+    def is_echo(self, window: bytes, heard_at: float) -> bool:
+        while self._levels and self._levels[0][0] < heard_at - LONGEST_DELAY_S:
+            self._levels.popleft()
+        played = 0.0
+        for at, level in self._levels:
+            if at > heard_at:
+                break
+            played = max(played, level)
+        if played < AUDIBLE:
+            return False
+        leak = float(np.sqrt(np.mean(np.frombuffer(window, "<i2").astype(np.float32) ** 2))) / played
+        self._leaks.append(leak)
+        trusted = list(self._leaks)[:-UNTRUSTED_WINDOWS]
+        expected = MARGIN * max(trusted) if len(trusted) >= FEWEST_WINDOWS else LOUDEST_LEAK
+        return leak < min(expected, LOUDEST_LEAK)

@@ -1,0 +1,172 @@
+"""What a session wants done: news for its client, and requests for its worker."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, Turn
+from duplex.settings import Settings
+from duplex.slicer import Slice
+
+
+class News(Struct, frozen=True):
+    """Anything that a dialect may tell the client."""
+
+
+class Queued(News, frozen=True):
+    position: int
+    length: int
+    wait_s: float | None
+
+
+class Opened(News, frozen=True):
+    capabilities: Capabilities
+    settings: Settings
+    max_duration_s: float | None = None
+
+
+class Updated(News, frozen=True):
+    settings: Settings
+
+
+class SpeechStarted(News, frozen=True):
+    item_id: str
+    at: int
+
+
+class SpeechStopped(News, frozen=True):
+    item_id: str
+    at: int
+
+
+class InputCleared(News, frozen=True):
+    pass
+
+
+class ItemAdded(News, frozen=True):
+    turn: Turn
+    previous_id: str | None
+
+
+class ItemDeleted(News, frozen=True):
+    item_id: str
+
+
+class ItemRetrieved(News, frozen=True):
+    turn: Turn
+
+
+class Transcribed(News, frozen=True):
+    item_id: str
+    text: str
+    samples: int
+
+
+class PlaybackNoted(News, frozen=True):
+    item_id: str
+    ms: int
+    truncated: bool
+
+
+class ReplyRef(Struct, frozen=True):
+    id: str
+    epoch: int = 0
+    speaks: bool = True
+    metadata: dict[str, str] | None = None
+
+    @property
+    def item_id(self) -> str:
+        return f"item_{self.id}"
+
+
+class ReplyStarted(News, frozen=True):
+    reply: ReplyRef
+    previous_id: str | None
+
+
+class Speech(News, frozen=True):
+    reply: ReplyRef
+    pcm: bytes
+    rate: int
+    text: str = ""
+    metadata: dict[str, Any] = {}
+    underrun: bool = False
+
+
+class Attached(News, frozen=True):
+    reply: ReplyRef
+    attachments: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+ReplyStatus = Literal["completed", "cancelled", "incomplete", "failed"]
+
+
+class ReplyEnded(News, frozen=True):
+    reply: ReplyRef
+    status: ReplyStatus
+    reason: str | None
+    text: str
+
+
+class Silenced(News, frozen=True):
+    """Speech that is still queued anywhere must not be played."""
+
+    reply_id: str | None
+
+
+class UnitReport(News, frozen=True, kw_only=True):
+    index: int
+    start: int
+    end: int
+    frames: int
+    shed_frames: int
+    listened: bool
+    queue_s: float
+    round_trip_s: float
+    worker_s: float | None
+    late: bool
+    tokens: int
+    context_tokens: int
+    context_left_s: float | None
+    # Known only to whoever made the pixels.
+    tile_s: float = 0
+    base: bytes | None = None
+    composite: bytes | None = None
+
+
+class Notice(News, frozen=True):
+    """A warning: the call goes on."""
+
+    code: str
+    message: str
+
+
+class Unsupported(News, frozen=True):
+    """A setting that this worker lacks. The rest of the update took effect."""
+
+    feature: str
+    message: str
+
+
+class Problem(News, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+    event_id: str | None = None
+    ours: bool = False
+
+
+class Ended(News, frozen=True):
+    reason: str
+    failed: bool = False
+
+
+class Reconnect(Struct, frozen=True):
+    """Drop the link and report `WorkerReady` again: on the same slot, or on any that works."""
+
+    same_slot: bool
+
+
+WorkerRequest = Open | Slice | Cue | Prompt | Stop
+Effect = News | WorkerRequest | Reconnect

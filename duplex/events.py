@@ -1,0 +1,104 @@
+"""What can happen to a session, besides its worker's answers."""
+
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from duplex.contract import Answer, Capabilities, Turn
+from duplex.settings import TurnDetection, UnitReports
+
+
+class Audio(Struct, frozen=True):
+    pcm: bytes  # whole PCM16 samples at 16 kHz
+
+
+class Frame(Struct, frozen=True):
+    """A camera picture, which the session never looks into. Without a time it is placed at "now"."""
+
+    picture: Any
+    at: int | None = None
+    composite: Any = None  # when the client has tiled its own
+    byte_count: int = 0
+
+
+class Configure(Struct, frozen=True):
+    persona: dict[str, Any] = {}
+    turn_detection: TurnDetection | UnsetType = UNSET
+    speaks: bool | UnsetType = UNSET
+    unit_reports: UnitReports | UnsetType = UNSET
+
+
+class Commit(Struct, frozen=True):
+    item_id: str | None = None
+
+
+class ClearInput(Struct, frozen=True):
+    pass
+
+
+class AddItem(Struct, frozen=True):
+    turn: Turn
+    after: str | None = None
+
+
+class DeleteItem(Struct, frozen=True):
+    item_id: str
+
+
+class RetrieveItem(Struct, frozen=True):
+    item_id: str
+
+
+class Respond(Struct, frozen=True):
+    persona: dict[str, Any] = {}
+    speaks: bool | None = None
+    metadata: dict[str, str] | None = None
+
+
+InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
+
+
+class Interrupt(Struct, frozen=True):
+    reason: InterruptReason = "client_cancelled"
+    reply_id: str | None = None
+
+
+class Played(Struct, frozen=True):
+    """How much of a reply the client has played. `truncate` says that it will play no more."""
+
+    item_id: str | None
+    ms: float
+    truncate: bool = False
+
+
+class Close(Struct, frozen=True):
+    reason: str = "client_closed"
+
+
+class Tick(Struct, frozen=True):
+    """Sent about once a second, so that deadlines pass in a quiet call too."""
+
+
+class WorkerReady(Struct, frozen=True):
+    capabilities: Capabilities
+
+
+class WorkerLost(Struct, frozen=True):
+    cause: str
+
+
+ClientEvent = (
+    Audio
+    | Frame
+    | Configure
+    | Commit
+    | ClearInput
+    | AddItem
+    | DeleteItem
+    | RetrieveItem
+    | Respond
+    | Interrupt
+    | Played
+    | Close
+)
+Event = ClientEvent | Answer | Tick | WorkerReady | WorkerLost

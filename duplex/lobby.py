@@ -1,0 +1,51 @@
+"""Holds what a client sends before its call has a worker."""
+
+from msgspec.structs import replace
+
+from duplex.effects import News, Notice, Problem
+from duplex.events import AddItem, Audio, ClientEvent, Frame
+from duplex.timeline import RATE
+
+MAX_AUDIO_S = 20
+MAX_PICTURE_BYTES = 8 << 20
+MAX_REQUESTS = 100
+MAX_MEDIA_EVENTS = 4000
+
+
+class Lobby:
+    """A short question sent at once is kept whole. A live microphone is not: it would be stale."""
+
+    def __init__(self) -> None:
+        self.held: list[tuple[ClientEvent, str | None]] = []
+        self._samples = self._picture_bytes = self._requests = 0
+        self._skipping = False
+
+    def hold(self, event: ClientEvent, event_id: str | None) -> list[News]:
+        if isinstance(event, Audio):
+            self._samples += len(event.pcm) // 2
+        elif isinstance(event, Frame):
+            self._picture_bytes += event.byte_count
+            if self._picture_bytes > MAX_PICTURE_BYTES:
+                return []
+        else:
+            self._requests += 1
+            self._picture_bytes += sum(map(len, event.turn.images)) if isinstance(event, AddItem) else 0
+            if self._requests > MAX_REQUESTS or (
+                isinstance(event, AddItem) and self._picture_bytes > MAX_PICTURE_BYTES
+            ):
+                return [Problem("not_ready", "the call is still waiting in line", event_id=event_id)]
+        if not (self._skipping and isinstance(event, Audio | Frame)):
+            self.held.append((event, event_id))
+        if self._skipping or (self._samples <= MAX_AUDIO_S * RATE and len(self.held) <= MAX_MEDIA_EVENTS):
+            return []
+        self._skipping = True
+        self.held = [entry for entry in self.held if not isinstance(entry[0], Audio | Frame)]
+        return [
+            Notice("media_skipped", "Sound and pictures sent while waiting in line do not reach the model.")
+        ]
+
+    def retimed(self, frame: Frame) -> Frame:
+        """The client's timeline counts the audio that was skipped; the session's does not."""
+        return (
+            replace(frame, at=frame.at - self._samples) if self._skipping and frame.at is not None else frame
+        )

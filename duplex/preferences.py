@@ -1,0 +1,47 @@
+"""Turns what a client asks for into settings that its worker can honour."""
+
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from duplex.contract import Capabilities, Persona
+from duplex.effects import Unsupported
+from duplex.events import Configure
+from duplex.settings import Settings, VoiceDetection
+
+NO_DETECTOR = (
+    "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
+)
+
+
+def configured(
+    settings: Settings, change: Configure, capabilities: Capabilities, can_detect: bool
+) -> tuple[Settings, list[Unsupported]]:
+    persona, refused = changed_persona(settings.persona, change.persona, capabilities)
+    detection = settings.turn_detection if change.turn_detection is UNSET else change.turn_detection
+    if detection == "auto":
+        detection = None if capabilities.duplex else VoiceDetection()
+    if detection is not None and not can_detect:
+        refused.append(Unsupported("turn_detection", NO_DETECTOR))
+        detection = None
+    speaks = settings.speaks if change.speaks is UNSET else change.speaks
+    reports = settings.unit_reports if change.unit_reports is UNSET else change.unit_reports
+    return Settings(persona, detection, speaks, reports), refused
+
+
+def changed_persona(
+    persona: Persona, changes: dict[str, Any], capabilities: Capabilities
+) -> tuple[Persona, list[Unsupported]]:
+    accepted, refused = {}, []
+    for name, value in changes.items():
+        feature = "transcription" if name == "language" else name
+        if value is None or feature in capabilities.features:
+            accepted[name] = value or (0 if value == 0 else None)
+        elif value not in ("", {}):
+            refused.append(Unsupported(feature, lacks(capabilities, feature)))
+    return replace(persona, **accepted), refused
+
+
+def lacks(capabilities: Capabilities, feature: str) -> str:
+    return f"the model {capabilities.name!r} does not support {feature}"

@@ -1,0 +1,74 @@
+"""One reply: what was said, and how much of it has been played."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from duplex.effects import ReplyRef
+
+# A duplex reply may last for hours. Only its end is remembered.
+MAX_PHRASES = 256
+MAX_TEXT = 65_536
+
+
+class _Phrase(NamedTuple):
+    start_s: float
+    end_s: float
+    text: str
+
+
+class Reply:
+    """Playback is assumed gapless from the moment audio is sent, until the client reports otherwise."""
+
+    def __init__(self, ref: ReplyRef, now: float) -> None:
+        self.ref = ref
+        self.sent_s = 0.0
+        self.ends_at = -math.inf
+        self.progressed_at = now
+        self._phrases: deque[_Phrase] = deque(maxlen=MAX_PHRASES)
+        self._unspoken = ""
+        self._cut_s: float | None = None
+
+    def add(self, text: str, duration_s: float, starts_at: float) -> None:
+        # Text may run ahead of its audio, so it waits for the next audio.
+        self._unspoken = (self._unspoken + text)[-MAX_TEXT:]
+        if not duration_s:
+            return
+        if self._unspoken or not self._phrases:
+            self._phrases.append(_Phrase(self.sent_s, self.sent_s + duration_s, self._unspoken))
+        else:
+            self._phrases[-1] = self._phrases[-1]._replace(end_s=self.sent_s + duration_s)
+        self._unspoken = ""
+        self.sent_s += duration_s
+        self.ends_at = starts_at + duration_s
+
+    def played_s(self, now: float) -> float:
+        return max(0.0, self.sent_s - max(0.0, self.ends_at - now))
+
+    @property
+    def is_cut(self) -> bool:
+        return self._cut_s is not None
+
+    def report(self, played_s: float, now: float) -> None:
+        if not self.is_cut:
+            self.ends_at = now + self.sent_s - min(played_s, self.sent_s)
+
+    def cut(self, played_s: float) -> None:
+        """Nothing after `played_s` was heard. A later, exact report may move the cut either way."""
+        self._cut_s = played_s
+        self.ends_at = -math.inf
+
+    @property
+    def text(self) -> str:
+        if self._cut_s is None or not self.ref.speaks:
+            return "".join(phrase.text for phrase in self._phrases) + self._unspoken
+        return "".join(_heard(phrase, self._cut_s) for phrase in self._phrases).rstrip()
+
+
+def _heard(phrase: _Phrase, played_s: float) -> str:
+    if played_s >= phrase.end_s - 0.001:
+        return phrase.text
+    share = max(0.0, played_s - phrase.start_s) / (phrase.end_s - phrase.start_s)
+    heard = phrase.text[: int(share * len(phrase.text))]
+    # Back to a whole word, in scripts that have spaces.
+    return heard[: max(0, phrase.text.rfind(" ", 0, len(heard) + 1))] if " " in phrase.text else heard

@@ -1,0 +1,364 @@
+"""The rules of one call: `handle(event, now)` returns effects, and nothing here waits."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.contract import Capabilities, Cue, Done, Failure, Open, Output, Prompt, Transcript
+from duplex.conversation import Conversation
+from duplex.deadlines import Deadlines
+from duplex.echo_guard import EchoGuard
+from duplex.errors import Refusal
+from duplex.feeder import Feeder
+from duplex.listener import Listener
+from duplex.preferences import changed_persona, configured, lacks
+from duplex.settings import Rules, Settings, VoiceDetection
+from duplex.slicer import Slice
+from duplex.speaker import Speaker
+from duplex.timeline import RATE
+from duplex.turns import VoiceMeter
+
+# Silent units given to a duplex model whose client has committed and stopped sending:
+# this many to start speaking, and this many to finish.
+FILLERS_TO_START = 8
+FILLERS_TO_FINISH = 64
+MICROPHONE_OFF_S = 1.2
+
+
+class Session:
+    """The first event must be `WorkerReady`."""
+
+    def __init__(
+        self, call_id: str, rules: Rules, now: float, make_meter: Callable[[], VoiceMeter] | None = None
+    ) -> None:
+        self.settings = Settings()
+        self.capabilities = Capabilities()
+        self.ended = False
+        self._rules = rules
+        self._make_meter = make_meter
+        self._now = self._heard_at = now
+        self._out: list[fx.Effect] = []
+        self._conversation = Conversation(call_id)
+        self._listener = Listener(self, self._conversation, self._out, rules.stack_frames)
+        self._speaker = Speaker(self._conversation, self._out)
+        self._feeder = Feeder(rules, self._opening, self._out)
+        self._deadlines = Deadlines(rules, now, self._out)
+        self._announced = False
+        self._unanswered: dict[str, Cue] = {}
+        self._prompt: Prompt | None = None
+        self._reply_owed = False
+        self._typed = False
+        self._fillers: int | None = None
+        self._replied = False
+        self._closing: tuple[str, float] | None = None
+
+    @property
+    def missing_samples(self) -> int:
+        """Audio shorter than this has no effect yet, so the caller may gather it."""
+        return self._listener.missing if self._fillers is None else 0
+
+    def saturated(self, now: float) -> bool:
+        """The client is ahead of both the wall clock and the worker: stop reading it."""
+        return not self.ended and self._feeder.backlog.saturated(now)
+
+    def handle(self, event: ev.Event, now: float, event_id: str | None = None) -> list[fx.Effect]:
+        if self.ended:
+            return []
+        self._now = now
+        try:
+            if not isinstance(event, ev.ClientEvent):
+                self._from_elsewhere(event)
+            elif not self._closing:
+                self._deadlines.active_at = now
+                self._from_client(event)
+        except Refusal as refusal:
+            self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
+        if not self.ended:
+            self._feeder.pump(now, quiet=not self._listener.speaking and not self._speaker.active)
+            self._finish_closing()
+        effects = self._out.copy()
+        self._out.clear()
+        return effects
+
+    def _from_client(self, event: ev.ClientEvent) -> None:
+        match event:
+            case ev.Audio():
+                self._fillers, self._replied, self._heard_at = None, False, self._now
+                self._listener.hear(event.pcm)
+            case ev.Frame():
+                self._listener.see(event)
+            case ev.Configure():
+                self._configure(event)
+            case ev.Commit():
+                self._listener.commit(event.item_id)
+                self._fillers = 0 if self.capabilities.duplex else None
+            case ev.ClearInput():
+                self._listener.clear()
+                self._out.append(fx.InputCleared())
+            case ev.AddItem():
+                self._add_item(event)
+            case ev.DeleteItem():
+                self._conversation.delete(event.item_id)
+                self._out.append(fx.ItemDeleted(event.item_id))
+            case ev.RetrieveItem():
+                self._out.append(fx.ItemRetrieved(self._conversation.require(event.item_id)))
+            case ev.Respond():
+                self._respond(event)
+            case ev.Interrupt():
+                self._cancel(event)
+            case ev.Played():
+                truncated = self._speaker.played(event, self._now)
+                if truncated and truncated is self._speaker.active:
+                    self._interrupt("client_cancelled")
+            case ev.Close():
+                self._close(event.reason)
+
+    def _from_elsewhere(self, event: ev.Event) -> None:
+        match event:
+            case Output() if event.epoch == self._speaker.epoch:
+                self._output(event)
+            case Done():
+                self._feeder.done(event, self._now, replying=self._speaker.active is not None)
+                starts = (cue.start for cue in self._unanswered.values())
+                self._feeder.backlog.forget(before=min([self._listener.needed_from, *starts]))
+            case Transcript():
+                self._transcript(event)
+            case Failure(epoch=None):
+                self._fail(event.code, event.message)
+            case Failure() if event.epoch == self._speaker.epoch:
+                self._fail_reply(event.code, event.message)
+            case ev.WorkerReady():
+                self._worker_ready(event.capabilities)
+            case ev.WorkerLost():
+                self._worker_lost(event.cause)
+            case ev.Tick():
+                self._tick()
+
+    # The listener's `Floor`.
+
+    def forward(self, *requests: Slice | Cue) -> None:
+        for request in requests:
+            if isinstance(request, Cue) and request.kind == "committed" and not self.capabilities.duplex:
+                self._unanswered = dict([*self._unanswered.items(), (request.item_id, request)][-8:])
+            elif isinstance(request, Slice) and not self.capabilities.composites:
+                request = replace(request, cells=(), composite=None)
+            self._feeder.backlog.add(request, self._now)
+
+    def is_echo(self, window: bytes, samples_ago: int) -> bool:
+        guard = self._speaker.echo_guard
+        return guard is not None and guard.is_echo(window, self._now - samples_ago / RATE)
+
+    def user_started(self, options: VoiceDetection) -> None:
+        if options.interrupts and self._speaker.audible(self._now):
+            self._interrupt("turn_detected")
+
+    def user_finished(self, options: VoiceDetection) -> None:
+        if options.responds and not self.capabilities.duplex:
+            if self._speaker.active:
+                self._reply_owed = True
+            else:
+                self._ask(ev.Respond())
+
+    # The client's requests.
+
+    def _configure(self, change: ev.Configure) -> None:
+        persona = self.settings.persona
+        self._out.extend(self._apply(change))
+        self._out.append(fx.Updated(self.settings))
+        if self.settings.persona != persona:
+            self._feeder.persona_changed()
+        self._feeder.open()
+
+    def _apply(self, change: ev.Configure) -> list[fx.Unsupported]:
+        self.settings, refused = configured(self.settings, change, self.capabilities, bool(self._make_meter))
+        detection = self.settings.turn_detection
+        self._listener.detect_turns(detection, self._make_meter)
+        self._speaker.echo_guard = (self._speaker.echo_guard or EchoGuard()) if detection else None
+        return refused
+
+    def _add_item(self, event: ev.AddItem) -> None:
+        turn, features = event.turn, self.capabilities.features
+        if turn.text and "text_input" not in features:
+            raise Refusal("unsupported_feature", lacks(self.capabilities, "text_input"), "item.content")
+        turn = replace(turn, id=turn.id or self._conversation.new_id("item"))
+        self._out.append(fx.ItemAdded(turn, self._conversation.add(turn, event.after)))
+        self._typed |= bool(turn.text)
+        self._replied = False
+        # Clients with no video event send their camera as image items.
+        for image in turn.images if "image_input" not in features else ():
+            self._listener.see(ev.Frame(image, byte_count=len(image)))
+
+    def _respond(self, request: ev.Respond) -> None:
+        if not self.capabilities.duplex:
+            if self._speaker.active:
+                message = (
+                    f"{self._speaker.active.ref.id} is still being written; cancel it or wait for its end"
+                )
+                raise Refusal("conversation_already_has_active_response", message)
+            self._listener.glance()
+            self._ask(request)
+        elif self._typed:
+            self._ask(request)
+        elif not self._replied:
+            self._reply_owed, self._fillers = True, self._fillers or 0
+
+    def _ask(self, request: ev.Respond) -> None:
+        persona, refused = changed_persona(self.settings.persona, request.persona, self.capabilities)
+        self._out.extend(refused)
+        speaks = self.settings.speaks if request.speaks is None else request.speaks
+        self._prompt = Prompt(self._conversation.history(), persona, speaks)
+        self._typed = self._reply_owed = False
+        self._feeder.backlog.add(self._prompt, self._now)
+        if not self._speaker.active:
+            self._speaker.begin(speaks, self._now, request.metadata)
+
+    def _cancel(self, event: ev.Interrupt) -> None:
+        audible = [reply.ref.id for reply in self._speaker.audible(self._now)]
+        missed = event.reply_id not in audible if event.reply_id else not audible
+        if not (missed and event.reply_id):
+            self._interrupt(event.reason)
+        if missed and event.reason == "client_cancelled":
+            raise Refusal("response_cancel_not_active", "there is no such response to cancel")
+
+    def _interrupt(self, reason: str) -> None:
+        self._speaker.interrupt(reason, self._now)
+        self._feeder.stop(self._speaker.epoch)
+        self._prompt, self._reply_owed, self._fillers = None, False, None
+
+    def _close(self, reason: str) -> None:
+        self._listener.flush()
+        self._closing = reason, self._now
+
+    def _finish_closing(self) -> None:
+        if not self._closing:
+            return
+        reason, since = self._closing
+        reply = self._speaker.active
+        deadline = max(since, reply.progressed_at if reply else since) + self._rules.close_timeout_s
+        if self._feeder.idle and not self._feeder.prompted:
+            self._speaker.end()
+            self._end(reason)
+        elif self._now > deadline:
+            self._out.append(
+                fx.Notice("close_timeout", "The model had not finished when the call was closed.")
+            )
+            self._end(reason)
+
+    # The worker's answers.
+
+    def _opening(self) -> Open:
+        self._speaker.note_progress()
+        return Open(self.settings.persona, self._conversation.history())
+
+    def _worker_ready(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self._listener.slicer.stack_frames = self._rules.stack_frames if capabilities.composites else 1
+        self._feeder.connect(capabilities, self._now)
+        if not self._announced:
+            self._announced = True
+            self._apply(ev.Configure(turn_detection="auto"))
+            self._out.append(fx.Opened(capabilities, self.settings, self._rules.max_duration_s))
+        elif self._speaker.active:
+            self._speaker.active.progressed_at = self._now
+
+    def _output(self, output: Output) -> None:
+        reply = self._speaker.active
+        if output.pcm or output.text or output.attachments:
+            self._feeder.spoke(output.unit)
+            reply = reply or self._speaker.begin(self.settings.speaks, self._now)
+            self._prompt = None
+        if reply:
+            self._speaker.say(reply, output, self._now)
+        if output.end_of_turn:
+            self._feeder.prompted = False
+            if reply:
+                self._end_reply("completed")
+
+    def _end_reply(self, status: fx.ReplyStatus, reason: str | None = None) -> None:
+        self._speaker.end(status, reason)
+        self._prompt, self._fillers, self._replied = None, None, True
+        if self._reply_owed and not self.capabilities.duplex:
+            self._ask(ev.Respond())
+        else:
+            self._reply_owed = False
+            self._unanswered.clear()
+
+    def _transcript(self, transcript: Transcript) -> None:
+        turn = self._conversation.get(transcript.item_id)
+        if turn and not turn.text:
+            cue = self._unanswered.get(turn.id)
+            self._conversation.set_text(turn.id, transcript.text)
+            self._out.append(fx.Transcribed(turn.id, transcript.text, cue.end - cue.start if cue else 0))
+
+    def _fail_reply(self, code: str, message: str) -> None:
+        self._out.append(fx.Problem(code, message, ours=True))
+        self._speaker.epoch += 1
+        self._feeder.stop(self._speaker.epoch)
+        self._end_reply("failed", code)
+
+    def _worker_lost(self, cause: str) -> None:
+        was_connected, was_prompted = self._feeder.connected, self._feeder.prompted
+        if not self._feeder.lose(self._now):
+            self._fail("worker_failed", f"the call lost one worker after another ({cause})")
+            return
+        self._feeder.prompted = False
+        if was_connected:
+            message = (
+                f"The model's worker was lost ({cause}). The call moves on with its instructions, voice, "
+                "transcript and unanswered audio, but not the model's memory of earlier sound and pictures."
+            )
+            self._out.append(fx.Notice("worker_lost", message))
+        if self._prompt is None:
+            if self._speaker.active:
+                self._end_reply("incomplete", "worker_lost")
+        elif was_prompted:
+            self._feeder.backlog.add(self._prompt, self._now)  # Nothing of the reply was said yet.
+
+    # Time.
+
+    def _tick(self) -> None:
+        now, rules, feeder, reply = self._now, self._rules, self._feeder, self._speaker.active
+        if limit := self._deadlines.expired(now):
+            self._end(limit)
+        elif not feeder.connected:
+            if now - feeder.disconnected_at > rules.failover_timeout_s:
+                self._fail("worker_unavailable", f"no worker came back within {rules.failover_timeout_s:g} s")
+        elif feeder.hung(now):
+            self._worker_lost(f"no answer for {rules.worker_timeout_s:g} s")
+        elif feeder.backlog.lag_s(now) > rules.max_backlog_s + rules.worker_timeout_s * self._stalled():
+            self._fail(
+                "worker_overloaded", f"the model is more than {rules.max_backlog_s:g} s behind the call"
+            )
+        elif feeder.prompted and reply and now - reply.progressed_at > 2 * rules.worker_timeout_s:
+            self._fail_reply("worker_timeout", f"the reply stalled for {2 * rules.worker_timeout_s:g} s")
+        elif self._fillers is not None and feeder.idle and now - self._heard_at > MICROPHONE_OFF_S:
+            self._fill(self._fillers)
+
+    def _stalled(self) -> bool:
+        """A worker that has stopped altogether is a case for failover, not for overload."""
+        in_flight = self._feeder.backlog.in_flight
+        return bool(in_flight) and self._now - in_flight[0].sent_at > self._rules.worker_timeout_s / 2
+
+    def _fill(self, given: int) -> None:
+        if given < (FILLERS_TO_FINISH if self._speaker.active else FILLERS_TO_START):
+            self._fillers = given + 1
+            self.forward(self._listener.slicer.filler())
+            return
+        if self._reply_owed and not self._speaker.active:
+            self._out.append(
+                fx.Notice("model_kept_listening", "This model decides when to speak, and did not.")
+            )
+            self._speaker.begin(self.settings.speaks, self._now)
+        self._end_reply("completed")
+
+    def _fail(self, code: str, message: str) -> None:
+        self._out.append(fx.Problem(code, message, ours=True))
+        self._speaker.end("failed", code)
+        self._end(code, failed=True)
+
+    def _end(self, reason: str, failed: bool = False) -> None:
+        self._speaker.end("incomplete", reason)
+        self.ended = True
+        self._out.append(fx.Ended(reason, failed))

@@ -1,0 +1,41 @@
+"""What a client may choose for its call, and what the operator fixes for all calls."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from duplex.contract import Persona
+
+
+class VoiceDetection(Struct, frozen=True):
+    threshold: float = 0.5
+    prefix_ms: int = 300
+    silence_ms: int = 500
+    min_speech_ms: int = 96
+    responds: bool = True
+    interrupts: bool = True
+
+
+# "auto" leaves turns to a duplex model, and uses voice detection for any other.
+TurnDetection = VoiceDetection | Literal["auto"] | None
+UnitReports = Literal["none", "timings", "pictures"]
+
+
+class Settings(Struct, frozen=True):
+    persona: Persona = Persona()
+    turn_detection: VoiceDetection | None = None
+    speaks: bool = True
+    unit_reports: UnitReports = "none"
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    stack_frames: int = 5
+    # How far behind the wall clock a worker may fall before each step is taken.
+    shed_composites_s: float = 2.5
+    shed_frames_s: float = 5
+    max_backlog_s: float = 30
+    worker_timeout_s: float = 30
+    failover_timeout_s: float = 90
+    idle_timeout_s: float = 300
+    max_duration_s: float | None = None
+    close_timeout_s: float = 15

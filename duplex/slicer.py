@@ -1,0 +1,153 @@
+"""Cuts a stream of samples and frames into units. It chooses frames and never decodes one."""
+
+from bisect import bisect_right, insort
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from duplex.timeline import UNIT_SAMPLES
+
+# Frames timed ahead of the audio wait for it. Past either bound, the furthest ahead is dropped.
+MAX_HELD_FRAMES = 600
+MAX_HELD_BYTES = 64 << 20
+
+
+class Slice(Struct, frozen=True):
+    """A unit whose pictures are chosen but not yet made. It covers the samples `start` to `end`."""
+
+    index: int
+    start: int
+    end: int
+    pcm: bytes
+    base: Any = None
+    cells: tuple[Any, ...] = ()
+    composite: Any = None
+    epoch: int = 0
+    force_listen: bool = False
+    filler: bool = False
+
+    @property
+    def frame_count(self) -> int:
+        return (self.base is not None) + len(self.cells) + (self.composite is not None)
+
+    @property
+    def image_count(self) -> int:
+        return (self.base is not None) + (bool(self.cells) or self.composite is not None)
+
+
+class _Held(NamedTuple):
+    at: int
+    picture: Any
+    composite: Any
+    byte_count: int
+
+
+def _time(frame: _Held) -> int:
+    return frame.at
+
+
+class Slicer:
+    """Feed it PCM16 at 16 kHz and frames of any type. Any chunking gives the same units."""
+
+    def __init__(self, stack_frames: int = 5) -> None:
+        self.stack_frames = stack_frames
+        self._index = 0
+        self._start = 0
+        self._pcm = bytearray()
+        self._frames: list[_Held] = []
+        self._last_sent_at = -UNIT_SAMPLES
+
+    @property
+    def position(self) -> int:
+        """The samples received so far."""
+        return self._start + len(self._pcm) // 2
+
+    @property
+    def missing(self) -> int:
+        """The samples that the open unit still needs."""
+        return UNIT_SAMPLES - len(self._pcm) // 2
+
+    def add_audio(self, pcm: bytes) -> list[Slice]:
+        self._pcm += pcm
+        return [self._close(UNIT_SAMPLES) for _ in range(len(self._pcm) // (2 * UNIT_SAMPLES))]
+
+    def add_frame(
+        self, picture: Any, at: int | None = None, composite: Any = None, byte_count: int = 0
+    ) -> bool:
+        """Offer a frame timed `at` samples, by default now. False if one was lost for lack of room."""
+        at = self.position if at is None else at
+        if at >= self._last_sent_at:
+            insort(self._frames, _Held(at, picture, composite, byte_count), key=_time)
+            self._drop_superseded()
+        fitted = True
+        while len(self._frames) > MAX_HELD_FRAMES or sum(f.byte_count for f in self._frames) > MAX_HELD_BYTES:
+            self._frames.pop()
+            fitted = False
+        return fitted
+
+    def cut(self, pad: bool = True) -> list[Slice]:
+        """Close the open unit now, if it has any audio. The next one starts here."""
+        return [self._close(len(self._pcm) // 2, pad)] if self._pcm else []
+
+    def snapshot(self) -> list[Slice]:
+        """After a cut: a unit with no audio that carries the newest frame, if that is unsent."""
+        # With no audio at all there is no timeline for a frame to be ahead of.
+        due = bisect_right(self._frames, self.position, key=_time) if self.position else len(self._frames)
+        if not due or self._start - self._frames[due - 1].at >= UNIT_SAMPLES:
+            return []
+        newest = self._frames[due - 1]
+        self._mark_sent(due - 1)
+        return [Slice(self._next_index(), self._start, self._start, b"", newest.picture)]
+
+    def filler(self) -> Slice:
+        """A silent unit that takes no time on the client's timeline."""
+        return Slice(self._next_index(), self._start, self._start, bytes(2 * UNIT_SAMPLES), filler=True)
+
+    def clear(self) -> None:
+        self._start = self.position
+        self._pcm.clear()
+
+    def _close(self, samples: int, pad: bool = False) -> Slice:
+        start, end = self._start, self._start + samples
+        pcm = bytes(self._pcm[: 2 * samples]).ljust(2 * UNIT_SAMPLES if pad else 0, b"\0")
+        del self._pcm[: 2 * samples]
+        self._frames = [frame for frame in self._frames if start - frame.at < UNIT_SAMPLES]
+        places = self._choose(start, end)
+        chosen = [self._frames[place] for place in places]
+        self._start = end
+        if not chosen:
+            return Slice(self._next_index(), start, end, pcm)
+        self._mark_sent(places[-1])
+        base, cells = chosen[0], tuple(frame.picture for frame in chosen[1:])
+        return Slice(self._next_index(), start, end, pcm, base.picture, cells, base.composite)
+
+    def _choose(self, start: int, end: int) -> list[int]:
+        """The places in `_frames` of the base and the cells."""
+        available = bisect_right(self._frames, end - 1, key=_time)
+        ready_made = [place for place in range(available) if self._frames[place].composite is not None]
+        if ready_made or not available:
+            return ready_made[-1:]
+        slots = (start + slot * UNIT_SAMPLES // self.stack_frames for slot in range(self.stack_frames))
+        # A slot with no frame at or before it falls on place 0: the unit's first frame.
+        return sorted({max(0, bisect_right(self._frames, at, key=_time) - 1) for at in slots if at < end})
+
+    def _mark_sent(self, place: int) -> None:
+        self._last_sent_at = self._frames[place].at
+        del self._frames[: place + 1]
+
+    def _drop_superseded(self) -> None:
+        """Forget frames that no slot can choose any more, wherever the open unit is cut."""
+
+        def slot(frame: _Held) -> int:
+            return max(0, -((self._start - frame.at) * self.stack_frames // UNIT_SAMPLES))
+
+        for place in reversed(range(bisect_right(self._frames, self.position, key=_time) - 1)):
+            frame, successor = self._frames[place : place + 2]
+            may_be_base = place == 0 and slot(frame) > 0
+            outranks = frame.composite is not None and successor.composite is None
+            if slot(frame) == slot(successor) and not may_be_base and not outranks:
+                del self._frames[place]
+
+    def _next_index(self) -> int:
+        self._index += 1
+        return self._index - 1

@@ -1,0 +1,69 @@
+"""The link to `duplex-gateway worker`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection
+
+from duplex.contract import Answer, Capabilities, Failure, Request
+from gateway.links import wire
+from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError
+from gateway.links.sockets import link_errors, open_socket
+
+CHILD_SCHEME = "child://"
+# A frozen worker is noticed within the sum of these.
+PING_INTERVAL_S = 1
+PING_TIMEOUT_S = 1.5
+
+
+class NativeBackend(Backend):
+    def __init__(self, url: str, secret: str | None = None) -> None:
+        super().__init__(url, secret)
+        self._address: dict[str, Any] = {"url": url}
+        if url.startswith(CHILD_SCHEME):
+            self.name, self.starts_late = f"process {url.rpartition('/')[2]}", True
+            self._address = {"url": "ws://localhost", "unix": True, "path": url.removeprefix(CHILD_SCHEME)}
+
+    async def probe(self) -> Capabilities:
+        # A draining worker fails this path, but still lets a call that it has reconnect.
+        parts = urlsplit(self._address["url"])
+        health = self._address | {"url": parts._replace(path=f"{parts.path.rstrip('/')}/health").geturl()}
+        async with open_socket(self, ping_interval=None, **health) as socket:
+            return await self._greeting(socket)
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator["NativeLink"]:
+        pings: dict[str, Any] = {"ping_interval": PING_INTERVAL_S, "ping_timeout": PING_TIMEOUT_S}
+        async with open_socket(self, farewell=wire.encode(wire.Finish()), **pings, **self._address) as socket:
+            yield NativeLink(self, socket, await self._greeting(socket))
+
+    async def _greeting(self, socket: ClientConnection) -> Capabilities:
+        with link_errors(self):
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                message = await socket.recv()
+        try:
+            return wire.decode_hello(message).capabilities
+        except wire.WireError as error:
+            raise LinkError(self.name, str(error)) from error
+
+
+class NativeLink:
+    def __init__(self, backend: Backend, socket: ClientConnection, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self._backend = backend
+        self._socket = socket
+
+    async def send(self, request: Request) -> None:
+        with link_errors(self._backend):
+            await self._socket.send(wire.encode(request))
+
+    async def receive(self) -> Answer:
+        with link_errors(self._backend):
+            message = await self._socket.recv()
+        try:
+            return wire.decode_answer(message)
+        except wire.WireError as error:
+            return Failure("upstream_malformed", f"the worker sent a {error}")

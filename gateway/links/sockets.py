@@ -1,0 +1,59 @@
+"""A WebSocket to a worker, with every failure as a `LinkError`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, Backend, LinkError
+from gateway.links.wire import MAX_MESSAGE_BYTES
+
+
+@contextmanager
+def link_errors(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except InvalidStatus as error:
+        status = error.response.status_code
+        hint = "; check --worker-secret" if status in (401, 403) else ""
+        raise LinkError(backend.name, f"it refused the connection with HTTP {status}{hint}") from error
+    except TimeoutError as error:
+        raise LinkError(backend.name, "it did not answer in time") from error
+    except ConnectionClosed as error:
+        raise LinkError(backend.name, "the connection was lost") from error
+    except (OSError, WebSocketException) as error:
+        raise LinkError(backend.name, f"it cannot be reached ({type(error).__name__})") from error
+
+
+@asynccontextmanager
+async def open_socket(
+    backend: Backend, url: str, farewell: bytes | str | None = None, **options: Any
+) -> AsyncIterator[ClientConnection]:
+    """On leaving, `farewell` is sent and the worker is given time to close the socket itself."""
+    with link_errors(backend):
+        socket = await connect(
+            url,
+            additional_headers={"Authorization": f"Bearer {backend.secret}"} if backend.secret else None,
+            compression=None,
+            max_size=MAX_MESSAGE_BYTES,
+            open_timeout=CONNECT_TIMEOUT_S,
+            close_timeout=0.2,
+            proxy=None,
+            **options,
+        )
+    try:
+        yield socket
+    finally:
+        try:
+            with suppress(WebSocketException, TimeoutError):
+                async with asyncio.timeout(FINISH_TIMEOUT_S):
+                    if farewell:
+                        await socket.send(farewell)
+                        async for _ in socket:
+                            pass
+                    await socket.close()
+        finally:
+            socket.transport.abort()

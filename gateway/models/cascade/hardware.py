@@ -1,0 +1,60 @@
+"""Where and in which number format the torch models run."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from gateway.errors import UserError
+
+
+class Hardware(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def compress(self, module: torch.nn.Module, skip: str | None = None) -> None:
+        """On a CPU with no bfloat16, give linear layers 8-bit weights, except those named `skip`."""
+        engines = torch.backends.quantized.supported_engines
+        if not self.is_cpu or self.dtype != torch.float32 or "x86" not in engines:
+            return
+        with warnings.catch_warnings(action="ignore"):  # Its successor, torchao, needs a compiler to be fast.
+            from torch.ao import quantization
+
+            layers = {
+                name: quantization.per_channel_dynamic_qconfig
+                for name, layer in module.named_modules()
+                if isinstance(layer, torch.nn.Linear) and name.rpartition(".")[2] != skip
+            }
+            quantization.quantize_dynamic(module, layers, inplace=True)  # type: ignore[no-untyped-call]
+
+
+def choose_hardware(name: str) -> Hardware:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"torch cannot use the device {name!r} here; try --device cpu") from error
+    if device.type == "cpu":
+        return Hardware(
+            device, torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+        )
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    return Hardware(device, torch.bfloat16 if has_bfloat16 else torch.float16)
+
+
+@contextmanager
+def fetching(name: str, option: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot load {name} ({type(error).__name__}): check the name and the connection to "
+            f"huggingface.co, or point the option {option}= at a local copy"
+        ) from error

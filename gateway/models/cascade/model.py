@@ -1,0 +1,170 @@
+"""The default model: Whisper, a vision-language model and Piper, overlapped with the user's speech.
+
+The picture is encoded while the user speaks, the words are transcribed during the silence that ends the
+turn, and the first clause is spoken while the rest is being written.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+import numpy as np
+import transformers
+
+from duplex import Capabilities, Cue, Model, Open, Persona, Prompt, Turn, Unit
+from duplex.errors import Refusal
+from duplex.model import Envelope
+from duplex.timeline import RATE
+from duplex_codecs import EncodedPicture
+from gateway.models.cascade.brain import ILLUSTRATED_TURNS, Brain, as_shown
+from gateway.models.cascade.clauses import Clauses
+from gateway.models.cascade.hardware import choose_hardware
+from gateway.models.cascade.hearing import Hearing
+from gateway.models.cascade.smolvlm import SmolVlm
+from gateway.models.cascade.voice import Voice
+from gateway.models.tape import Tape
+
+SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+# Transcribing at every pause of a longer turn would fall behind the speaker.
+LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
+# Mean difference of two thumbnails, out of 255, from which the camera shows something else.
+NEW_SCENE = 12
+# Small models answer these with nonsense; the right answer is silence.
+STOP_PHRASE = re.compile(
+    r"(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
+    r"|hold on|be quiet|shut up|never mind|please)\b)+\W*",
+    re.IGNORECASE,
+)
+
+
+class Cascade(Model):
+    def __init__(
+        self,
+        stt: str = "openai/whisper-base",
+        vlm: str | None = None,
+        tts: str = "en_US-ljspeech-medium",
+        language: str = "en",
+        device: str = "auto",
+    ) -> None:
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        # Loading from disk needs no progress bar. Downloads keep theirs.
+        transformers.logging.set_tqdm_hook(
+            lambda make, args, options: make(*args, **options | {"disable": True})
+        )
+        hardware = choose_hardware(device)
+        self._hearing = Hearing(stt, hardware)
+        self._voice = Voice(tts)
+        self._brain: Brain = SmolVlm(vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM), hardware)
+        self._language = language
+        self.capabilities = Capabilities(
+            name="cascade",
+            slots=2,
+            sample_rate=self._voice.rate,
+            duplex=False,
+            short_units=True,
+            composites=False,  # Models this small read no motion from one.
+            image_budget=512 * 512,
+            features=frozenset(
+                {
+                    "instructions",
+                    "speed",
+                    "temperature",
+                    "max_output_tokens",
+                    "transcription",
+                    "text_input",
+                    "image_input",
+                }
+            ),
+        )
+        # The first run of each part is several times slower; no caller should get it.
+        self._hearing.read(np.zeros(RATE, np.float32), language)
+        self._voice.speak("Ready.", None)
+        self._brain.mind().prepare([Turn("", "user", "Hello")])
+
+    def open(self, call: Open) -> None:
+        self._language = call.persona.language or self._language
+        if not self._hearing.knows(self._language):
+            raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
+        self._persona = call.persona
+        self._mind = self._brain.mind()
+        self._tape = Tape()
+        self._camera: dict[str, bytes] = {}
+        self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
+        self._prepared: bytes | None = None
+        self._heard: tuple[tuple[int, int], str] = (0, 0), ""
+        self._stt_s = 0.0
+
+    def listen(self, unit: Unit) -> Iterable[Envelope]:
+        self._tape.add(unit)
+        picture = self._tape.latest_picture()
+        if self._history is None or picture is None:
+            return ()
+        # A unit with no audio is the gateway's snapshot of the moment when speech began.
+        if self._prepared is None or not unit.pcm or _differs(picture, self._prepared):
+            self._prepared = picture
+            turns = [*self._history, Turn("", "user")]
+            self._mind.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
+        return ()
+
+    def cue(self, cue: Cue) -> Iterator[Envelope]:
+        if cue.kind == "started":
+            self._history, self._prepared = cue.history, None
+        elif cue.kind == "committed":
+            self._history = None
+            yield {"transcript": self._transcribe(cue)}
+        elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
+            self._transcribe(cue)
+
+    def respond(self, prompt: Prompt) -> Iterator[Envelope]:
+        last = prompt.history[-1] if prompt.history else Turn("", "user", "Hello.")
+        picture, self._prepared = (last.spoken and self._prepared) or self._tape.latest_picture(), None
+        if last.role == "user" and last.spoken and (not last.text or STOP_PHRASE.fullmatch(last.text)):
+            return
+        if picture and last.role == "user":
+            self._camera = dict([*self._camera.items(), (last.id, picture)][-ILLUSTRATED_TURNS:])
+        turns = as_shown(prompt.history or [last], prompt.persona.instructions, self._camera)
+        stages = {"transcription": self._stt_s if last.spoken else 0.0}
+        yield from self._say(turns, prompt.persona, prompt.speaks, stages)
+
+    def _say(
+        self, turns: list[Turn], persona: Persona, speaks: bool, stages: dict[str, float]
+    ) -> Iterator[Envelope]:
+        splitter = Clauses(self._brain.max_sentences)
+        stages |= {"language_model": 0.0, "speech": 0.0}
+        tokens = 0
+
+        def spoken(pieces: list[str]) -> Iterator[Envelope]:
+            for piece in pieces:
+                started = time.monotonic()
+                audio = self._voice.speak(re.sub(r"[*#`_]", " ", piece), persona.speed) if speaks else None
+                stages["speech"] += time.monotonic() - started
+                metadata = {"stages": dict(stages), "usage": {"output_tokens": tokens}}
+                yield {"payload": {"audio": audio, "text": piece}, "metadata": metadata}
+
+        started = time.monotonic()
+        with closing(self._mind.reply(turns, persona)) as stream:
+            for text in stream:
+                tokens += 1
+                stages["language_model"] += time.monotonic() - started
+                yield {}  # An interrupt can only stop a generator where it yields.
+                yield from spoken(splitter.feed(text))
+                if splitter.finished:
+                    return
+                started = time.monotonic()
+        yield from spoken(splitter.flush())
+
+    def _transcribe(self, cue: Cue) -> str:
+        if self._heard[0] != (cue.start, cue.end):
+            started = time.monotonic()
+            text = self._hearing.transcribe(self._tape.audio(cue.start, cue.end), self._language)
+            self._heard, self._stt_s = ((cue.start, cue.end), text), time.monotonic() - started
+        return self._heard[1]
+
+
+def _differs(one: bytes, other: bytes) -> bool:
+    if one is other:
+        return False
+    first, second = (EncodedPicture(image).pixels((16, 16)).astype(np.int16) for image in (one, other))
+    return bool(np.abs(first - second).mean() > NEW_SCENE)

@@ -1,0 +1,145 @@
+"""A SmolVLM as the cascade's brain."""
+
+import re
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForImageTextToText, AutoTokenizer, DynamicCache
+
+from duplex import Persona, Turn
+from duplex_codecs import EncodedPicture
+from gateway.errors import UserError
+from gateway.models.cascade.hardware import Hardware, fetching
+
+MAX_TOKENS = 200
+MAX_PROMPT_CHARACTERS = 3000
+MAX_IMAGES = 2
+# Three quarters of the side takes under half the time and still reads a sign; half of it does not.
+SLOW_CPU_SIDE = 384
+
+# A token, or one position of a picture.
+Symbol = int | tuple[bytes, int]
+
+
+class SmolVlm:
+    max_sentences: int | None = 4
+
+    def __init__(self, name: str, hardware: Hardware) -> None:
+        with fetching(name, "vlm"):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+            self.model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=hardware.dtype)
+        if self.model.config.model_type not in ("idefics3", "smolvlm"):
+            raise UserError(f"{name} is not a SmolVLM; serve it elsewhere and give --llm-url")
+        self.model.to(hardware.device)
+        self.hardware = hardware
+        # With 8 bits in the language layers, or in fc2, answers get visibly worse.
+        hardware.compress(self.model.model.vision_model, skip="fc2")
+        side = self.model.config.vision_config.image_size
+        self._side = SLOW_CPU_SIDE if hardware.dtype == torch.float32 and side == 512 else side
+        self.stop_tokens = {
+            self.tokenizer.convert_tokens_to_ids("<end_of_utterance>"),
+            self.tokenizer.eos_token_id,
+        }
+
+    def mind(self) -> "SmolVlmMind":
+        return SmolVlmMind(self)
+
+    def see(self, jpeg: bytes) -> torch.Tensor:
+        pixels = np.array(EncodedPicture(jpeg).pixels((self._side, self._side)))
+        values = (torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1).to(*self.hardware)
+        features: torch.Tensor = self.model.get_image_features(values[None, None]).pooler_output[0]
+        return features.reshape(-1, features.shape[-1])
+
+    def tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+class SmolVlmMind:
+    """Keeps the attention cache between prompts, and reads only what is new in each."""
+
+    def __init__(self, brain: SmolVlm) -> None:
+        self._brain = brain
+        self._busy = threading.Lock()
+        self._cache = DynamicCache()
+        self._cached: list[Symbol] = []
+        self._features: dict[bytes, torch.Tensor] = {}
+
+    @torch.inference_mode()
+    def prepare(self, turns: Sequence[Turn]) -> None:
+        # An interrupted reply lets go within a token. One that goes on is not worth waiting for.
+        if self._busy.acquire(timeout=1):
+            try:
+                self._read(self._prompt(turns))
+            finally:
+                self._busy.release()
+
+    @torch.inference_mode()
+    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]:
+        with self._busy:
+            symbols = self._prompt(turns) + list(self._brain.tokens("<end_of_utterance>\nAssistant:"))
+            written: list[int] = []
+            shown = ""
+            for _ in range(persona.max_output_tokens or MAX_TOKENS):
+                token = _pick(self._read([*symbols, *written]), persona.temperature)
+                if token in self._brain.stop_tokens:
+                    return
+                written.append(token)
+                # A character may take several tokens.
+                text = (
+                    self._brain.tokenizer.decode(written, skip_special_tokens=True).lstrip().rstrip("\ufffd")
+                )
+                yield text[len(shown) :]
+                shown = text
+
+    def _prompt(self, turns: Sequence[Turn]) -> list[Symbol]:
+        """SmolVLM's chat format, with the last turn left open."""
+        turns = list(turns)
+        while len(turns) > 2 and sum(len(turn.text) for turn in turns) > MAX_PROMPT_CHARACTERS:
+            del turns[1 if turns[0].role == "system" else 0]
+        images = [image for turn in turns for image in turn.images[-MAX_IMAGES:]]
+        self._features = {image: self._seen(image) for image in images}
+        symbols: list[Symbol] = []
+        for index, turn in enumerate(turns):
+            text = f"{'<end_of_utterance>' + chr(10) if index else '<|im_start|>'}{turn.role.capitalize()}:"
+            for image in turn.images[-MAX_IMAGES:]:
+                symbols += self._brain.tokens(f"{text}<fake_token_around_image><global-img>")
+                symbols += [(image, position) for position in range(len(self._features[image]))]
+                text = "<fake_token_around_image>"
+            # What people write must not be read as the format's own markers.
+            said = re.sub(r"<(?=[\w|])", "< ", turn.text[-MAX_PROMPT_CHARACTERS:])
+            symbols += self._brain.tokens(text + (said if turn.images or not said else f" {said}"))
+        return symbols
+
+    def _seen(self, image: bytes) -> torch.Tensor:
+        return self._features[image] if image in self._features else self._brain.see(image)
+
+    def _read(self, symbols: list[Symbol]) -> torch.Tensor:
+        """The logits of the token after `symbols`."""
+        pairs = zip(symbols[:-1], self._cached, strict=False)
+        known = next(
+            (at for at, (new, old) in enumerate(pairs) if new != old),
+            min(len(symbols) - 1, len(self._cached)),
+        )
+        if known < len(self._cached):
+            self._cache.crop(known - len(self._cached))
+        model = self._brain.model
+        table = model.get_input_embeddings().weight
+        rows = [
+            table[new] if isinstance(new, int) else self._features[new[0]][new[1]] for new in symbols[known:]
+        ]
+        state = model.model.text_model(
+            inputs_embeds=torch.stack(rows)[None], cache=self._cache, use_cache=True
+        )
+        self._cached = symbols
+        logits: torch.Tensor = model.lm_head(state.last_hidden_state[0, -1])
+        return logits
+
+
+def _pick(logits: torch.Tensor, temperature: float | None) -> int:
+    if not temperature:
+        return int(logits.argmax())
+    best = logits.float().topk(20)
+    return int(best.indices[torch.multinomial((best.values / max(temperature, 0.01)).softmax(0), 1)])

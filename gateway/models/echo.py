@@ -1,0 +1,45 @@
+"""A diagnostic: it returns each unit's audio and says in text what the unit held."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+
+from duplex import Capabilities, Cue, Model, Prompt, Unit
+from duplex.model import Envelope
+from duplex.timeline import RATE
+from duplex_codecs import EncodedPicture
+
+
+class Echo(Model):
+    def __init__(self, delay_ms: float = 0, jitter_ms: float = 0, context_tokens: int | None = None) -> None:
+        self._delay_ms, self._jitter_ms = delay_ms, jitter_ms
+        self.capabilities = Capabilities(
+            name="echo",
+            slots=1000,
+            sample_rate=RATE,
+            context_tokens=context_tokens,
+            features=frozenset({"text_input", "instructions"}),
+        )
+
+    async def listen(self, unit: Unit) -> AsyncIterator[Envelope]:
+        if self._delay_ms or self._jitter_ms:
+            await asyncio.sleep((self._delay_ms + random.uniform(-1, 1) * self._jitter_ms) / 1000)
+        if not unit.force_listen and not unit.filler:
+            pictures = f"base {_size(unit.base)}, composite {_size(unit.composite)}"
+            yield {
+                "audio": unit.pcm,
+                "text": f"unit {unit.index}: {len(unit.pcm) // 2} samples, {pictures}. ",
+            }
+
+    async def cue(self, cue: Cue) -> AsyncIterator[Envelope]:
+        yield {"end_of_turn": cue.kind == "committed"}
+
+    async def respond(self, prompt: Prompt) -> AsyncIterator[Envelope]:
+        typed = next(
+            (turn.text for turn in reversed(prompt.history) if turn.role == "user" and turn.text), ""
+        )
+        yield {"text": f"You wrote: {typed}"}
+
+
+def _size(image: bytes | None) -> str:
+    return "{}x{}".format(*EncodedPicture(image).size) if image else "none"

@@ -1,0 +1,144 @@
+"""Slots and waiting lines in memory. Time is an argument."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gateway.pool.store import LEASE_S, Group, Offer, Standing, Ticket
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # Both are in order of expiry.
+        self._offers: OrderedDict[str, tuple[Offer, float]] = OrderedDict()
+        self._tickets: OrderedDict[str, tuple[Ticket, float]] = OrderedDict()
+        self._lines: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+        # Heaps of (share of slots in use, url). Entries go stale; `_least_loaded` skips those.
+        self._vacancies: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+        self._slots: Counter[str] = Counter()
+        self._busy: Counter[str] = Counter()
+        self._loads: Counter[str] = Counter()
+        self._calls_by_key: Counter[str] = Counter()
+        self._last_order = 0
+
+    def offer(self, offers: Sequence[Offer], now: float) -> None:
+        for offer in offers:
+            if self._offers.get(offer.url, (None,))[0] != offer:
+                self.withdraw(offer.url)
+                self._offers[offer.url] = offer, now
+                self._slots[offer.group] += offer.slots
+                self._advertise(offer.url)
+            self._offers[offer.url] = offer, now + LEASE_S
+            self._offers.move_to_end(offer.url)
+
+    def withdraw(self, url: str) -> None:
+        if entry := self._offers.pop(url, None):
+            self._slots[entry[0].group] -= entry[0].slots
+
+    def sync(self, tickets: Sequence[Ticket], now: float) -> list[Standing]:
+        self._expire(now)
+        refusals: dict[str, Standing] = {}
+        # Calls that hold a slot come first, lest it be given away.
+        for ticket in sorted(tickets, key=lambda ticket: ticket.worker is None):
+            known = self._tickets.get(ticket.id)
+            if known and ticket.worker in (None, known[0].worker):
+                self._tickets[ticket.id] = known[0], now + LEASE_S
+                self._tickets.move_to_end(ticket.id)
+            elif refusal := self._enter(ticket, now):
+                refusals[ticket.id] = refusal
+        for group in {ticket.group for ticket in tickets}:
+            self._grant(group)
+        return [refusals.get(ticket.id) or self._standing(self._tickets[ticket.id][0]) for ticket in tickets]
+
+    def release(self, ticket_id: str) -> None:
+        if not (entry := self._tickets.pop(ticket_id, None)):
+            return
+        ticket = entry[0]
+        _count_down(self._calls_by_key, ticket.key)
+        if ticket.worker:
+            _count_down(self._loads, ticket.worker)
+            self._busy[ticket.group] -= 1
+            self._advertise(ticket.worker)
+        else:
+            del self._lines[ticket.group][self._place(ticket)]
+
+    def groups(self, now: float) -> dict[str, Group]:
+        self._expire(now)
+        found = {
+            name: Group(slots, self._busy[name], len(self._lines[name]))
+            for name, slots in self._slots.items()
+        }
+        return {name: group for name, group in found.items() if group != Group()}
+
+    def _enter(self, ticket: Ticket, now: float) -> Standing | None:
+        self.release(ticket.id)
+        order = ticket.order
+        if order is None:
+            self._grant(ticket.group)
+            if ticket.key_limit and self._calls_by_key[ticket.key] >= ticket.key_limit:
+                return Standing(refusal="too_many_calls")
+            if len(self._lines[ticket.group]) >= ticket.max_waiting and not self._least_loaded(ticket.group):
+                return Standing(refusal="queue_full")
+            order = self._last_order + 1
+        self._last_order = max(self._last_order, order)
+        self._tickets[ticket.id] = replace(ticket, order=order), now + LEASE_S
+        self._calls_by_key[ticket.key] += 1
+        self._slots[ticket.group] += 0
+        if ticket.worker:
+            self._occupy(ticket.id, ticket.worker)
+        else:
+            insort(self._lines[ticket.group], (order, ticket.id))
+        return None
+
+    def _grant(self, group: str) -> None:
+        line = self._lines[group]
+        while line and (url := self._least_loaded(group)):
+            self._occupy(line.pop(0)[1], url)
+
+    def _occupy(self, ticket_id: str, url: str) -> None:
+        ticket, expires_at = self._tickets[ticket_id]
+        self._tickets[ticket_id] = replace(ticket, worker=url), expires_at
+        self._loads[url] += 1
+        self._busy[ticket.group] += 1
+        self._advertise(url)
+
+    def _advertise(self, url: str) -> None:
+        if (entry := self._offers.get(url)) and self._loads[url] < entry[0].slots:
+            vacancies = self._vacancies[entry[0].group]
+            heapq.heappush(vacancies, (self._loads[url] / entry[0].slots, url))
+            if len(vacancies) > 4 * len(self._offers) + 16:
+                vacancies[:] = sorted(
+                    {vacancy for vacancy in vacancies if self._current(entry[0].group, *vacancy)}
+                )
+
+    def _least_loaded(self, group: str) -> str | None:
+        vacancies = self._vacancies[group]
+        while vacancies and not self._current(group, *vacancies[0]):
+            heapq.heappop(vacancies)
+        return vacancies[0][1] if vacancies else None
+
+    def _current(self, group: str, share: float, url: str) -> bool:
+        entry = self._offers.get(url)
+        return entry is not None and entry[0].group == group and share == self._loads[url] / entry[0].slots
+
+    def _expire(self, now: float) -> None:
+        for entries, drop in ((self._offers, self.withdraw), (self._tickets, self.release)):
+            while entries and entries[oldest := next(iter(entries))][1] <= now:
+                drop(oldest)
+
+    def _place(self, ticket: Ticket) -> int:
+        return bisect_left(self._lines[ticket.group], (ticket.order, ticket.id))
+
+    def _standing(self, ticket: Ticket) -> Standing:
+        if ticket.worker:
+            return Standing(ticket.order or 0, ticket.worker)
+        return Standing(ticket.order or 0, None, self._place(ticket) + 1, len(self._lines[ticket.group]))
+
+
+def _count_down(counter: Counter[str], name: str) -> None:
+    counter[name] -= 1
+    if not counter[name]:
+        del counter[name]

@@ -1,0 +1,31 @@
+"""The store of a gateway that shares its workers with no other."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from gateway.pool.ledger import Ledger
+from gateway.pool.store import Group, Offer, Standing, Ticket
+
+
+class MemoryStore:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._ledger = Ledger()
+        self._clock = clock
+
+    async def offer(self, offers: Sequence[Offer]) -> None:
+        self._ledger.offer(offers, self._clock())
+
+    async def withdraw(self, url: str) -> None:
+        self._ledger.withdraw(url)
+
+    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+        return self._ledger.sync(tickets, self._clock())
+
+    async def release(self, ticket_id: str) -> None:
+        self._ledger.release(ticket_id)
+
+    async def groups(self) -> dict[str, Group]:
+        return self._ledger.groups(self._clock())
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,206 @@
+"""Gives calls their slots, first come, first served."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from duplex.effects import News, Notice, Queued
+from duplex.errors import Refusal
+from gateway.links.base import Backend, LinkError
+from gateway.pool.spec import WorkerSpec
+from gateway.pool.store import RENEW_S, Group, Offer, Standing, Store, StoreError, Ticket
+from gateway.settings import Settings
+from gateway.tasks import beside
+
+log = logging.getLogger(__name__)
+
+# Another gateway's release is noticed this fast.
+POLL_S = 0.2
+PROBE_S = 0.5
+
+_REFUSALS = {
+    "queue_full": "every slot is taken and the waiting line is full; try again later",
+    "too_many_calls": "this key has reached its limit of calls at once",
+}
+
+
+class Pool:
+    def __init__(
+        self,
+        store: Store,
+        specs: Sequence[WorkerSpec],
+        settings: Settings,
+        backend_for: Callable[[str], Backend],
+    ) -> None:
+        self.groups: dict[str, Group] = {}
+        self.store_reachable = True
+        self.store = store
+        self.settings = settings
+        self.backend_for = backend_for
+        self.typical_call_s: float | None = None
+        self._specs = specs
+        self._leases: dict[str, Lease] = {}
+        self._changed = asyncio.Event()
+        # A release must not be overtaken by a renewal that was prepared before it.
+        self._turn = asyncio.Lock()
+
+    @property
+    def ready(self) -> bool:
+        return self.store_reachable and any(group.slots for group in self.groups.values())
+
+    @property
+    def models(self) -> list[str]:
+        """The names of all groups. The unnamed group is ""."""
+        return list(dict.fromkeys([*(spec.model for spec in self._specs), *sorted(self.groups)]))
+
+    def group_for(self, model: str | None) -> str:
+        groups = self.models or [""]
+        if model in groups:
+            return model or ""
+        if "" in groups:
+            return ""
+        if model and len(groups) > 1:
+            raise Refusal(
+                "model_not_found", f"there is no model {model!r}; choose from {', '.join(groups)}", "model"
+            )
+        return groups[0]
+
+    async def run(self) -> None:
+        async with beside(*map(self._watch, self._specs)):
+            while True:
+                self._changed.clear()
+                await self._sync()
+                waiting = any(not lease.ticket.worker for lease in self._leases.values())
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_S if waiting else RENEW_S):
+                        await self._changed.wait()
+
+    async def enter(self, lease: "Lease") -> None:
+        async with self._turn:
+            self._leases[lease.ticket.id] = lease
+            await self._tell_store([lease])
+
+    async def leave(self, lease: "Lease") -> None:
+        if self._leases.pop(lease.ticket.id, None):
+            with suppress(StoreError):  # Then the ticket expires by itself.
+                async with self._turn:
+                    await self.store.release(lease.ticket.id)
+            self._changed.set()
+
+    async def _sync(self) -> None:
+        async with self._turn:
+            await self._tell_store(list(self._leases.values()))
+        with suppress(StoreError):
+            self.groups = await self.store.groups()
+
+    async def _tell_store(self, leases: list["Lease"]) -> None:
+        try:
+            standings = await self.store.sync([lease.ticket for lease in leases])
+        except StoreError as error:
+            if self.store_reachable:
+                log.error("the store is unreachable (%s); calls go on, new ones are refused", error)
+            self.store_reachable = False
+            return
+        if not self.store_reachable:
+            log.info("the store is reachable again")
+        self.store_reachable = True
+        for lease, standing in zip(leases, standings, strict=True):
+            lease.update(standing)
+
+    async def _watch(self, spec: WorkerSpec) -> None:
+        """Check a worker's health, which takes no slot, and offer it to the store while it is well."""
+        backend = self.backend_for(spec.target)
+        was_up: bool | None = None
+        while True:
+            with suppress(StoreError):
+                try:
+                    capabilities = await backend.probe()
+                    await self.store.offer([Offer(spec.target, spec.model, spec.slots or capabilities.slots)])
+                    if not was_up:
+                        log.info("worker %s is ready: %s", backend.name, capabilities.name)
+                        self._changed.set()
+                    was_up = True
+                except LinkError as error:
+                    if was_up or (was_up is None and not backend.starts_late):
+                        log.warning("%s; check that it is running there. Retrying.", error)
+                        await self.store.withdraw(spec.target)
+                        self._changed.set()
+                    was_up = False
+            await asyncio.sleep(RENEW_S if was_up else PROBE_S)
+
+
+class Lease:
+    """One call's place: in the line, then on a worker, then perhaps on another."""
+
+    def __init__(
+        self, pool: Pool, call_id: str, model: str | None, key: str = "", key_limit: int = 0
+    ) -> None:
+        self.ticket = Ticket(call_id, "", pool.settings.max_waiting, key, key_limit)
+        self._pool = pool
+        self._model = model
+        self._standing: Standing | None = None
+        self._moved = asyncio.Event()
+        self._granted_at: float | None = None
+
+    def update(self, standing: Standing) -> None:
+        if standing != self._standing:
+            self._standing = standing
+            self.ticket = replace(self.ticket, order=standing.order or None, worker=standing.worker)
+            self._moved.set()
+
+    async def backend(self, tell: Callable[[News], None]) -> Backend:
+        """Wait for a slot, and `tell` how the wait is going."""
+        pool = self._pool
+        if not self.ticket.worker:
+            if self.ticket.order is None:
+                self.ticket = replace(self.ticket, group=pool.group_for(self._model))
+            await pool.enter(self)
+            if self.ticket.order is None and not pool.store_reachable:
+                raise Refusal(
+                    "store_unavailable", "the gateway cannot reach its store and admits no new calls"
+                )
+            try:
+                async with asyncio.timeout(pool.settings.max_wait_s):
+                    await self._wait(tell)
+            except TimeoutError:
+                raise Refusal(
+                    "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
+                ) from None
+        assert self.ticket.worker
+        self._granted_at = self._granted_at or time.monotonic()
+        return pool.backend_for(self.ticket.worker)
+
+    async def move(self) -> None:
+        """Give up a worker that has failed. The call keeps its order, so it goes to the head of the line."""
+        if worker := self.ticket.worker:
+            with suppress(StoreError):
+                await self._pool.store.withdraw(worker)  # Its next good health check brings it back.
+        await self._pool.leave(self)
+        self.ticket, self._standing = replace(self.ticket, worker=None), None
+
+    async def release(self) -> None:
+        pool = self._pool
+        if self._granted_at:
+            held_s = time.monotonic() - self._granted_at
+            pool.typical_call_s = 0.8 * (pool.typical_call_s or held_s) + 0.2 * held_s
+        await pool.leave(self)
+
+    async def _wait(self, tell: Callable[[News], None]) -> None:
+        warned = False
+        while not self.ticket.worker:
+            self._moved.clear()
+            if standing := self._standing:
+                if standing.refusal:
+                    raise Refusal(standing.refusal, _REFUSALS[standing.refusal])
+                slots = self._pool.groups.get(self.ticket.group, Group()).slots
+                typical_s = self._pool.typical_call_s
+                wait_s = standing.position * typical_s / slots if slots and typical_s else None
+                tell(Queued(standing.position, standing.length, wait_s))
+                if not slots and not warned:
+                    warned = True
+                    tell(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))
+            await self._moved.wait()

@@ -1,0 +1,45 @@
+"""The value of `--worker`."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from gateway.errors import UserError
+
+BUILT_IN_MODELS = ("echo", "cascade", "minicpm-o")
+
+
+class WorkerSpec(NamedTuple):
+    """`target` is a URL, or the model of a child process, which then takes `options`."""
+
+    target: str
+    model: str = ""
+    slots: int | None = None
+    options: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def is_child(self) -> bool:
+        return "://" not in self.target
+
+
+def parse_spec(text: str) -> WorkerSpec:
+    target, _, query = text.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    model, slots = options.pop("model", ""), options.pop("slots", None)
+    if slots is not None and not (slots.isdecimal() and int(slots) > 0):
+        raise UserError(f"--worker {target}: slots must be a whole number above 0, not {slots!r}")
+    spec = WorkerSpec(target, model, int(slots) if slots else None)
+    if not spec.is_child:
+        return spec._replace(target=f"{target}?{urlencode(options)}" if options else target)
+    if target not in BUILT_IN_MODELS and not re.fullmatch(r"[\w.]+:[^\W\d]\w*", target):
+        choices = ", ".join(BUILT_IN_MODELS)
+        raise UserError(
+            f"--worker {target}: give {choices}, package.module:Class or a URL such as ws://host:9000"
+        )
+    return spec._replace(options=tuple(options.items()))
+
+
+def shown(url: str) -> str:
+    """`url` without the parts that may hold a secret."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

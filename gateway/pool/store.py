@@ -1,0 +1,64 @@
+"""What a pool asks of wherever its slots and waiting lines are kept."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+# An offer or a ticket that is not renewed for this long is gone.
+LEASE_S = 6.0
+RENEW_S = 1.0
+
+
+class Offer(Struct, frozen=True):
+    """A worker that can serve. Workers that name the same model form a group, with one line."""
+
+    url: str
+    group: str
+    slots: int
+
+
+class Ticket(Struct, frozen=True):
+    """A call's claim. It carries its own order and worker, so a store that lost them can be told again."""
+
+    id: str
+    group: str
+    max_waiting: int
+    key: str = ""
+    key_limit: int = 0
+    order: int | None = None
+    worker: str | None = None
+
+
+class Standing(Struct, frozen=True):
+    order: int = 0
+    worker: str | None = None
+    position: int = 0
+    length: int = 0
+    refusal: Literal["queue_full", "too_many_calls"] | None = None
+
+
+class Group(Struct, frozen=True):
+    slots: int = 0
+    busy: int = 0
+    waiting: int = 0
+
+
+class StoreError(Exception):
+    """The store cannot be reached."""
+
+
+class Store(Protocol):
+    async def offer(self, offers: Sequence[Offer]) -> None: ...
+
+    async def withdraw(self, url: str) -> None:
+        """Place no more calls on this worker. Those it has keep their slots."""
+
+    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+        """Enter or renew each ticket, fill free slots from the lines' heads, and say where each stands."""
+
+    async def release(self, ticket_id: str) -> None: ...
+
+    async def groups(self) -> dict[str, Group]: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,84 @@
+"""The one normaliser between whatever a model yields and what leaves the worker."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from duplex.contract import Capabilities, Output
+from gateway.worker import tensors
+from gateway.worker.metadata import EnvelopeError, public_metadata
+
+_ATTACHMENTS = {"image": tensors.to_jpeg, "video": tensors.to_jpegs, "action": tensors.to_lists}
+_KEYS = ("audio", "text", "transcript", "end_of_turn", *_ATTACHMENTS, "trajectory")
+
+
+class Normaliser:
+    """Serves one reply after another. A cumulative model's audio starts anew with each."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
+        self.new_reply()
+
+    def new_reply(self) -> None:
+        self._taken_bytes = 0
+        self._spare = b""
+
+    def normalise(
+        self, envelope: object, epoch: int = 0, unit: int | None = None
+    ) -> tuple[Output, str | None]:
+        """The output, and the transcript of the user's turn if the envelope has one."""
+        payload, metadata = _unwrap(envelope)
+        output = Output(
+            epoch,
+            self._new_samples(payload.get("audio")),
+            metadata.get("audio", {}).get("sample_rate") or self._capabilities.sample_rate,
+            _text(payload, "text") or "",
+            bool(payload.get("end_of_turn")),
+            unit,
+            {
+                key: convert(payload[key])
+                for key, convert in _ATTACHMENTS.items()
+                if payload.get(key) is not None
+            },
+            metadata,
+        )
+        if output.end_of_turn:
+            self.new_reply()
+        return output, _text(payload, "transcript")
+
+    def _new_samples(self, audio: Any) -> bytes:
+        pieces = audio if isinstance(audio, list | tuple) else [audio]
+        lengths = [tensors.pcm_length(piece) for piece in pieces]
+        skip, total = 0, sum(lengths)
+        if self._capabilities.audio_mode == "cumulative" and total:
+            if total < self._taken_bytes:
+                raise EnvelopeError("the audio is declared cumulative, but it got shorter within a reply")
+            skip, self._taken_bytes = self._taken_bytes, total
+        parts = [self._spare]
+        for piece, length in zip(pieces, lengths, strict=True):
+            if length > skip:
+                parts.append(tensors.to_pcm(piece, skip))
+            skip = max(0, skip - length)
+        pcm = b"".join(parts)
+        whole = len(pcm) - len(pcm) % 2
+        self._spare = pcm[whole:]
+        return pcm[:whole]
+
+
+def _unwrap(envelope: object) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    if not isinstance(envelope, Mapping):
+        raise EnvelopeError(f"a model must yield mappings, not {type(envelope).__name__}")
+    bare = {key: value for key, value in envelope.items() if key != "metadata"}
+    payload = envelope.get("payload", bare)
+    if not isinstance(payload, Mapping):
+        raise EnvelopeError(f"payload must be a mapping, not {type(payload).__name__}")
+    for key in payload:
+        if key not in _KEYS:
+            raise EnvelopeError(f"unknown payload key {key!r}; the known ones are {', '.join(_KEYS)}")
+    return payload, public_metadata(envelope.get("metadata"))
+
+
+def _text(payload: Mapping[str, Any], key: str) -> str | None:
+    text = payload.get(key)
+    if text is not None and not isinstance(text, str):
+        raise EnvelopeError(f"payload.{key} must be a string, not {type(text).__name__}")
+    return text

@@ -1,0 +1,143 @@
+"""Runs one call on a model: requests in, answers out."""
+
+import asyncio
+import copy
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+
+from msgspec.structs import replace
+
+from duplex.contract import (
+    Answer,
+    Capabilities,
+    Cue,
+    Done,
+    Failure,
+    Open,
+    Output,
+    Prompt,
+    Request,
+    Stop,
+    Transcript,
+    Unit,
+)
+from duplex.errors import Refusal
+from duplex.model import Model
+from gateway.errors import first_cause
+from gateway.worker.envelope import Normaliser
+from gateway.worker.lane import Lane
+from gateway.worker.metadata import EnvelopeError
+
+log = logging.getLogger(__name__)
+
+# A gateway keeps far fewer than this in flight.
+MAX_REQUESTS = 4096
+
+
+class Host:
+    def __init__(
+        self, model: Model, capabilities: Capabilities, answer: Callable[[Answer], Awaitable[None]]
+    ) -> None:
+        self._model = copy.copy(model)
+        self._capabilities = capabilities
+        self._answer = answer
+        self._requests: asyncio.Queue[Open | Unit | Cue | Prompt] = asyncio.Queue(MAX_REQUESTS)
+        self._listening, self._replying = Lane(), Lane()
+        self._normaliser = Normaliser(capabilities)
+        self._reply: asyncio.Task[None] | None = None
+        self._epoch = 0
+        self._context_tokens: int | None = None
+        self._transcripts: dict[str, str] = {}
+
+    async def submit(self, request: Request) -> None:
+        """A `Stop` overtakes everything that is waiting."""
+        if not isinstance(request, Stop):
+            await self._requests.put(request)
+            return
+        self._epoch = request.epoch
+        if self._reply:
+            self._reply.cancel()
+
+    async def run(self) -> None:
+        """Until cancelled, or until the model raises, which ends this call and no other."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._serve(await self._requests.get(), tasks)
+        except ExceptionGroup as failures:
+            await self._answer(_failure(first_cause(failures)))
+
+    async def close(self) -> None:
+        await self._replying.close()
+        try:
+            await self._listening.call(self._model.close)
+        except Exception:
+            log.exception("the model failed to close a call")
+        await self._listening.close()
+
+    async def _serve(self, request: Open | Unit | Cue | Prompt, tasks: asyncio.TaskGroup) -> None:
+        match request:
+            case Open():
+                await self._listening.call(self._model.open, request)
+            case Unit():
+                started = time.monotonic()
+                if request.force_listen:
+                    self._normaliser.new_reply()
+                await self._relay(self._listening, self._model.listen, request, self._normaliser)
+                await self._answer(Done(request.index, time.monotonic() - started, self._context_tokens))
+            case Cue():
+                await self._relay(self._listening, self._model.cue, request, self._normaliser)
+            case Prompt() if request.epoch >= self._epoch:
+                self._reply = tasks.create_task(self._respond(request))
+
+    async def _respond(self, prompt: Prompt) -> None:
+        # The gateway asked before it could know what the last turn said.
+        history = tuple(
+            replace(turn, text=turn.text or self._transcripts.get(turn.id, "")) for turn in prompt.history
+        )
+        prompt = replace(prompt, history=history)
+        try:
+            await self._relay(self._replying, self._model.respond, prompt, Normaliser(self._capabilities))
+        except Refusal as refusal:
+            await self._answer(Failure(refusal.code, refusal.message, prompt.epoch))
+        else:
+            await self._answer(Output(prompt.epoch, end_of_turn=True))
+
+    async def _relay(
+        self, lane: Lane, method: Callable[..., object], request: Unit | Cue | Prompt, normaliser: Normaliser
+    ) -> None:
+        unit = request.index if isinstance(request, Unit) else None
+        convert = partial(normaliser.normalise, epoch=request.epoch, unit=unit)
+        async with aclosing(lane.stream(method, request, convert)) as outputs:
+            async for output, transcript in outputs:
+                if transcript is not None and isinstance(request, Cue):
+                    self._transcripts = dict(
+                        [*self._transcripts.items(), (request.item_id, transcript)][-16:]
+                    )
+                    await self._answer(Transcript(request.item_id, transcript))
+                self._context_tokens = (
+                    output.metadata.get("usage", {}).get("context_tokens") or self._context_tokens
+                )
+                if isinstance(request, Prompt):
+                    output = replace(output, end_of_turn=False)  # The reply ends when the generator does.
+                said = (
+                    output.pcm or output.text or output.attachments or output.metadata or output.end_of_turn
+                )
+                if said and output.epoch >= self._epoch:
+                    await self._answer(output)
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, Refusal):
+        return Failure(error.code, error.message)
+    if isinstance(error, EnvelopeError):
+        log.error("the model yielded a bad envelope: %s", error)
+        return Failure("invalid_model_output", str(error))
+    log.error("the model raised, which ends its call", exc_info=error)
+    # The text of an exception may hold anything, so only its type leaves the worker.
+    return Failure(
+        "model_error", f"the model raised {type(error).__name__}; the worker's log has the details"
+    )

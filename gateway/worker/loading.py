@@ -1,0 +1,79 @@
+"""Finds a model's class by name and makes it, with options from the command line."""
+
+import importlib.util
+import inspect
+import logging
+import pkgutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from duplex.contract import Capabilities
+from duplex.model import Model
+from gateway.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_BUILT_IN = {
+    "echo": ("gateway.models.echo:Echo", None, ()),
+    "cascade": (
+        "gateway.models.cascade.model:Cascade",
+        "models",
+        ("torch", "transformers", "piper", "silero_vad"),
+    ),
+}
+
+
+def check_installed(name: str) -> None:
+    _, extra, modules = _BUILT_IN.get(name, (name, None, ()))
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise UserError(
+            f"the {name} model needs {', '.join(missing)}: run `pip install '.[{extra}]'` in the project's "
+            "folder, or use `--worker echo` or a worker's URL"
+        )
+
+
+def load_model(name: str, options: Mapping[str, str], device: str | None = None) -> Model:
+    check_installed(name)
+    if name in _BUILT_IN:
+        name = _BUILT_IN[name][0]
+    elif ":" not in name:
+        raise UserError(f"--model {name}: give {', '.join(_BUILT_IN)} or package.module:Class")
+    sys.path.append(str(Path.cwd()))
+    try:
+        kind = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"cannot import the model {name}: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Model)):
+        raise UserError(f"{name} must be a class that extends duplex.Model")
+    if device and "device" in inspect.signature(kind).parameters:
+        options = {"device": device, **options}
+    log.info("loading %s", kind.__name__)
+    model = kind(**_arguments(kind, options))
+    try:
+        msgspec.convert(msgspec.to_builtins(model.capabilities), Capabilities)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UserError(f"{name}.capabilities: {error}") from error
+    if not model.capabilities.duplex and kind.respond is Model.respond:
+        raise UserError(f"{name} is not duplex, so it needs a respond method")
+    return model
+
+
+def _arguments(kind: type[Model], options: Mapping[str, str]) -> dict[str, object]:
+    parameters = inspect.signature(kind, eval_str=True).parameters
+    arguments: dict[str, object] = {}
+    for name, text in options.items():
+        if name not in parameters:
+            raise UserError(
+                f"{kind.__name__} has no option {name!r}; it takes: {', '.join(parameters) or 'none'}"
+            )
+        annotation = parameters[name].annotation
+        try:
+            arguments[name] = msgspec.convert(
+                text, str if annotation is inspect.Parameter.empty else annotation, strict=False
+            )
+        except msgspec.ValidationError as error:
+            raise UserError(f"the option {name}={text}: {error}") from error
+    return arguments

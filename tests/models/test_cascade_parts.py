@@ -1,0 +1,54 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from duplex import Turn, Unit
+from gateway.models.cascade.brain import as_shown
+from gateway.models.cascade.clauses import Clauses
+from gateway.models.tape import Tape
+from tests.support.media import level, silence
+
+
+def split(tokens, max_sentences=None):
+    clauses = Clauses(max_sentences)
+    return [piece for token in tokens for piece in clauses.feed(token)] + clauses.flush()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Well, it is red. Very red!", ["Well,", " it is red.", " Very red!"]),
+        ("Dr. Who paid 1,000.50 in 1963. Yes.", ["Dr. Who paid 1,000.50 in 1963.", " Yes."]),
+        ("one two three four five six seven eight", ["one two three four five six", " seven eight"]),
+    ],
+)
+def test_pieces_end_where_a_speaker_would_breathe(text, expected):
+    assert split(text) == expected
+
+
+def test_sentences_are_capped():
+    assert split(["One. Two. Three."], max_sentences=2) == ["One.", " Two."]
+
+
+@given(st.lists(st.text("ab 1.,!\n", max_size=6), max_size=30))
+def test_no_text_is_lost(tokens):
+    assert "".join(split(tokens)).strip() == "".join(tokens).strip()
+
+
+def test_recent_questions_keep_what_the_camera_saw():
+    history = [
+        turn for n in range(5) for turn in (Turn(f"q{n}", "user", "?"), Turn(f"a{n}", "assistant", "!"))
+    ]
+    history += [Turn("own", "user", images=(b"own",)), Turn("q5", "user", "This?")]
+    turns = as_shown(history, "Be kind.", {f"q{n}": b"%d" % n for n in range(6)})
+    assert turns[0] == Turn("", "system", "Be kind.") and turns[-1].text == "This?"
+    assert [image for turn in turns for image in turn.images] == [b"3", b"4", b"own"]
+
+
+def test_the_tape_finds_audio_by_position_and_forgets_a_camera_that_is_off():
+    tape = Tape()
+    tape.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
+    tape.add(Unit(1, 8000, level(2)))
+    assert tape.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and tape.latest_picture() == b"picture"
+    tape.add(Unit(2, 20 * 16_000, silence(1)))
+    assert tape.latest_picture() is None

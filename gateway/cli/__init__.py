@@ -1,0 +1,47 @@
+"""The `duplex-gateway` command."""
+
+import difflib
+import os
+import sys
+
+import typer
+
+from duplex_codecs import MediaError
+from gateway.cli.call import call
+from gateway.cli.serve import serve
+from gateway.cli.terminal import plain
+from gateway.cli.units import units
+from gateway.cli.worker import worker
+from gateway.errors import UserError
+
+app = typer.Typer(
+    help="The front door for realtime voice-and-video models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, worker, call, units):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        _check_variables()
+        app(prog_name="duplex-gateway")
+    except (UserError, MediaError) as error:
+        sys.exit(f"error: {plain(str(error))}")
+    except OSError as error:
+        sys.exit(f"error: {plain(f'{error.filename}: {error.strerror}' if error.filename else str(error))}")
+
+
+def _check_variables() -> None:
+    commands = getattr(typer.main.get_command(app), "commands", {}).values()
+    known = {option.envvar for command in commands for option in command.params if option.envvar}
+    for name in os.environ:
+        if (
+            name.startswith("DUPLEX_")
+            and name not in known
+            and (near := difflib.get_close_matches(name, known, 1, 0.8))
+        ):
+            raise UserError(f"there is no variable {name}; did you mean {near[0]}?")

@@ -1,0 +1,119 @@
+"""Plays a script into a gateway as one ordinary call, and collects what comes back."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+import pybase64
+
+from duplex.timeline import RATE
+from gateway.client.line import Line, Message
+from gateway.client.script import Hear, Step
+from gateway.errors import UserError
+from gateway.tasks import beside
+
+REPLY_RATE = 24_000
+ANSWER_TIMEOUT_S = 120
+# Enough for voice detection to hear that a file's last words are over.
+TRAILING_SILENCE_S = 1
+
+
+class Caller:
+    def __init__(self, line: Line, show: Callable[[str, str], None], keep: Callable[[bytes], None]) -> None:
+        self.replies = 0
+        self._line = line
+        self._show = show
+        self._keep = keep
+        self._session: Message = {}
+        self._configured = asyncio.Event()
+        self._reply_done = asyncio.Event()
+        self._replying = False
+        self._last_error = "the connection was lost"
+
+    async def run(self, script: Iterator[Step], session: Message, text: str | None, real_time: bool) -> None:
+        async with beside(self._speak(script, text, real_time)):
+            while message := await self._line.receive():
+                if message.get("type") == "session.created":
+                    formats = {
+                        "input": {"format": {"rate": RATE}},
+                        "output": {"format": {"rate": REPLY_RATE}},
+                    }
+                    await self._line.send({"type": "session.update", "session": session | {"audio": formats}})
+                elif message.get("type") == "session.closed" and message["reason"] == "client_closed":
+                    return
+                else:
+                    self._take(message)
+        raise UserError(f"the call ended early: {self._last_error}")
+
+    async def _speak(self, script: Iterator[Step], text: str | None, real_time: bool) -> None:
+        await self._configured.wait()
+        started, due_s = time.monotonic(), 0.0
+
+        async def play(step: Step) -> None:
+            await asyncio.sleep(started + step.due_s - time.monotonic() if real_time else 0)
+            await self._line.play(step)
+
+        while step := await asyncio.to_thread(next, script, None):
+            due_s = step.due_s
+            await play(step)
+        if self._session["audio"]["input"]["turn_detection"]:
+            for fiftieths in range(1, 50 * TRAILING_SILENCE_S + 1):
+                await play(Hear(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
+        else:
+            await self._ask({"type": "input_audio_buffer.commit"})
+        if text:
+            await self._until_reply_done(self._replying)
+            item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+            self._show("you", text)
+            await self._ask({"type": "conversation.item.create", "item": item})
+        await self._line.send({"type": "session.close"})
+        await asyncio.sleep(ANSWER_TIMEOUT_S)
+        raise UserError("the server did not close the call")
+
+    async def _ask(self, message: Message) -> None:
+        self._reply_done.clear()
+        await self._line.send(message)
+        await self._line.send({"type": "response.create"})
+        await self._until_reply_done(True)
+
+    async def _until_reply_done(self, expected: bool) -> None:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                if expected:
+                    await self._reply_done.wait()
+        except TimeoutError:
+            raise UserError(f"no reply came in {ANSWER_TIMEOUT_S} s") from None
+
+    def _take(self, message: Message) -> None:
+        match message.get("type"):
+            case "response.output_audio.delta":
+                self._keep(pybase64.b64decode(message["delta"]))
+            case "session.updated":
+                self._session = message["session"]
+                self._configured.set()
+            case "session.queued" | "session.queue_update":
+                self._show("waiting", f"number {message['position']} in line")
+            case "conversation.item.input_audio_transcription.completed":
+                self._show("you", message["transcript"])
+            case "response.created":
+                self._replying = True
+                self._reply_done.clear()
+            case "response.done":
+                self._replying = False
+                self._reply_done.set()
+                response = message["response"]
+                parts = [part for item in response["output"] for part in item["content"]]
+                if said := "".join(
+                    part.get("transcript") or part.get("text") or "" for part in parts
+                ).strip():
+                    self.replies += 1
+                    self._show(
+                        "model", said + (" [interrupted]" if response["status"] == "cancelled" else "")
+                    )
+            case "gateway.warning":
+                self._show("warning", message["message"])
+            case "error":
+                self._last_error = f"{message['error']['message']} ({message['error']['code']})"
+                self._show("error", self._last_error)
+            case "session.closed" if message["reason"] not in self._last_error:
+                self._last_error = message["reason"]

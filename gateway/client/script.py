@@ -1,0 +1,62 @@
+"""What a client sends and when, made from a file."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from duplex.timeline import RATE
+from duplex_codecs import fit
+from duplex_codecs.files import Sight, read_media
+
+FRAMES_PER_S = 5
+LARGEST_FRAME = 1280 * 720
+
+
+class Hear(NamedTuple):
+    """PCM16 at 16 kHz, due when its last sample has been spoken."""
+
+    due_s: float
+    pcm: bytes
+
+
+class See(NamedTuple):
+    due_s: float
+    jpeg: bytes
+    at: int
+
+
+Step = Hear | See
+
+
+def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:
+    """Only frames that a slot can choose are encoded: the last up to each multiple of 1/`frames_per_s`."""
+    chunk_bytes = 2 * RATE * chunk_ms // 1000
+    pcm, sent, held = b"", 0, None
+
+    def slot_s(sight: Sight) -> float:
+        return math.ceil(round(sight.time_s * frames_per_s, 3)) / frames_per_s
+
+    def see(sight: Sight) -> See:
+        return See(
+            max(sent / RATE, sight.time_s), fit(sight.picture, LARGEST_FRAME), round(sight.time_s * RATE)
+        )
+
+    for piece in read_media(path, RATE):
+        if isinstance(piece, Sight):
+            if held and slot_s(held) < slot_s(piece):
+                yield see(held)
+            held = piece
+            continue
+        pcm += piece.pcm
+        while len(pcm) >= chunk_bytes:
+            if held and slot_s(held) * RATE < sent + chunk_bytes // 2:
+                yield see(held)
+                held = None
+            sent += chunk_bytes // 2
+            yield Hear(sent / RATE, pcm[:chunk_bytes])
+            pcm = pcm[chunk_bytes:]
+    if held:
+        yield see(held)
+    if pcm:
+        yield Hear((sent + len(pcm) // 2) / RATE, pcm)

@@ -1,0 +1,72 @@
+"""Sound and pictures as they appear inside JSON. Only inline data is taken: never a URL or a path."""
+
+from collections.abc import Callable, Iterator
+
+import pybase64
+
+from duplex.errors import Refusal
+from duplex.events import Audio, Frame
+from duplex.timeline import RATE
+from duplex_codecs import EncodedPicture, MediaError
+from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
+from duplex_codecs.stream import AudioDecoder
+
+
+class Microphone:
+    """Gathers a client's audio until the session has a use for it."""
+
+    def __init__(self, source: AudioFormat) -> None:
+        self.missing_samples: Callable[[], int] = lambda: 0
+        self._decoder = AudioDecoder(source, RATE)
+
+    @property
+    def format(self) -> AudioFormat:
+        return self._decoder.source
+
+    def switch(self, source: AudioFormat) -> Iterator[Audio]:
+        if source != self.format:
+            yield from self.flush()
+            self._decoder = AudioDecoder(source, RATE)
+
+    def feed(self, data: bytes) -> Iterator[Audio]:
+        """A second at a time, so that a long append neither blocks other calls nor escapes being slowed."""
+        second = self.format.rate * SAMPLE_BYTES[self.format.encoding]
+        for at in range(0, len(data), second):
+            try:
+                pcm = self._decoder.feed(data[at : at + second], self.missing_samples())
+            except MediaError as error:
+                raise Refusal("invalid_audio", str(error), "audio") from error
+            if pcm:
+                yield Audio(pcm)
+
+    def flush(self) -> Iterator[Audio]:
+        """Due before any other event, which must find the session at the right position."""
+        if pcm := self._decoder.flush():
+            yield Audio(pcm)
+
+
+def inline_bytes(text: str, param: str) -> bytes:
+    """Bare base64 or a data URL."""
+    if text.startswith("data:"):
+        text = text.partition(",")[2]
+    elif ":" in text[:16]:
+        raise Refusal(
+            "invalid_value", f"{param} must be base64 or a data URL; the gateway opens no URLs", param
+        )
+    try:
+        # Line breaks, as the base64 command writes them, are the only thing let through.
+        return pybase64.b64decode("".join(text.split()) if "\n" in text else text, validate=True)
+    except ValueError as error:
+        raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
+
+
+def inline_picture(text: str, param: str) -> EncodedPicture:
+    try:
+        return EncodedPicture(inline_bytes(text, param))
+    except MediaError as error:
+        raise Refusal("invalid_image", str(error), param) from error
+
+
+def inline_frame(text: str, param: str, at: int | None = None) -> Frame:
+    picture = inline_picture(text, param)
+    return Frame(picture, at, byte_count=picture.byte_count)

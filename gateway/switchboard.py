@@ -1,0 +1,87 @@
+"""The calls of one gateway process. It owns their tasks, so a call can outlive its connection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
+
+from duplex.effects import Notice
+from gateway.call import Call
+from gateway.children import children
+from gateway.errors import first_cause
+from gateway.links.schemes import make_backend
+from gateway.pool.memory import MemoryStore
+from gateway.pool.pool import Lease, Pool
+from gateway.pool.spec import parse_spec
+from gateway.settings import Settings
+from gateway.tasks import Job, beside
+from gateway.vad import Silero, packaged_model
+
+
+class Switchboard:
+    def __init__(self, settings: Settings, pool: Pool, tasks: asyncio.TaskGroup) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.calls: dict[str, Call] = {}
+        self.draining = False
+        self._tasks = tasks
+        vad_model = settings.vad_model or packaged_model()
+        self._make_meter = Silero(vad_model).meter if vad_model else None
+
+    def start_call(self, call_id: str, model: str | None) -> Call:
+        call = self.calls[call_id] = Call(
+            call_id, Lease(self.pool, call_id, model), self.settings, self._make_meter
+        )
+        if self.draining:
+            call.fail("server_draining", "this gateway is shutting down; connect again")
+        self.spawn(self._run(call))
+        return call
+
+    async def drain(self, timeout_s: float) -> None:
+        self.draining = True
+        for call in self.calls.values():
+            if not call.admitted:
+                call.fail("server_draining", "this gateway is shutting down; connect again")
+            elif timeout_s:
+                call.tell(
+                    Notice("server_draining", f"The gateway shuts down in {timeout_s:g} s at the latest.")
+                )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self.calls:
+                    await next(iter(self.calls.values())).ended.wait()
+                    await asyncio.sleep(0.05)
+        for call in self.calls.values():
+            call.end("server_shutdown")
+        await asyncio.sleep(0.05)  # Time for the transports to say so.
+
+    def spawn(self, job: Job) -> None:
+        """`job` must end when its call does."""
+        self._tasks.create_task(job)
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await call.run()
+        finally:
+            del self.calls[call.id]
+
+
+@asynccontextmanager
+async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
+    backend_for = lru_cache(maxsize=4096)(partial(make_backend, secret=None))
+    specs = [parse_spec(text) for text in settings.workers]
+    for spec in specs:
+        if not spec.is_child:
+            backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
+    async with children(specs) as specs:
+        pool = Pool(MemoryStore(), specs, settings, backend_for)
+        try:
+            async with beside(pool.run()), asyncio.TaskGroup() as tasks:
+                board = Switchboard(settings, pool, tasks)
+                try:
+                    yield board
+                finally:
+                    for call in board.calls.values():
+                        call.end("server_shutdown")
+        except ExceptionGroup as failures:
+            raise first_cause(failures) from None

@@ -1,0 +1,99 @@
+"""A plain WebSocket client that remembers every event."""
+
+import asyncio
+import base64
+import json
+import time
+from contextlib import asynccontextmanager
+
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed
+
+from tests.support.media import pieces
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+class Client:
+    def __init__(self, socket):
+        self.socket = socket
+        self.events = []
+
+    async def send(self, type, **fields):
+        await self.socket.send(json.dumps({"type": type, **fields}))
+
+    async def next(self, *types, timeout_s=30):
+        """Read on to the next event of one of these types."""
+        async with asyncio.timeout(timeout_s):
+            while True:
+                self.events.append(event := json.loads(await self.socket.recv()))
+                if event["type"] in types:
+                    return event
+
+    async def rest(self):
+        try:
+            await self.next()
+        except ConnectionClosed:
+            return self.events
+
+    async def finish(self):
+        await self.send("session.close")
+        return await self.rest()
+
+    async def configure(self, rate=16_000, turn_detection="keep", **session):
+        audio = {side: {"format": {"type": "audio/pcm", "rate": rate}} for side in ("input", "output")}
+        if turn_detection != "keep":
+            audio["input"]["turn_detection"] = turn_detection
+        await self.send("session.update", session={"type": "realtime", "audio": audio, **session})
+        return await self.next("session.updated")
+
+    async def append(self, data, chunk_bytes=6400, real_time=False):
+        started = time.monotonic()
+        for count, chunk in enumerate(pieces(data, chunk_bytes), 1):
+            if real_time:
+                await asyncio.sleep(started + count * chunk_bytes / 32_000 - time.monotonic())
+            await self.send("input_audio_buffer.append", audio=b64(chunk))
+
+    async def frame(self, image, **fields):
+        await self.send("input_video_frame.append", image=b64(image), **fields)
+
+    async def type(self, text):
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        await self.send("conversation.item.create", item=item)
+        await self.send("response.create")
+
+    def all(self, type):
+        return [event for event in self.events if event["type"] == type]
+
+    def errors(self):
+        return [event["error"]["code"] for event in self.all("error")]
+
+    def warnings(self):
+        return [event["code"] for event in self.all("gateway.warning")]
+
+    def audio(self, response_id=None):
+        deltas = self.all("response.output_audio.delta")
+        return b"".join(
+            base64.b64decode(e["delta"]) for e in deltas if response_id in (None, e.get("response_id"))
+        )
+
+    def text(self):
+        return "".join(event["delta"] for event in self.all("response.output_audio_transcript.delta"))
+
+
+@asynccontextmanager
+async def client(server, path="/v1/realtime", first="session.created", **options):
+    async with connect(
+        server.url + path, max_size=None, max_queue=None, compression=None, **options
+    ) as socket:
+        connected = Client(socket)
+        if first:
+            await connected.next(first)
+        yield connected
+
+
+def said(done):
+    (part,) = done["response"]["output"][0]["content"]
+    return part.get("transcript") or part.get("text") or ""

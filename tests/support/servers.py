@@ -1,0 +1,85 @@
+"""Real servers on loopback: in this process, or as the installed command."""
+
+import asyncio
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from gateway import Gateway, Settings
+from gateway.server import listen, serving
+from gateway.worker.server import WorkerServer
+
+COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
+SMALLEST_CASCADE = "cascade?stt=openai/whisper-tiny&vlm=HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+async def until(condition, timeout_s=20):
+    async with asyncio.timeout(timeout_s):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def worker(model, **options):
+    server = WorkerServer(model, **options)
+    async with server.listen(host="127.0.0.1", port=0) as listener:
+        server.url = f"ws://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        yield server
+
+
+@asynccontextmanager
+async def gateway(*workers, wait=True, **settings):
+    running = Gateway(Settings(workers=workers, **settings))
+    with listen("127.0.0.1", 0) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        async with serving(running, listener):
+            await until(lambda: running.ready or not wait)
+            yield SimpleNamespace(
+                address=address,
+                url=f"ws://{address}",
+                http=f"http://{address}",
+                board=running._board,
+                app=running,
+            )
+
+
+@asynccontextmanager
+async def gateway_for(model, slots=None, **settings):
+    async with worker(model, slots=slots) as served, gateway(served.url, **settings) as running:
+        running.worker = served
+        yield running
+
+
+def run(*arguments, timeout=120, **options):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+@contextmanager
+def command(folder, *arguments, timeout_s=60, **options):
+    """`serve` or `worker` on a free port, once it says that it is ready."""
+    log = Path(folder) / f"{arguments[0]}-{time.monotonic_ns()}.log"
+    with log.open("w") as file:
+        port = [] if "--port" in arguments else ["--port", "0"]
+        process = subprocess.Popen([COMMAND, *map(str, arguments), *port], stderr=file, **options)
+    try:
+        deadline = time.monotonic() + timeout_s
+        while not (ready := re.search(r"ready: (\w+://([\d.]+:\d+))", log.read_text())):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        process.address, process.log = ready[2], log
+        process.url, process.http = f"ws://{ready[2]}", f"http://{ready[2]}"
+        yield process
+    finally:
+        process.send_signal(signal.SIGCONT)
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(15)
+        finally:
+            process.kill()

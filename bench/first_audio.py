@@ -1,6 +1,7 @@
 """End of speech to first audio, start of speech to interruption, and memory, with the real models."""
 
 import asyncio
+import math
 import statistics
 import tempfile
 import time
@@ -56,9 +57,18 @@ async def interruption_s(server):
 
 
 async def measure(worker):
-    with tempfile.TemporaryDirectory() as folder, command(folder, "serve", "--worker", worker, timeout_s=600) as server:
-        delays = [await first_audio_s(server, name, 0.5 + n / len(QUESTIONS)) for n, name in enumerate(QUESTIONS)]
-        stop_s = statistics.median([await interruption_s(server) for _ in range(3)])
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        command(folder, "serve", "--worker", worker, timeout_s=600) as server,
+    ):
+        delays = [
+            await first_audio_s(server, name, 0.5 + n / len(QUESTIONS)) for n, name in enumerate(QUESTIONS)
+        ]
+        stop_s = (
+            statistics.median([await interruption_s(server) for _ in range(3)])
+            if worker == "cascade"
+            else math.nan
+        )
         gateway = psutil.Process(server.pid)
         megabytes = [process.memory_info().rss / 1e6 for process in (gateway, *gateway.children())]
     print(

@@ -91,6 +91,7 @@ class Speech(News, frozen=True):
     text: str = ""
     metadata: dict[str, Any] = {}
     underrun: bool = False
+    last: bool = False
 
 
 class Attached(News, frozen=True):
@@ -121,6 +122,7 @@ class UnitReport(News, frozen=True, kw_only=True):
     end: int
     frames: int
     shed_frames: int
+    padded: bool
     listened: bool
     queue_s: float
     round_trip_s: float
@@ -129,7 +131,8 @@ class UnitReport(News, frozen=True, kw_only=True):
     tokens: int
     context_tokens: int
     context_left_s: float | None
-    # Known only to whoever made the pixels.
+    # Known only to whoever makes the pixels or plays the speech.
+    playback_s: float | None = None
     tile_s: float = 0
     base: bytes | None = None
     composite: bytes | None = None

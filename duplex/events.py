@@ -29,7 +29,10 @@ class Configure(Struct, frozen=True):
 
 
 class Commit(Struct, frozen=True):
+    """With `answered`, the turn gets its reply as if voice detection had ended it."""
+
     item_id: str | None = None
+    answered: bool = False
 
 
 class ClearInput(Struct, frozen=True):
@@ -71,6 +74,10 @@ class Played(Struct, frozen=True):
     truncate: bool = False
 
 
+class Heartbeat(Struct, frozen=True):
+    """The client is still there."""
+
+
 class Close(Struct, frozen=True):
     reason: str = "client_closed"
 
@@ -99,6 +106,7 @@ ClientEvent = (
     | Respond
     | Interrupt
     | Played
+    | Heartbeat
     | Close
 )
 Event = ClientEvent | Answer | Tick | WorkerReady | WorkerLost

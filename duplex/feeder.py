@@ -30,7 +30,7 @@ class Feeder:
         self.backlog = Backlog(rules)
         self.capabilities = Capabilities()
         self.connected = False
-        self.disconnected_at = 0.0
+        self.connected_at = self.disconnected_at = 0.0
         self.prompted = False
         self._rules = rules
         self._opening = opening
@@ -50,7 +50,7 @@ class Feeder:
         return not self.backlog.waiting and not self.backlog.in_flight
 
     def connect(self, capabilities: Capabilities, now: float) -> None:
-        self.capabilities, self.connected = capabilities, True
+        self.capabilities, self.connected, self.connected_at = capabilities, True, now
         self._opened = self._outdated = self.prompted = False
         self.backlog.forgive(now)
 
@@ -77,7 +77,9 @@ class Feeder:
     def pump(self, now: float, quiet: bool) -> None:
         backlog = self.backlog
         if backlog.waiting or self._shedding:
-            self._report_shedding(backlog.shed(now), caught_up=backlog.lag_s(now) < 1)
+            self._report_shedding(
+                backlog.shed(now), caught_up=backlog.lag_s(now) < self._rules.shed_composites_s * 0.6
+            )
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
             if isinstance(request, Entry):
@@ -184,6 +186,7 @@ class Feeder:
             end=unit.end,
             frames=unit.frame_count,
             shed_frames=entry.shed_frames,
+            padded=len(unit.pcm) > 2 * (unit.end - unit.start),
             listened=listened,
             queue_s=entry.sent_at - entry.closed_at,
             round_trip_s=now - entry.closed_at,

@@ -25,6 +25,8 @@ from duplex.turns import VoiceMeter
 FILLERS_TO_START = 8
 FILLERS_TO_FINISH = 64
 MICROPHONE_OFF_S = 1.2
+# Model servers drop a connection that opens no session.
+OPEN_WITHIN_S = 3
 
 
 class Session:
@@ -92,8 +94,7 @@ class Session:
             case ev.Configure():
                 self._configure(event)
             case ev.Commit():
-                self._listener.commit(event.item_id)
-                self._fillers = 0 if self.capabilities.duplex else None
+                self._commit(event)
             case ev.ClearInput():
                 self._listener.clear()
                 self._out.append(fx.InputCleared())
@@ -177,6 +178,14 @@ class Session:
         self._listener.detect_turns(detection, self._make_meter)
         self._speaker.echo_guard = (self._speaker.echo_guard or EchoGuard()) if detection else None
         return refused
+
+    def _commit(self, event: ev.Commit) -> None:
+        # Voice detection may have taken the speech already, and left only silence.
+        has_words = self._listener.speaking or not self.settings.turn_detection
+        self._listener.commit(event.item_id)
+        self._fillers = 0 if self.capabilities.duplex else None
+        if event.answered and has_words:
+            self.user_finished(VoiceDetection())
 
     def _add_item(self, event: ev.AddItem) -> None:
         turn, features = event.turn, self.capabilities.features
@@ -335,6 +344,8 @@ class Session:
             self._fail_reply("worker_timeout", f"the reply stalled for {2 * rules.worker_timeout_s:g} s")
         elif self._fillers is not None and feeder.idle and now - self._heard_at > MICROPHONE_OFF_S:
             self._fill(self._fillers)
+        elif now - feeder.connected_at > OPEN_WITHIN_S:
+            feeder.open()
 
     def _stalled(self) -> bool:
         """A worker that has stopped altogether is a case for failover, not for overload."""

@@ -58,7 +58,11 @@ class Speaker:
         if pcm and self.echo_guard:
             self.echo_guard.will_play(pcm, output.rate, starts_at)
         if pcm or output.text:
-            self._out.append(Speech(reply.ref, pcm, output.rate, output.text, output.metadata, underrun))
+            self._out.append(
+                Speech(
+                    reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
+                )
+            )
         if output.attachments or (output.metadata and not pcm and not output.text):
             self._out.append(Attached(reply.ref, output.attachments, output.metadata))
 

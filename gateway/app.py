@@ -4,32 +4,40 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, WebSocketRoute
-from starlette.websockets import WebSocket
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
 
+from duplex.errors import Refusal
+from gateway.http import refusal_response
+from gateway.routes import Routes
 from gateway.settings import Settings
 from gateway.switchboard import Switchboard, open_switchboard
-from gateway.transports.websocket import serve_websocket
 
 
 class Gateway:
-    """`app` serves every route while `lifespan` is entered. A mounted app's host must enter it."""
+    """`app` serves every route while `lifespan` is entered. An app that mounts it must enter it."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self._running: Switchboard | None = None
-        routes = [
-            WebSocketRoute("/v1/realtime", self._websocket),
-            Route("/healthz", self._health),
-            Route("/readyz", self._readiness),
-        ]
-        self.app = Starlette(routes=routes, lifespan=self.lifespan)
+        self._running: tuple[Switchboard, Router] | None = None
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/").lower() for origin in self._settings.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Location"],
+        )
+        self.app = Starlette(lifespan=self.lifespan, middleware=[cors], exception_handlers={Refusal: _refuse})
+        self.app.router.default = self._route
 
     @asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
-        async with open_switchboard(self._settings) as self._running:
+        async with open_switchboard(self._settings) as board:
+            self._running = board, Routes(board).router
             try:
                 yield
             finally:
@@ -38,26 +46,21 @@ class Gateway:
     @property
     def ready(self) -> bool:
         """A worker can serve, and the gateway takes new calls."""
-        return self._running is not None and self._running.pool.ready and not self._running.draining
+        return self._running is not None and self._running[0].ready
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new calls, wait up to `timeout_s` for the others to finish, then end the rest."""
-        await self._board.drain(timeout_s)
+        if self._running:
+            await self._running[0].drain(timeout_s)
 
-    @property
-    def _board(self) -> Switchboard:
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._running is None:
             raise RuntimeError(
-                "the gateway is not running: pass lifespan=gateway.lifespan to the app that mounts it"
+                "the gateway is not running: give lifespan=gateway.lifespan to the app that mounts it"
             )
-        return self._running
+        await self._running[1](scope, receive, send)
 
-    async def _websocket(self, socket: WebSocket) -> None:
-        await serve_websocket(socket, self._board)
 
-    async def _health(self, _: Request) -> Response:
-        return JSONResponse({"status": "ok"})
-
-    async def _readiness(self, _: Request) -> Response:
-        status = "ready" if self.ready else "draining" if self._board.draining else "loading"
-        return JSONResponse({"status": status}, 200 if self.ready else 503)
+async def _refuse(request: HTTPConnection, refusal: Exception) -> Response:
+    assert isinstance(refusal, Refusal)
+    return refusal_response(refusal)

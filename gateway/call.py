@@ -1,6 +1,7 @@
 """Runs one call: it holds the slot, the link and the clock on behalf of a session."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import time
@@ -18,6 +19,7 @@ from duplex.slicer import Slice
 from duplex.turns import VoiceMeter
 from duplex_codecs import EncodedPicture, MediaError, fit
 from gateway.links.base import Link, LinkError
+from gateway.logs import current_call
 from gateway.outbox import Outbox
 from gateway.pool.pool import Lease
 from gateway.render import render
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 1.0
 RETRY_S = 0.2
+FIRST_LINK_ATTEMPTS = 3
 
 
 def new_call_id() -> str:
@@ -41,6 +44,8 @@ class Call:
         self, call_id: str, lease: Lease, settings: Settings, make_meter: Callable[[], VoiceMeter] | None
     ) -> None:
         self.id = call_id
+        self.key_id = lease.ticket.key
+        self.closing = False
         self.outbox = Outbox()
         self.ended = asyncio.Event()
         self._lease = lease
@@ -48,6 +53,7 @@ class Call:
         self._make_meter = make_meter
         self._session: Session | None = None
         self._lobby = Lobby()
+        self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # on a worker or in the line
         self._progress = asyncio.Event()
         # The session bounds these two by how many units it lets be in flight.
@@ -58,6 +64,16 @@ class Call:
     @property
     def admitted(self) -> bool:
         return self._session is not None
+
+    @property
+    def group(self) -> str:
+        return self._lease.ticket.group
+
+    async def placed(self) -> None:
+        """Wait until the call has a worker or a place in line. Raises what refused it both."""
+        await self._placed.wait()
+        if self._refusal:
+            raise self._refusal
 
     def missing_samples(self) -> int:
         return self._session.missing_samples if self._session else 0
@@ -78,6 +94,7 @@ class Call:
 
     def offer(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
         """`submit` for a live source, which cannot be slowed."""
+        self.closing |= isinstance(event, ev.Close)
         if self._session:
             self._handle(self._lobby.retimed(event) if isinstance(event, ev.Frame) else event, event_id)
         elif isinstance(event, ev.Close):
@@ -102,16 +119,18 @@ class Call:
         self.tell(fx.Ended(reason))
 
     def fail(self, code: str, message: str) -> None:
+        self._refusal = Refusal(code, message)
         self.tell(fx.Problem(code, message, ours=True))
         self.tell(fx.Ended(code, failed=True))
 
     async def run(self) -> None:
+        current_call.set(self.id)
         try:
             await race(self.ended.wait(), self._tick(), self._stay_linked())
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
-            log.exception("call %s hit a bug in the gateway", self.id)
+            log.exception("the call hit a bug in the gateway")
             self.fail("internal_error", "the gateway failed; its log has the details")
         finally:
             self.end("server_shutdown")
@@ -154,16 +173,18 @@ class Call:
             self.tell(news)
 
     async def _stay_linked(self) -> None:
-        while True:
+        for attempt in itertools.count(1):
             backend = await self._lease.backend(self._wait_in_line)
             same_slot = False
             try:
                 async with backend.connect() as link:
                     same_slot = await self._use(link)
             except LinkError as error:
-                log.warning("call %s lost its worker: %s", self.id, error)
+                log.warning("the call lost its %s", error)
                 if self._session:
                     self._handle(ev.WorkerLost(error.cause))
+                elif attempt == FIRST_LINK_ATTEMPTS:
+                    raise Refusal("worker_busy", f"no worker would take the call: {error.cause}") from error
             if not same_slot:
                 await self._lease.move()
                 await asyncio.sleep(RETRY_S)
@@ -186,7 +207,11 @@ class Call:
             nonlocal same_slot
             same_slot = (await self._reconnect.get()).same_slot
 
-        await race(until_reconnect(), self._send(link), self._receive(link))
+        try:
+            await race(until_reconnect(), self._send(link), self._receive(link))
+        except Refusal as refusal:
+            self.fail(refusal.code, refusal.message)  # Now, not after the link has taken its time to close.
+            raise
         return same_slot
 
     async def _send(self, link: Link) -> None:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from gateway.errors import UserError
-from gateway.links.base import LinkError
+from gateway.links.base import LinkError, LinkOptions
 from gateway.links.native import CHILD_SCHEME, NativeBackend
 from gateway.pool.spec import WorkerSpec
 from gateway.tasks import beside, race
@@ -75,7 +75,7 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
 
 
 async def _until_frozen(socket: Path) -> None:
-    backend, failures = NativeBackend(f"{CHILD_SCHEME}{socket}"), 0
+    backend, failures = NativeBackend(f"{CHILD_SCHEME}{socket}", LinkOptions()), 0
     while failures < FROZEN_CHECKS:
         await asyncio.sleep(CHECK_S)
         try:

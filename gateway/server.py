@@ -1,28 +1,16 @@
 """Runs a gateway under uvicorn, on a socket of its own."""
 
 import asyncio
-import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
 
 import uvicorn
 
 from gateway.app import Gateway
-from gateway.errors import UserError
+from gateway.doorstep import Doorstep
 from gateway.settings import MAX_MESSAGE_BYTES
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise UserError(
-            f"cannot listen on {host}:{port} ({cause}); choose another --host or --port"
-        ) from error
+from gateway.tls import Certificate
 
 
 class _Server(uvicorn.Server):
@@ -32,10 +20,13 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving(gateway: Gateway, listener: socket.socket, **tls: Any) -> AsyncIterator[None]:
+async def serving(
+    gateway: Gateway, listeners: list[socket.socket], certificate: Certificate | None = None
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
         gateway.app,
         lifespan="off",
+        http=Doorstep,
         ws="websockets-sansio",
         ws_per_message_deflate=False,  # It adds half to the cost of a call and gains little on base64.
         # Up to twice the limit, a message can be refused without ending the call.
@@ -47,11 +38,12 @@ async def serving(gateway: Gateway, listener: socket.socket, **tls: Any) -> Asyn
         log_level="error",  # Below this uvicorn logs URLs, which may hold a token.
         access_log=False,
         server_header=False,
-        **tls,
+        ssl_certfile=certificate.chain if certificate else None,
+        ssl_keyfile=certificate.key if certificate else None,
     )
     server = _Server(config)
     async with gateway.lifespan():
-        task = asyncio.create_task(server.serve([listener]))
+        task = asyncio.create_task(server.serve(listeners))
         try:
             yield
         finally:

@@ -1,20 +1,35 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from duplex.settings import Rules
 
 MAX_MESSAGE_BYTES = 16 << 20
 
+DialectName = Literal["openai", "openai-beta", "vllm-omni", "minicpm"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A gateway's options. Each is the `serve` flag of the same name."""
+    """A gateway's options. Each is described with its `serve` flag."""
 
     workers: Sequence[str] = ("cascade",)
+    worker_secret: str | None = field(default=None, repr=False)
+    reference_audio: Path | None = None
     stack_frames: int = 5
     image_budget: int | None = None
     vad_model: Path | None = None
+    default_dialect: DialectName = "openai"
+
+    host: str = "127.0.0.1"
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    calls_per_key: int | None = None
+    allowed_origins: Sequence[str] = ()
+    ice_port_range: str | None = None
+    ice_public_ip: str | None = None
+    ice_servers: Sequence[str] = field(default=(), repr=False)
+
     max_waiting: int = 100
     max_wait_s: float = 600
     idle_timeout_s: float = 300

@@ -6,13 +6,18 @@ from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 
 from duplex.effects import Notice
+from duplex.timeline import RATE
+from duplex_codecs.files import decode_sound
 from gateway.call import Call
 from gateway.children import children
+from gateway.dialects.openai_session import MAX_REFERENCE_S
 from gateway.errors import first_cause
+from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Lease, Pool
 from gateway.pool.spec import parse_spec
+from gateway.rtc.ice import Ice
 from gateway.settings import Settings
 from gateway.tasks import Job, beside
 from gateway.vad import Silero, packaged_model
@@ -24,14 +29,18 @@ class Switchboard:
         self.pool = pool
         self.calls: dict[str, Call] = {}
         self.draining = False
+        self.ice = Ice(settings.host, settings.ice_port_range, settings.ice_public_ip, settings.ice_servers)
         self._tasks = tasks
         vad_model = settings.vad_model or packaged_model()
         self._make_meter = Silero(vad_model).meter if vad_model else None
 
-    def start_call(self, call_id: str, model: str | None) -> Call:
-        call = self.calls[call_id] = Call(
-            call_id, Lease(self.pool, call_id, model), self.settings, self._make_meter
-        )
+    @property
+    def ready(self) -> bool:
+        return self.pool.ready and not self.draining
+
+    def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
+        lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
+        call = self.calls[call_id] = Call(call_id, lease, self.settings, self._make_meter)
         if self.draining:
             call.fail("server_draining", "this gateway is shutting down; connect again")
         self.spawn(self._run(call))
@@ -68,7 +77,10 @@ class Switchboard:
 
 @asynccontextmanager
 async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
-    backend_for = lru_cache(maxsize=4096)(partial(make_backend, secret=None))
+    voice_file = settings.reference_audio
+    voice = decode_sound(voice_file.read_bytes(), RATE, MAX_REFERENCE_S) if voice_file else None
+    options = LinkOptions(settings.worker_secret, voice)
+    backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
     specs = [parse_spec(text) for text in settings.workers]
     for spec in specs:
         if not spec.is_child:
@@ -85,3 +97,5 @@ async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
                         call.end("server_shutdown")
         except ExceptionGroup as failures:
             raise first_cause(failures) from None
+        finally:
+            await options.close()

@@ -1,4 +1,7 @@
+"""Ways to run things together, each with an owner."""
+
 import asyncio
+import signal
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
@@ -23,16 +26,25 @@ async def beside(*jobs: Job) -> AsyncIterator[None]:
 
 
 async def race(*jobs: Job) -> None:
-    """Run `jobs` until the first of them ends."""
-    finished = asyncio.Event()
+    """Run `jobs` until the first of them ends.
 
-    async def run(job: Job) -> None:
-        await job
-        finished.set()
-
+    Not a task group: before Python 3.13 that loses a cancellation which comes together with a failure.
+    """
+    tasks = [asyncio.create_task(job) for job in jobs]
     try:
-        async with beside(*map(run, jobs)):
-            await finished.wait()
+        first, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for job in jobs:
-            job.close()  # It may have been cancelled before it could start.
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in sorted(tasks, key=lambda task: task not in first):
+        if not task.cancelled():
+            task.result()
+
+
+def signals() -> "asyncio.Queue[signal.Signals]":
+    """From now on, SIGINT and SIGTERM arrive in the queue."""
+    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
+    return received

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import av
 import numpy as np
 import simplejpeg
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
@@ -95,7 +96,10 @@ class VideoPicture(Picture):
 
     def pixels(self, size: Size) -> Pixels:
         width, height = self._turned(size)
-        rgb = self._frame.reformat(width, height, "rgb24", interpolation="AREA", threads=1)
+        # The frame's own reformatter could be in use on another thread.
+        rgb = VideoReformatter().reformat(
+            self._frame, width, height, "rgb24", interpolation="AREA", threads=1
+        )
         return np.rot90(np.asarray(rgb.to_ndarray(), np.uint8), self._quarter_turns)
 
     def _turned(self, size: Size) -> Size:

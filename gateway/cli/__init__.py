@@ -17,7 +17,6 @@ from gateway.errors import UserError
 app = typer.Typer(
     help="The front door for realtime voice-and-video models.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -28,7 +27,10 @@ for command in (serve, worker, call, units):
 def main() -> None:
     try:
         _check_variables()
-        app(prog_name="duplex-gateway")
+        sys.exit(app(sys.argv[1:] or ["--help"], "duplex-gateway", standalone_mode=False))
+    except typer.TyperException as error:
+        typer.echo(f"error: {plain(error.format_message())} See --help.", err=True)
+        sys.exit(error.exit_code)
     except (UserError, MediaError) as error:
         sys.exit(f"error: {plain(str(error))}")
     except OSError as error:

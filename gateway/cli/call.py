@@ -1,44 +1,58 @@
 import itertools
 import wave
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
+import httpx
 import typer
 import uvloop
 
-from gateway.cli.terminal import plain
-from gateway.client.caller import REPLY_RATE, Caller
-from gateway.client.line import websocket_line
+from gateway.cli.terminal import API_KEY, TRANSPORT, URL, plain
+from gateway.client.caller import Caller
+from gateway.client.line import REPLY_RATE, Line, websocket_line
 from gateway.client.script import media_script
+from gateway.client.webrtc import webrtc_line
+from gateway.errors import UserError
 
 
 def call(
     file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
-    url: Annotated[str, typer.Option(help="The gateway.")] = "ws://127.0.0.1:8000",
+    url: Annotated[str, URL] = "ws://127.0.0.1:8000",
     out: Annotated[Path | None, typer.Option(help="Write the model's speech to this WAV file.")] = None,
+    transport: Annotated[Literal["ws", "webrtc"], TRANSPORT] = "ws",
+    api_key: Annotated[str | None, API_KEY] = None,
     text: Annotated[str | None, typer.Option(help="A question to type once the file has played.")] = None,
     instructions: Annotated[str | None, typer.Option(help="The model's instructions.")] = None,
     fast: Annotated[bool, typer.Option("--fast", help="Send as fast as the gateway reads.")] = False,
 ) -> None:
     """Play a file into a gateway and print the conversation."""
+    if fast and transport == "webrtc":
+        raise UserError("WebRTC runs in real time; leave out --fast or use --transport ws")
     script = media_script(file)
     steps = itertools.chain([next(script)], script)  # An unreadable file fails before it takes a slot.
 
     async def run() -> None:
-        async with websocket_line(url, None) as line:
-            with ExitStack() as files:
-                wav = (
-                    files.enter_context(wave.open(files.enter_context(out.open("wb")), "wb")) if out else None
-                )
-                if wav:
-                    wav.setparams((1, 2, REPLY_RATE, 0, "NONE", ""))
-                caller = Caller(line, _show, wav.writeframes if wav else lambda _: None)
-                await caller.run(steps, {"instructions": instructions}, text, real_time=not fast)
+        async with AsyncExitStack() as stack:
+            line: Line
+            if transport == "webrtc":
+                http = await stack.enter_async_context(httpx.AsyncClient())
+                line = await stack.enter_async_context(webrtc_line(url, api_key, http))
+            else:
+                line = await stack.enter_async_context(websocket_line(url, api_key))
+            caller = Caller(line, _show, _wav_writer(out, stack) if out else lambda _: None)
+            await caller.run(steps, {"instructions": instructions}, text, real_time=not fast)
         if not caller.replies:
             _show("warning", "The model said nothing. If the file has no speech, ask with --text.")
 
     uvloop.run(run())
+
+
+def _wav_writer(path: Path, stack: AsyncExitStack) -> Callable[[bytes], None]:
+    wav = stack.enter_context(wave.open(stack.enter_context(path.open("wb")), "wb"))  # noqa: SIM115
+    wav.setparams((1, 2, REPLY_RATE, 0, "NONE", ""))
+    return wav.writeframes
 
 
 def _show(who: str, text: str) -> None:

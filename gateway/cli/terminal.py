@@ -1,8 +1,6 @@
-"""What the commands share: options that are also variables, signals, and printing other people's text."""
+"""What the commands share: options that are also variables, and printing other people's text."""
 
-import asyncio
 import re
-import signal
 from typing import Any
 
 import typer
@@ -19,17 +17,19 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def signals() -> "asyncio.Queue[signal.Signals]":
-    """From now on, SIGINT and SIGTERM arrive in the queue."""
-    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
-    return received
-
-
 STACK_FRAMES = setting("--stack-frames", "Frames per unit: a base and the composite's cells.", min=1, max=30)
 IMAGE_BUDGET = setting(
     "--image-budget",
     "Pixels in a base frame; twice that in a composite. 0 keeps sizes. [default: the model's]",
     min=0,
 )
+URL = typer.Option("--url", help="The gateway.")
+TRANSPORT = typer.Option("--transport", help="How to reach it.")
+API_KEY = setting("--api-key", "Its API key.")
+WORKER_SECRET = setting("--worker-secret", "The secret that gateways and native workers share.")
+ALLOW_ANYONE = setting("--allow-anyone", "Listen beyond loopback with no key or secret.")
+LLM_URL = setting("--llm-url", "An OpenAI-compatible vision model for the cascade to think with.")
+LLM_MODEL = setting("--llm-model", "Its name. [default: the first that it lists]")
+DEVICE = setting("--device", "cpu, cuda, cuda:1 or mps. [default: the best here]")
+DRAIN_TIMEOUT = setting("--drain-timeout", "Seconds that calls get to finish after SIGTERM.", min=0)
+LOG_FORMAT = setting("--log-format", "Lines for people, or one JSON object a line.")

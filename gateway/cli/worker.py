@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +8,11 @@ from typing import Annotated
 import typer
 import uvloop
 
-from gateway.cli.terminal import setting, signals
+from gateway.cli import terminal as shared
 from gateway.errors import UserError
-from gateway.logs import start_logging
-from gateway.server import listen
+from gateway.logs import LogFormat, start_logging
+from gateway.network import is_loopback, listen, url_of
+from gateway.tasks import race, signals
 from gateway.worker.loading import load_model
 from gateway.worker.server import WorkerServer
 
@@ -20,37 +22,44 @@ log = logging.getLogger(__name__)
 def worker(
     model: Annotated[str, typer.Option(help="echo, cascade, minicpm-o or package.module:Class.")] = "cascade",
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(help="Port to listen on; 0 picks a free one.", min=0, max=65535)
-    ] = 9000,
+    port: Annotated[int, typer.Option(help="Port; 0 picks a free one.", min=0, max=65535)] = 9000,
     slots: Annotated[int | None, typer.Option(help="Calls at once. [default: the model's]", min=1)] = None,
-    device: Annotated[
-        str | None, setting("--device", "cpu, cuda, cuda:1 or mps. [default: the best here]")
-    ] = None,
+    device: Annotated[str | None, shared.DEVICE] = None,
     option: Annotated[
         list[str] | None, typer.Option(help="NAME=VALUE for the model's constructor. Repeatable.")
     ] = None,
+    llm_url: Annotated[str | None, typer.Option(help=shared.LLM_URL.help)] = None,
+    llm_model: Annotated[str | None, typer.Option(help=shared.LLM_MODEL.help)] = None,
+    secret: Annotated[str | None, shared.WORKER_SECRET] = None,
+    allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
+    drain_s: Annotated[float, shared.DRAIN_TIMEOUT] = 60,
+    log_format: Annotated[LogFormat, shared.LOG_FORMAT] = "text",
     child_socket: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model to gateways."""
-    start_logging()
+    start_logging(log_format)
+    if not (secret or allow_anyone or is_loopback(host)):
+        raise UserError(f"anyone who can reach {host} could use it: add --worker-secret or --allow-anyone")
     if any("=" not in text for text in option or ()):
         raise UserError("--option takes NAME=VALUE")
     options = dict(text.split("=", 1) for text in option or ())
+    options |= {name: text for name, text in (("llm_url", llm_url), ("llm_model", llm_model)) if text}
     if child_socket:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}
+        secret = None  # Only its gateway's user can reach the socket.
     else:
         listener = listen(host, port)  # Before the model loads, so that a taken port is known at once.
         address = {"sock": listener}
-    server = WorkerServer(load_model(model, options, device), slots)
+    server = WorkerServer(load_model(model, options, device), slots, secret)
 
     async def run() -> None:
         received = signals()
         async with server.listen(**address):
             if not child_socket:
-                log.info("ready: ws://%s:%d", host, listener.getsockname()[1])
-            await received.get()
+                log.info("ready: %s", url_of("ws", listener))
+            if await received.get() == signal.SIGTERM:
+                await race(server.drain(drain_s), received.get())
 
     uvloop.run(run())
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 import pybase64
 
 from duplex.timeline import RATE
-from gateway.client.line import Line, Message
+from gateway.client.line import REPLY_RATE, Line, Message
 from gateway.client.script import Hear, Step
 from gateway.errors import UserError
 from gateway.tasks import beside
 
-REPLY_RATE = 24_000
 ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.
 TRAILING_SILENCE_S = 1
@@ -60,6 +59,7 @@ class Caller:
             for fiftieths in range(1, 50 * TRAILING_SILENCE_S + 1):
                 await play(Hear(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
         else:
+            await asyncio.sleep(self._line.media_lag_s)
             await self._ask({"type": "input_audio_buffer.commit"})
         if text:
             await self._until_reply_done(self._replying)

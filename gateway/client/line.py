@@ -18,7 +18,13 @@ from gateway.pool.spec import shown
 Message = dict[str, Any]
 
 
+REPLY_RATE = 24_000
+
+
 class Line(Protocol):
+    # How far an event can overtake the media that was sent before it.
+    media_lag_s: float
+
     async def send(self, message: Message | str) -> None: ...
 
     async def play(self, step: Step) -> None:
@@ -44,6 +50,8 @@ def step_message(step: Step) -> Message:
 
 
 class WebSocketLine:
+    media_lag_s = 0.0
+
     def __init__(self, socket: ClientConnection) -> None:
         self._socket = socket
 

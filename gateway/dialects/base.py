@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from duplex import effects as fx
 from duplex.errors import Refusal
 from duplex.events import ClientEvent
+from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.media import Microphone
@@ -32,22 +33,28 @@ class Direct(fx.News, frozen=True):
     message: Message
 
 
+class Acknowledged(fx.News, frozen=True):
+    """The client has every event up to this number."""
+
+    seq: int
+
+
 class _Header(msgspec.Struct):
     type: Any = None
     event_id: Any = None
 
 
 class Dialect(ABC):
-    name: ClassVar[str]
     decoder: ClassVar[msgspec.json.Decoder[Any]]
     input_format: ClassVar[AudioFormat]
     output_format: ClassVar[AudioFormat]
-    # Such a client's first message opens or resumes the call, and may name the model.
-    client_speaks_first: ClassVar[bool] = False
 
-    def __init__(self, call_id: str, model: str | None = None) -> None:
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         self.call_id = call_id
-        self.model = model
+        self.model = query.get("model")
+        # Such a client's first message opens or resumes the call, and may name the model.
+        self.client_speaks_first = False
+        self.resumable = False
         self.microphone = Microphone(self.input_format)
         self.loudspeaker = AudioEncoder(self.output_format)
         self._in_line = False
@@ -70,6 +77,13 @@ class Dialect(ABC):
     def gather_audio(self, missing_samples: Callable[[], int]) -> None:
         self.microphone.missing_samples = missing_samples
 
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        """What happens before the client's first message. `session` came with its secret or its offer."""
+        yield from ()
+
+    def resumed(self) -> Message:
+        return {"type": "session.resumed", "session_id": self.call_id}
+
     @abstractmethod
     def events(self, wire: Any) -> Decoded:
         """May raise `Refusal`."""
@@ -86,6 +100,11 @@ class Dialect(ABC):
             "queue_length": news.length,
             "estimated_wait_s": news.wait_s and round(news.wait_s, 1),
         }
+
+
+def ends_a_second(report: fx.UnitReport) -> bool:
+    """Clients expect to be told of listening once a second, also by a model that takes short units."""
+    return report.end // RATE > report.start // RATE or report.padded
 
 
 def warning(code: str, message: str) -> Message:

@@ -1,9 +1,10 @@
 """Sound and pictures as they appear inside JSON. Only inline data is taken: never a URL or a path."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import pybase64
 
+from duplex.effects import Problem
 from duplex.errors import Refusal
 from duplex.events import Audio, Frame
 from duplex.timeline import RATE
@@ -70,3 +71,17 @@ def inline_picture(text: str, param: str) -> EncodedPicture:
 def inline_frame(text: str, param: str, at: int | None = None) -> Frame:
     picture = inline_picture(text, param)
     return Frame(picture, at, byte_count=picture.byte_count)
+
+
+def attached_frames(texts: Sequence[str]) -> Iterator[Frame | Problem]:
+    """The `video_frames` of an append: a frame, or a ready-made pair. A bad one does not cost the audio."""
+    pictures = []
+    for text in texts:
+        try:
+            pictures.append(inline_picture(text, "video_frames"))
+        except Refusal as refusal:
+            yield Problem(refusal.code, refusal.message, refusal.param)
+            break
+    if pictures:
+        composite = pictures[1] if len(pictures) > 1 else None
+        yield Frame(pictures[0], None, composite, sum(picture.byte_count for picture in pictures))

@@ -1,6 +1,6 @@
 """The OpenAI Realtime GA dialect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -15,26 +15,40 @@ from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects import openai_session as sessions
 from gateway.dialects import openai_wire as wire
-from gateway.dialects.base import Decoded, Dialect, Direct, Message, error_fields, warning
+from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, Message, error_fields, warning
 from gateway.dialects.media import inline_frame, inline_picture
 from gateway.dialects.openai_reply import ReplyWriter, describe_item
 
 
 class OpenAI(Dialect):
-    name = "openai"
     decoder = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
     input_format = output_format = AudioFormat("pcm16", 24_000)
 
-    def __init__(self, call_id: str, model: str | None = None) -> None:
-        super().__init__(call_id, model)
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
+        super().__init__(call_id, query)
+        self.client_speaks_first = "resume_call" in query
+        self.resumable = "resumable" in query
+        # The session that the client is first told of must already hold what it asked for.
+        self.created_on_update = False
         self.opened: fx.Opened | None = None
         self.settings = Settings()
         self._writer: ReplyWriter | None = None
         self._event_count = 0
 
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        if session:
+            self.created_on_update = True
+            yield from self.update(session)
+
+    def resumed(self) -> Message:
+        return super().resumed() | {"session": self.describe_session()}
+
     def events(self, event: Any) -> Decoded:
         if isinstance(event, wire.Append):
             yield from self.microphone.feed(event.audio)
+            return
+        if isinstance(event, wire.EventAck):
+            yield Acknowledged(event.server_event_seq)
             return
         yield from self.microphone.flush()
         match event:
@@ -140,10 +154,13 @@ class OpenAI(Dialect):
                 yield from self._writer.end(news)
             case fx.Opened():
                 self.opened, self.settings = news, news.settings
-                yield {"type": "session.created", "session": self.describe_session()}
+                if not self.created_on_update:
+                    yield {"type": "session.created", "session": self.describe_session()}
             case fx.Updated():
                 self.settings = news.settings
-                yield {"type": "session.updated", "session": self.describe_session()}
+                kind = "session.created" if self.created_on_update else "session.updated"
+                self.created_on_update = False
+                yield {"type": kind, "session": self.describe_session()}
             case fx.Queued():
                 yield self.line_message(news)
             case fx.Ended():
@@ -235,6 +252,7 @@ def _unit_report(report: fx.UnitReport) -> Message:
         "tile_ms": ms(report.tile_s),
         "worker_ms": ms(report.worker_s),
         "round_trip_ms": ms(report.round_trip_s),
+        "playback_ms": ms(report.playback_s),
         "late": report.late,
         "tokens": report.tokens,
         "context_tokens": report.context_tokens,

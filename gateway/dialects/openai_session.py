@@ -79,7 +79,7 @@ def to_configure(fields: wire.SessionFields) -> Configure:
     detection = fields.audio.input.turn_detection if fields.audio and fields.audio.input else UNSET
     return Configure(
         persona,
-        _voice_detection(detection) if isinstance(detection, wire.TurnDetection) else detection,
+        voice_detection(detection) if isinstance(detection, wire.TurnDetection) else detection,
         "audio" in fields.output_modalities if fields.output_modalities else UNSET,
         options.unit_reports,
     )
@@ -121,7 +121,7 @@ def describe(settings: Settings, source: AudioFormat, target: AudioFormat) -> Me
     }
 
 
-def _voice_detection(given: wire.TurnDetection) -> VoiceDetection:
+def voice_detection(given: wire.TurnDetection) -> VoiceDetection:
     options: dict[str, Any] = {
         "threshold": given.threshold,
         "prefix_ms": given.prefix_padding_ms,

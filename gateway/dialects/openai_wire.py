@@ -159,6 +159,10 @@ class PlaybackAck(Wire, tag="playback.ack"):
     response_id: Name | None = None
 
 
+class EventAck(Wire, tag="session.event_ack"):
+    server_event_seq: Annotated[int, Meta(ge=0)]
+
+
 class SessionClose(Wire, tag="session.close"):
     pass
 
@@ -176,5 +180,6 @@ Shared = (
     | ResponseCancel
     | OutputClear
     | PlaybackAck
+    | EventAck
     | SessionClose
 )

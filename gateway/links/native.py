@@ -10,7 +10,7 @@ from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.links import wire
-from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError
+from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
 from gateway.links.sockets import link_errors, open_socket
 
 CHILD_SCHEME = "child://"
@@ -20,12 +20,14 @@ PING_TIMEOUT_S = 1.5
 
 
 class NativeBackend(Backend):
-    def __init__(self, url: str, secret: str | None = None) -> None:
-        super().__init__(url, secret)
-        self._address: dict[str, Any] = {"url": url}
+    def __init__(self, url: str, options: LinkOptions) -> None:
+        super().__init__(url, options)
+        if options.secret:
+            self.headers.setdefault("Authorization", f"Bearer {options.secret}")
+        self._address: dict[str, Any] = {"url": self.parts.geturl()}
         if url.startswith(CHILD_SCHEME):
-            self.name, self.starts_late = f"process {url.rpartition('/')[2]}", True
-            self._address = {"url": "ws://localhost", "unix": True, "path": url.removeprefix(CHILD_SCHEME)}
+            self.name, self.starts_late = f"process {self.parts.path.rpartition('/')[2]}", True
+            self._address = {"url": "ws://localhost", "unix": True, "path": self.parts.path}
 
     async def probe(self) -> Capabilities:
         # A draining worker fails this path, but still lets a call that it has reconnect.

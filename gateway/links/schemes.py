@@ -3,24 +3,31 @@
 from urllib.parse import urlsplit
 
 from gateway.errors import UserError
-from gateway.links.base import Backend
-from gateway.links.native import NativeBackend
+from gateway.links.base import Backend, LinkOptions
+from gateway.links.chat import ChatBackend
+from gateway.links.minicpm import MiniCpmBackend
+from gateway.links.native import CHILD_SCHEME, NativeBackend
+from gateway.links.vllm_omni import VllmOmniBackend
 from gateway.pool.spec import shown
 
+# Each also has its TLS form, with an "s" at the end.
 SCHEMES: dict[str, type[Backend]] = {
     "ws": NativeBackend,
-    "wss": NativeBackend,
+    "vllm-omni+ws": VllmOmniBackend,
+    "minicpm+ws": MiniCpmBackend,
+    "chat+http": ChatBackend,
 }
 
 
-def make_backend(url: str, secret: str | None) -> Backend:
-    if url.startswith("child://"):
-        return NativeBackend(url)
+def make_backend(url: str, options: LinkOptions) -> Backend:
+    if url.startswith(CHILD_SCHEME):
+        return NativeBackend(url, options)
     try:
         parts = urlsplit(url)
         complete = parts.hostname and parts.port != 0
     except ValueError as error:
         raise UserError(f"--worker: the URL is malformed: {error}") from error
-    if parts.scheme not in SCHEMES or not complete:
+    kind = SCHEMES.get(parts.scheme) or (parts.scheme.endswith("s") and SCHEMES.get(parts.scheme[:-1]))
+    if not kind or not complete:
         raise UserError(f"--worker {shown(url)}: give SCHEME://host:port with one of {', '.join(SCHEMES)}")
-    return SCHEMES[parts.scheme](url, secret)
+    return kind(url, options)

@@ -36,7 +36,7 @@ async def open_socket(
     with link_errors(backend):
         socket = await connect(
             url,
-            additional_headers={"Authorization": f"Bearer {backend.secret}"} if backend.secret else None,
+            additional_headers=backend.headers,
             compression=None,
             max_size=MAX_MESSAGE_BYTES,
             open_timeout=CONNECT_TIMEOUT_S,

@@ -32,7 +32,10 @@ class Tape:
         return bytes(pcm)
 
     def pictures(self, start: int, end: int) -> list[bytes]:
-        return [unit.base for unit in self._units if unit.base and start <= unit.start <= end]
+        """A snapshot taken at `start` belongs to the turn before."""
+        return [
+            unit.base for unit in self._units if unit.base and start + (not unit.pcm) <= unit.start <= end
+        ]
 
     def latest_picture(self) -> bytes | None:
         units = list(self._units)  # Replies read from another thread.

@@ -42,6 +42,7 @@ class Pool:
         self.settings = settings
         self.backend_for = backend_for
         self.typical_call_s: float | None = None
+        self.unnamed_model = "default"
         self._specs = specs
         self._leases: dict[str, Lease] = {}
         self._changed = asyncio.Event()
@@ -56,6 +57,9 @@ class Pool:
     def models(self) -> list[str]:
         """The names of all groups. The unnamed group is ""."""
         return list(dict.fromkeys([*(spec.model for spec in self._specs), *sorted(self.groups)]))
+
+    def has_line(self, group: str) -> bool:
+        return self.groups.get(group, Group()).waiting > 0
 
     def group_for(self, model: str | None) -> str:
         groups = self.models or [""]
@@ -121,6 +125,7 @@ class Pool:
                     capabilities = await backend.probe()
                     await self.store.offer([Offer(spec.target, spec.model, spec.slots or capabilities.slots)])
                     if not was_up:
+                        self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
                         log.info("worker %s is ready: %s", backend.name, capabilities.name)
                         self._changed.set()
                     was_up = True

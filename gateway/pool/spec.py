@@ -2,7 +2,7 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from gateway.errors import UserError
 
@@ -30,7 +30,8 @@ def parse_spec(text: str) -> WorkerSpec:
         raise UserError(f"--worker {target}: slots must be a whole number above 0, not {slots!r}")
     spec = WorkerSpec(target, model, int(slots) if slots else None)
     if not spec.is_child:
-        return spec._replace(target=f"{target}?{urlencode(options)}" if options else target)
+        target += f"?{urlencode(options)}" if options else ""
+        return spec._replace(target=f"{target}#{quote(model)}" if model else target)
     if target not in BUILT_IN_MODELS and not re.fullmatch(r"[\w.]+:[^\W\d]\w*", target):
         choices = ", ".join(BUILT_IN_MODELS)
         raise UserError(

@@ -73,15 +73,19 @@ class Host:
     async def close(self) -> None:
         await self._replying.close()
         try:
-            await self._listening.call(self._model.close)
+            await self._hook("close")
         except Exception:
             log.exception("the model failed to close a call")
         await self._listening.close()
 
+    async def _hook(self, name: str, *arguments: object) -> None:
+        if getattr(type(self._model), name) is not getattr(Model, name):  # Else it is not worth a thread.
+            await self._listening.call(getattr(self._model, name), *arguments)
+
     async def _serve(self, request: Open | Unit | Cue | Prompt, tasks: asyncio.TaskGroup) -> None:
         match request:
             case Open():
-                await self._listening.call(self._model.open, request)
+                await self._hook("open", request)
             case Unit():
                 started = time.monotonic()
                 if request.force_listen:

@@ -23,6 +23,7 @@ _BUILT_IN = {
         "models",
         ("torch", "transformers", "piper", "silero_vad"),
     ),
+    "minicpm-o": ("gateway.models.minicpm_o:MiniCpmO", "minicpm-o", ("torch", "transformers", "minicpmo")),
 }
 
 

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # A call that has just lost its gateway may hold its slot this much longer.
 SLOT_WAIT_S = 5
+# A call whose context rolls over is absent for less than this.
+BETWEEN_LINKS_S = 0.5
 
 
 class WorkerServer:
@@ -46,6 +48,16 @@ class WorkerServer:
             close_timeout=1,
             **address,
         )
+
+    async def drain(self, timeout_s: float) -> None:
+        """Fail health checks, so that no new call is placed here, and wait for the others to finish."""
+        self.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                quiet_s = 0.0
+                while quiet_s < BETWEEN_LINKS_S:
+                    quiet_s = 0 if self.calls else quiet_s + 0.1
+                    await asyncio.sleep(0.1)
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")

@@ -21,6 +21,7 @@ from gateway.models.cascade.brain import ILLUSTRATED_TURNS, Brain, as_shown
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.hardware import choose_hardware
 from gateway.models.cascade.hearing import Hearing
+from gateway.models.cascade.remote import RemoteBrain
 from gateway.models.cascade.smolvlm import SmolVlm
 from gateway.models.cascade.voice import Voice
 from gateway.models.tape import Tape
@@ -46,6 +47,8 @@ class Cascade(Model):
         vlm: str | None = None,
         tts: str = "en_US-ljspeech-medium",
         language: str = "en",
+        llm_url: str | None = None,
+        llm_model: str | None = None,
         device: str = "auto",
     ) -> None:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -56,7 +59,8 @@ class Cascade(Model):
         hardware = choose_hardware(device)
         self._hearing = Hearing(stt, hardware)
         self._voice = Voice(tts)
-        self._brain: Brain = SmolVlm(vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM), hardware)
+        vlm = vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM)
+        self._brain: Brain = RemoteBrain(llm_url, llm_model) if llm_url else SmolVlm(vlm, hardware)
         self._language = language
         self.capabilities = Capabilities(
             name="cascade",

@@ -1,0 +1,45 @@
+"""Mono Opus packets."""
+
+import av
+
+CLOCK_RATE = 48_000
+BIT_RATE = 48_000
+
+
+class OpusEncoder:
+    def __init__(self, rate: int, packet_ms: int) -> None:
+        self._codec = av.CodecContext.create("libopus", "w")
+        self._codec.sample_rate, self._codec.layout, self._codec.format = rate, "mono", "s16"
+        self._codec.bit_rate = BIT_RATE
+        # At this bit rate the low-delay mode is as clear as the speech mode, for a third of the work.
+        self._codec.options = {
+            "application": "lowdelay",
+            "compression_level": "5",
+            "frame_duration": str(packet_ms),
+        }
+        self._samples = 0
+
+    def encode(self, pcm: bytes) -> bytes:
+        """Exactly one packet's worth of PCM16."""
+        frame = av.AudioFrame("s16", "mono", len(pcm) // 2)
+        frame.sample_rate, frame.pts = self._codec.sample_rate, self._samples
+        frame.planes[0].update(pcm)
+        self._samples += frame.samples
+        (packet,) = self._codec.encode(frame)
+        return bytes(packet)
+
+
+class OpusDecoder:
+    def __init__(self) -> None:
+        self._codec = av.CodecContext.create("libopus", "r")
+        self._codec.sample_rate, self._codec.layout, self._codec.format = CLOCK_RATE, "mono", "s16"
+
+    def decode(self, payload: bytes) -> bytes:
+        """PCM16 at 48 kHz. A damaged packet gives none, like a lost one."""
+        try:
+            frames = (
+                self._codec.decode(av.Packet(payload)) if payload else []
+            )  # An empty one would end the stream.
+        except av.FFmpegError:
+            return b""
+        return b"".join(memoryview(frame.planes[0])[: 2 * frame.samples] for frame in frames)

@@ -1,0 +1,189 @@
+"""The link to a turn-based omni model on streaming chat completions."""
+
+import asyncio
+import io
+import wave
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from duplex import Capabilities, Cue, Model, Prompt, Turn, Unit
+from duplex.contract import Answer, Request
+from duplex.errors import Refusal
+from duplex.model import Envelope
+from duplex.timeline import RATE
+from duplex_codecs.pcm import to_wav
+from gateway.links.base import Backend, LinkError
+from gateway.links.upstream import check_reachable, plain_word
+from gateway.models import completions
+from gateway.models.tape import Tape
+from gateway.tasks import beside
+from gateway.worker.host import Host
+
+# vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
+SPOKEN_TURNS = 4
+FRAMES_PER_TURN = 4
+SAMPLING_KEYS = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+CAPABILITIES = Capabilities(
+    name="chat",
+    slots=4,
+    duplex=False,
+    short_units=True,
+    composites=False,
+    features=frozenset(
+        {"instructions", "voice", "temperature", "max_output_tokens", "sampling", "text_input", "image_input"}
+    ),
+)
+
+
+class ChatModel(Model):
+    """The server keeps no history, so each request carries the conversation."""
+
+    capabilities = CAPABILITIES
+
+    def __init__(self, backend: "ChatBackend") -> None:
+        self._backend = backend
+        self._tape = Tape()
+        self._sounds: dict[str, bytes] = {}
+        self._frames: list[bytes] = []
+
+    async def listen(self, unit: Unit) -> AsyncIterator[Envelope]:
+        self._tape.add(unit)
+        yield {}
+
+    async def cue(self, cue: Cue) -> AsyncIterator[Envelope]:
+        if cue.kind == "committed":
+            sound = to_wav(self._tape.audio(cue.start, cue.end), RATE)
+            self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
+            frames = self._tape.pictures(cue.start, cue.end)
+            places = np.linspace(len(frames) - 1, 0, min(len(frames), FRAMES_PER_TURN)).round().astype(int)
+            self._frames = [frames[place] for place in reversed(places)]
+        yield {}
+
+    async def respond(self, prompt: Prompt) -> AsyncIterator[Envelope]:
+        backend, reader = self._backend, completions.StreamReader()
+        options: dict[str, Any] = {
+            "json": self._body(prompt),
+            "headers": backend.headers,
+            "timeout": completions.TIMEOUT,
+        }
+        with completions.named_failures():
+            # An interrupt leaves this block, which drops the connection and so aborts the request.
+            async with backend.options.http.stream(
+                "POST", backend.endpoint("chat/completions"), **options
+            ) as response:
+                if response.is_error:
+                    raise completions.refusal_for(
+                        response.status_code, await anext(response.aiter_bytes(), b"")
+                    )
+                async for data in response.aiter_bytes():
+                    for piece in reader.feed(data):
+                        yield _envelope(piece)
+            reader.finish()
+
+    def _body(self, prompt: Prompt) -> dict[str, Any]:
+        persona = prompt.persona
+        turns = [Turn("", "system", persona.instructions)] if persona.instructions else []
+        turns += prompt.history
+        if turns and turns[-1].role == "user" and not turns[-1].images:
+            frames = self._frames if turns[-1].spoken else []
+            turns[-1] = replace(
+                turns[-1], images=tuple(frames or filter(None, [self._tape.latest_picture()]))
+            )
+        body = completions.request_body(self._backend.served_model, list(map(self._message, turns)), persona)
+        for name, value in (persona.sampling or {}).items():
+            if name not in SAMPLING_KEYS or isinstance(value, str):
+                raise Refusal(
+                    "unsupported_feature", f"this model has no numeric sampling setting {name[:64]!r}"
+                )
+            body[name] = value
+        if persona.voice:
+            body["voice"] = plain_word(persona.voice, "the voice")
+        return body | (
+            {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
+            if prompt.speaks
+            else {"modalities": ["text"]}
+        )
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        if sound := self._sounds.get(turn.id):
+            return completions.message(
+                turn, {"type": "audio_url", "audio_url": {"url": completions.data_url("audio/wav", sound)}}
+            )
+        return completions.message(
+            turn if turn.text or turn.images else replace(turn, text="(an earlier message)")
+        )
+
+
+def _envelope(piece: completions.Piece) -> Envelope:
+    audio: Any = piece.audio
+    rate = piece.rate
+    if piece.audio.startswith(b"RIFF"):
+        try:
+            with wave.open(io.BytesIO(piece.audio)) as wav:
+                if wav.getsampwidth() != 2:
+                    raise ValueError("its WAV chunks are not 16-bit")
+                rate = wav.getframerate()
+                audio = np.frombuffer(wav.readframes(wav.getnframes()), "<i2").reshape(-1, wav.getnchannels())
+        except (wave.Error, EOFError) as error:
+            raise ValueError(f"a WAV chunk cannot be read: {error}") from error
+    return {
+        "payload": {"audio": audio, "text": piece.text},
+        "metadata": {"audio": {"sample_rate": rate}} if rate else {},
+    }
+
+
+class ChatLink:
+    """The model's host runs right here: all that it does is wait for the server."""
+
+    capabilities = CAPABILITIES
+
+    def __init__(self, backend: "ChatBackend") -> None:
+        self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
+        self.host = Host(ChatModel(backend), CAPABILITIES, self._answers.put)
+
+    async def send(self, request: Request) -> None:
+        await self.host.submit(request)
+
+    async def receive(self) -> Answer:
+        return await self._answers.get()
+
+
+class ChatBackend(Backend):
+    served_model = ""
+
+    def endpoint(self, name: str) -> str:
+        return self.parts._replace(path=f"{self.parts.path.rstrip('/') or '/v1'}/{name}").geturl()
+
+    async def probe(self) -> Capabilities:
+        response = await check_reachable(self, self.options.http, self.endpoint("models"))
+        try:
+            names = completions.model_names(response)
+        except ValueError as error:
+            raise LinkError(self.name, "it lists no models; does the URL end in /v1?") from error
+        # The gateway's name for the model may be its own, if the server has only one.
+        self.served_model = names[0] if names and (len(names) == 1 or not self.model) else self.model
+        return CAPABILITIES
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[ChatLink]:
+        if not self.served_model:
+            await self.probe()
+        link = ChatLink(self)
+        try:
+            async with beside(link.host.run()):
+                yield link
+        finally:
+            await link.host.close()

@@ -1,0 +1,53 @@
+"""Any OpenAI-compatible vision model as the cascade's brain."""
+
+from collections.abc import Generator, Sequence
+from urllib.parse import urlsplit
+
+import httpx
+
+from duplex import Persona, Turn
+from gateway.errors import UserError
+from gateway.models import completions
+from gateway.pool.spec import shown
+
+SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
+
+
+class RemoteBrain:
+    """It keeps no state, so it is every call's mind as well."""
+
+    max_sentences: int | None = None
+
+    def __init__(self, url: str, model: str | None) -> None:
+        key = urlsplit(url).password
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            self._http = httpx.Client(base_url=shown(url), headers=headers, timeout=completions.TIMEOUT)
+            self._model = model or completions.model_names(self._http.get("models").raise_for_status())[0]
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, IndexError) as error:
+            raise UserError(
+                f"--llm-url {shown(url)} lists no model ({type(error).__name__}): "
+                "check that it is running and that the URL ends in /v1, or give --llm-model"
+            ) from error
+
+    def mind(self) -> "RemoteBrain":
+        return self
+
+    def prepare(self, turns: Sequence[Turn]) -> None:
+        """The protocol has no way to work ahead."""
+
+    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]:
+        style = [] if turns[0].role == "system" else [Turn("", "system", SPOKEN_STYLE)]
+        body = completions.request_body(
+            self._model, list(map(completions.message, [*style, *turns])), persona
+        )
+        reader = completions.StreamReader()
+        with (
+            completions.named_failures(),
+            self._http.stream("POST", "chat/completions", json=body) as response,
+        ):
+            if response.is_error:
+                raise completions.refusal_for(response.status_code, next(response.iter_bytes(), b""))
+            for data in response.iter_bytes():
+                yield from (piece.text for piece in reader.feed(data))
+            reader.finish()

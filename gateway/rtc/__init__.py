@@ -1,0 +1,1 @@
+"""WebRTC parts that the server and the client share."""

@@ -1,0 +1,119 @@
+"""Every use of aiortc's and aioice's private parts. Both are pinned, and each hook has a test."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from aioice import ice
+from aioice.candidate import Candidate, candidate_foundation, candidate_priority
+from aiortc import RTCPeerConnection, RTCRtpReceiver
+from aiortc.rtp import RtpPacket
+
+SERVER_WAIT_S = 1
+RECEIVE_BUFFER_BYTES = 1 << 20
+MAX_UNREAD_DATAGRAMS = 2000
+MAX_UNDECODED_FRAMES = 30
+KEYFRAME_RETRY_S = 1.0
+
+
+def bind(
+    peer: RTCPeerConnection, open_sockets: Callable[[], Sequence[socket.socket]], public_ip: str | None
+) -> None:
+    """Make ICE use these sockets. By itself aioice takes a random port on every interface except loopback.
+
+    Call it just before `setLocalDescription`.
+    """
+    transports = [transceiver.receiver.transport for transceiver in peer.getTransceivers()]
+    transports += [peer.sctp.transport] if peer.sctp else []
+    for transport in set(transports):
+        connection: Any = transport.transport._connection
+        connection.get_component_candidates = partial(_gather, connection, open_sockets, public_ip)
+
+
+class _BoundedProtocol(ice.StunProtocol):
+    def datagram_received(self, data: bytes | str, addr: tuple[Any, ...]) -> None:
+        # aioice's queue has no bound; when it is this long, the network's own remedy applies.
+        if self.receiver._queue.qsize() < MAX_UNREAD_DATAGRAMS:
+            super().datagram_received(data, addr)
+
+
+async def _gather(
+    connection: ice.Connection,
+    open_sockets: Callable[[], Sequence[socket.socket]],
+    public_ip: str | None,
+    component: int,
+    addresses: list[str],
+) -> list[Candidate]:
+    protocols = []
+    for bound in open_sockets():
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES)
+        address, port = bound.getsockname()[:2]
+        _, protocol = await asyncio.get_running_loop().create_datagram_endpoint(
+            lambda: _BoundedProtocol(connection), sock=bound
+        )
+        foundation, priority = (
+            candidate_foundation("host", "udp", address),
+            candidate_priority(component, "host"),
+        )
+        protocol.local_candidate = Candidate(
+            foundation, component, "udp", priority, public_ip or address, port, "host"
+        )
+        protocols.append(protocol)
+        connection._protocols.append(protocol)
+
+    async def reflexive(protocol: ice.StunProtocol) -> list[Candidate]:
+        assert connection.stun_server
+        async with asyncio.timeout(SERVER_WAIT_S):
+            return [(await ice.server_reflexive_candidate(protocol, connection.stun_server))[0]]
+
+    # With no addresses, aioice's own method gathers only the TURN relay.
+    relayed = ice.Connection.get_component_candidates(connection, component, [], timeout=SERVER_WAIT_S)
+    asking = [
+        protocol for protocol in protocols if connection.stun_server and "." in protocol.local_candidate.host
+    ]
+    found = await asyncio.gather(relayed, *map(reflexive, asking), return_exceptions=True)
+    extra = [candidate for result in found if isinstance(result, list) for candidate in result]
+    return [protocol.local_candidate for protocol in protocols] + extra
+
+
+def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) -> None:
+    """Give each packet to `take`, on the event loop.
+
+    This skips a decoder thread, and a jitter buffer whose delay never recovers from a loss.
+    """
+
+    async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
+        receiver._handle_disconnect()  # Ends the idle decoder thread, the first time.
+        take(packet)
+
+    receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
+
+
+def guard_video(receiver: RTCRtpReceiver) -> Callable[[], None]:
+    """Bound the decoder's queue, and ask for a keyframe when packets bring no pictures.
+
+    Call the result for every picture that the track gives.
+    """
+    original = receiver._handle_rtp_packet
+    undecoded = receiver._RTCRtpReceiver__decoder_queue  # type: ignore[attr-defined]
+    waiting_since: float | None = None
+
+    async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
+        nonlocal waiting_since
+        now = time.monotonic()
+        waiting_since = waiting_since or now
+        if now - waiting_since > KEYFRAME_RETRY_S:
+            waiting_since = now
+            await receiver._send_rtcp_pli(packet.ssrc)
+        if undecoded.qsize() < MAX_UNDECODED_FRAMES:
+            await original(packet, arrival_time_ms)
+
+    def saw_picture() -> None:
+        nonlocal waiting_since
+        waiting_since = None
+
+    receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
+    return saw_picture

@@ -1,0 +1,51 @@
+"""Events already sent, numbered and kept so that a client can resume without missing or repeating any."""
+
+import hmac
+import secrets
+from collections import deque
+
+from duplex.errors import Refusal
+
+KEEP_S = 60
+MAX_BYTES = 8 << 20
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.last_seq = 0
+        self.ever_acknowledged = False
+        self._entries: deque[tuple[int, float, str]] = deque()
+        self._bytes = 0
+        self._tokens: list[str] = []
+
+    def keep(self, text: str, now: float) -> None:
+        """`text` must carry `last_seq + 1`."""
+        self.last_seq += 1
+        self._entries.append((self.last_seq, now, text))
+        self._bytes += len(text)
+        while self._entries and (self._bytes > MAX_BYTES or self._entries[0][1] < now - KEEP_S):
+            self._drop_oldest()
+
+    def acknowledge(self, seq: int) -> None:
+        if seq > self.last_seq:
+            raise Refusal("invalid_event_ack", f"no event has the number {seq} yet", "server_event_seq")
+        self.ever_acknowledged = True
+        del self._tokens[:-1]
+        while self._entries and self._entries[0][0] <= seq:
+            self._drop_oldest()
+
+    def since(self, seq: int) -> list[str] | None:
+        """The events after that one, or `None` if some are gone."""
+        missed = [text for number, _, text in self._entries if number > seq]
+        return missed if len(missed) == self.last_seq - seq else None
+
+    def new_token(self, replacing: str | None = None) -> str:
+        """The one it replaces holds until the next acknowledgement, in case the new one never arrives."""
+        self._tokens = [*filter(None, [replacing]), secrets.token_urlsafe(24)]
+        return self._tokens[-1]
+
+    def honours(self, token: str) -> bool:
+        return any(hmac.compare_digest(token.encode(), ours.encode()) for ours in self._tokens)
+
+    def _drop_oldest(self) -> None:
+        self._bytes -= len(self._entries.popleft()[2])

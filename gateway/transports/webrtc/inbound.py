@@ -1,0 +1,69 @@
+"""A peer's microphone and camera, as events of its call."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import av
+from aiortc import RTCRtpReceiver
+from aiortc.mediastreams import MediaStreamError
+from aiortc.rtp import RtpPacket
+
+from duplex import events as ev
+from duplex.rtp import AudioTimeline, RtpClock
+from duplex.timeline import RATE
+from duplex_codecs.opus import CLOCK_RATE, OpusDecoder
+from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.pictures import MAX_PIXELS, VideoPicture
+from duplex_codecs.stream import AudioDecoder
+from gateway.call import Call
+from gateway.rtc import hooks
+
+VIDEO_CLOCK_RATE = 90_000
+IDLE_CHECK_S = 0.25
+
+
+class Inbound:
+    """Until the call has a worker, media is read and thrown away."""
+
+    def __init__(self, call: Call) -> None:
+        self.heard_at = 0.0
+        self._call = call
+        self._timeline: AudioTimeline | None = None
+        self._decoder = AudioDecoder(AudioFormat("pcm16", CLOCK_RATE), RATE)
+
+    def on_audio_packet(self, packet: RtpPacket) -> None:
+        now = self.heard_at = time.monotonic()
+        if timeline := self._live_timeline(now):
+            self._hear(timeline.add(packet.timestamp, packet.payload, now))
+
+    def flush(self) -> None:
+        if pcm := self._decoder.flush():
+            self._call.offer(ev.Audio(pcm))
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_CHECK_S)
+            if timeline := self._live_timeline(now := time.monotonic()):
+                self._hear(timeline.idle(now))
+
+    async def watch(self, receiver: RTCRtpReceiver) -> None:
+        """Frames stay as the decoder made them; only those that a slot chooses are ever converted."""
+        clock, saw_picture = RtpClock(VIDEO_CLOCK_RATE), hooks.guard_video(receiver)
+        with suppress(MediaStreamError):
+            while isinstance(frame := await receiver.track.recv(), av.VideoFrame):
+                saw_picture()
+                captured_at = clock.captured_at(frame.pts or 0, time.monotonic())
+                if self._timeline and frame.width * frame.height <= MAX_PIXELS:
+                    picture, at = VideoPicture(frame), round(self._timeline.seconds_at(captured_at) * RATE)
+                    self.flush()  # The slicer lets go of a frame only once the audio has passed it.
+                    self._call.offer(ev.Frame(picture, at, byte_count=picture.byte_count))
+
+    def _live_timeline(self, now: float) -> AudioTimeline | None:
+        if self._timeline is None and self._call.admitted:
+            self._timeline = AudioTimeline(CLOCK_RATE, OpusDecoder().decode, now)
+        return self._timeline
+
+    def _hear(self, pcm: bytes) -> None:
+        if pcm and (ready := self._decoder.feed(pcm, self._call.missing_samples())):
+            self._call.offer(ev.Audio(ready))

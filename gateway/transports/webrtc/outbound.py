@@ -1,0 +1,95 @@
+"""The model's speech, played out to a peer in real time."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.pacer import Pacer, Packet
+from duplex_codecs.opus import OpusEncoder
+from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.stream import AudioEncoder
+from gateway.call import Call
+from gateway.rtc.tracks import PacketTrack
+
+RATE = 24_000
+PACKET_MS = 20
+PACKET_S = PACKET_MS / 1000
+PACKET_SAMPLES = RATE * PACKET_MS // 1000
+# Silence follows speech for this long, to push its tail through the peer's jitter buffer.
+TRAILING_S = 0.25
+# After that, one packet now and then, as Opus's own discontinuous mode sends.
+KEEPALIVE_S = 0.4
+REPORT_EVERY_S = 1.0
+MAX_QUEUED_S = 300
+
+
+class Outbound:
+    def __init__(self, call: Call, announce: Callable[[str, str], None]) -> None:
+        """`announce` is told "started", "stopped" or "cleared", with the reply's id."""
+        self.track = PacketTrack("audio")
+        self.last_wait_s: float | None = None
+        self._call = call
+        self._announce = announce
+        self._pacer = Pacer(RATE, PACKET_SAMPLES)
+        self._resampler = AudioEncoder(AudioFormat("pcm16", RATE))
+        self._opus = OpusEncoder(RATE, PACKET_MS)
+        self._arrived = asyncio.Event()
+        self._reported_at = 0.0
+
+    def take(self, news: fx.News) -> None:
+        match news:
+            case fx.Speech() if news.pcm:
+                pcm = self._resampler.feed(news.pcm, news.rate)
+                self.last_wait_s = self._pacer.add(news.reply.id, pcm, time.monotonic())
+                self._arrived.set()
+                if self._pacer.queued_s > MAX_QUEUED_S:
+                    self._pacer.clear()
+                    self._call.fail(
+                        "reply_too_long", f"the model is more than {MAX_QUEUED_S} s ahead of playback"
+                    )
+            case fx.ReplyEnded():
+                self._pacer.end(news.reply.id, self._resampler.finish())
+            case fx.Silenced():
+                self._pacer.clear()
+                if news.reply_id:
+                    self._announce("cleared", news.reply_id)
+
+    async def played_out(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._pacer.queued_s + 1):
+                while self._pacer.busy:
+                    await asyncio.sleep(0.05)
+        await asyncio.sleep(TRAILING_S)
+
+    async def play(self) -> None:
+        origin = time.monotonic()
+        slot, spoke_at = 0, origin
+        while True:
+            now = time.monotonic()
+            if packet := self._pacer.take(now):
+                spoke_at = now
+                self._note(packet, now)
+            self.track.push(
+                self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES)), slot * PACKET_S
+            )
+            slot += 1
+            if not self._pacer.busy and now - spoke_at > TRAILING_S:
+                self._arrived.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(KEEPALIVE_S):
+                        await self._arrived.wait()
+                slot = max(slot, int((time.monotonic() - origin) / PACKET_S))
+            # Against a fixed origin, so that one late wake-up does not delay all the rest.
+            await asyncio.sleep(origin + slot * PACKET_S - time.monotonic())
+
+    def _note(self, packet: Packet, now: float) -> None:
+        if not packet.played_s:
+            self._announce("started", packet.reply_id)
+        if not packet.played_s or now - self._reported_at > REPORT_EVERY_S:
+            self._reported_at = now
+            self._call.offer(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
+        if packet.last:
+            self._announce("stopped", packet.reply_id)

@@ -1,0 +1,172 @@
+"""One call over WebRTC."""
+
+import asyncio
+import time
+from collections import deque
+
+import msgspec
+from aiortc import RTCDataChannel, RTCSessionDescription
+from msgspec.structs import replace
+
+from duplex import effects as fx
+from duplex.errors import Refusal
+from gateway.call import Call
+from gateway.dialects.base import Dialect, Direct, Message
+from gateway.rtc import hooks, sdp
+from gateway.rtc.ice import Ice
+from gateway.rtc.tracks import add_track
+from gateway.tasks import beside, race
+from gateway.transports.intake import Intake
+from gateway.transports.webrtc.inbound import Inbound
+from gateway.transports.webrtc.outbound import Outbound
+
+CONNECT_TIMEOUT_S = 15
+# A live peer sends reports at least every few seconds, even when it is muted.
+SILENCE_TIMEOUT_S = 12
+MAX_UNSENT_BYTES = 4 << 20
+MAX_UNREAD_MESSAGES = 256
+
+
+class Peer:
+    def __init__(self, call: Call, dialect: Dialect, ice: Ice) -> None:
+        self.call = call
+        self._dialect = dialect
+        self._ice = ice
+        self._connection = ice.new_peer()
+        self._inbound = Inbound(call)
+        self._outbound = Outbound(call, self._announce)
+        self._channel: RTCDataChannel | None = None
+        # Events from before the channel opens. A peer that never opens one gets none.
+        self._unsent: deque[Message] = deque(maxlen=64)
+        self._unread: asyncio.Queue[str | bytes] = asyncio.Queue(MAX_UNREAD_MESSAGES)
+        self._connected = asyncio.Event()
+        self._candidates = 0
+
+    async def answer(self, offer: str) -> str:
+        """If this raises, `close` is still due."""
+        connection = self._connection
+        connection.on("datachannel", self._on_channel)
+        connection.on("connectionstatechange", self._on_state)
+        audio = add_track(connection, self._outbound.track)
+        hooks.take_packets(audio.receiver, self._inbound.on_audio_packet)
+        try:
+            await connection.setRemoteDescription(RTCSessionDescription(offer, "offer"))
+            answer = await connection.createAnswer()
+        except Exception as error:  # aiortc's SDP parser fails with whatever it happens to hit.
+            raise Refusal(
+                "invalid_offer", f"cannot use the offer: {error or type(error).__name__}"
+            ) from error
+        self._ice.bind(connection)
+        await connection.setLocalDescription(answer)
+        return sdp.with_less_video(connection.localDescription.sdp)
+
+    async def trickle(self, fragment: str) -> None:
+        candidates = sdp.trickled_candidates(fragment)
+        self._candidates += len(candidates)
+        if self._candidates > sdp.MAX_CANDIDATES:
+            raise Refusal("too_many_candidates", f"at most {sdp.MAX_CANDIDATES} candidates may be trickled")
+        for candidate in candidates:
+            if self._ice.can_reach(candidate.ip):
+                await self._connection.addIceCandidate(candidate)
+
+    async def run(self) -> None:
+        cameras = [
+            t.receiver for t in self._connection.getTransceivers() if t.kind == "video" and t.receiver.track
+        ]
+        try:
+            async with beside(*map(self._inbound.watch, cameras), self._read(), self._while_connected()):
+                await self._write()
+        finally:
+            self.call.end("connection_lost")
+            await self.close()
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    def _on_state(self) -> None:
+        if self._connection.connectionState == "connected":
+            self._connected.set()
+        elif self._connection.connectionState in ("failed", "closed"):
+            self.call.end("connection_lost")
+
+    def _on_channel(self, channel: RTCDataChannel) -> None:
+        # Clients name it "oai-events", but any first channel will do.
+        if self._channel is None or channel.label == "oai-events":
+            self._channel = channel
+            channel.on("message", self._on_message)
+            while self._unsent:
+                self._send(self._unsent.popleft())
+
+    def _on_message(self, text: str | bytes) -> None:
+        if self._unread.full():
+            self.call.fail("rate_limit_exceeded", "events arrive faster than they can be handled")
+        else:
+            self._unread.put_nowait(text)
+
+    async def _while_connected(self) -> None:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await self._connected.wait()
+        except TimeoutError:
+            self.call.end("connect_timeout")
+            return
+        await race(self._outbound.play(), self._inbound.keep_time(), self._until_vanished())
+        self.call.end("connection_lost")
+
+    async def _until_vanished(self) -> None:
+        packets, heard_at = 0, time.monotonic()
+        while time.monotonic() - heard_at < SILENCE_TIMEOUT_S:
+            await asyncio.sleep(SILENCE_TIMEOUT_S / 6)
+            if self._inbound.heard_at > heard_at:
+                heard_at = self._inbound.heard_at
+                continue
+            reports = (await self._connection.getStats()).values()
+            received = sum(report.packetsReceived for report in reports if report.type == "transport")
+            if received != packets:
+                packets, heard_at = received, time.monotonic()
+
+    async def _read(self) -> None:
+        intake = Intake(self.call, self._dialect)
+        while True:
+            text = await self._unread.get()
+            self._inbound.flush()
+            await intake.take(text)
+
+    async def _write(self) -> None:
+        while True:
+            news = await self.call.outbox.get()
+            self._outbound.take(news)
+            if isinstance(news, fx.Speech):
+                news = replace(news, pcm=b"")
+            elif isinstance(news, fx.UnitReport):
+                news = replace(news, playback_s=self._outbound.last_wait_s)
+                self._outbound.last_wait_s = None
+            elif isinstance(news, fx.Ended) and news.reason == "client_closed":
+                await self._outbound.played_out()
+            self._tell(news)
+            if isinstance(news, fx.Ended):
+                await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
+                return
+
+    def _announce(self, what: str, reply_id: str) -> None:
+        self._tell(Direct({"type": f"output_audio_buffer.{what}", "response_id": reply_id}))
+
+    def _tell(self, news: fx.News) -> None:
+        for message in self._dialect.encode(news):
+            self._send(message)
+
+    def _send(self, message: Message) -> None:
+        if self._channel is None:
+            self._unsent.append(message)
+        elif self._channel.bufferedAmount > MAX_UNSENT_BYTES:
+            self.call.end("slow_client")
+        elif self._channel.readyState == "open":
+            try:
+                self._channel.send(msgspec.json.encode(message).decode())
+            except (TypeError, ValueError):  # The peer states the largest message that it takes.
+                if message.pop("composite", None) or message.pop("base", None):
+                    self._send(message)
+                else:
+                    self._tell(
+                        fx.Notice("event_too_large", f"A {message['type']} event did not fit the channel.")
+                    )

@@ -1,0 +1,91 @@
+"""The HTTP side of WebRTC: OpenAI's `/v1/realtime/calls`, with WHIP's PATCH and DELETE."""
+
+import msgspec
+from python_multipart.exceptions import FormParserError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from duplex import effects as fx
+from duplex.errors import Refusal
+from gateway.access import Permit
+from gateway.call import new_call_id
+from gateway.dialects.openai import OpenAI
+from gateway.http import read_body
+from gateway.rtc import sdp
+from gateway.switchboard import Switchboard
+from gateway.transports.webrtc.peer import Peer
+
+# The session may hold reference audio.
+MAX_FORM_BYTES = 4 << 20
+
+
+class Signalling:
+    def __init__(self, board: Switchboard) -> None:
+        self._board = board
+        self._peers: dict[str, Peer] = {}
+
+    async def create(self, request: Request, permit: Permit) -> Response:
+        offer, session = await _offer_and_session(request)
+        offer = sdp.checked_offer(offer, self._board.ice.can_reach)
+        dialect = OpenAI(new_call_id(), request.query_params)
+        opening = list(dialect.opening((permit.session or {}) | session))
+        call = self._board.start_call(dialect.call_id, dialect.model, permit.key_id)
+        peer = Peer(call, dialect, self._board.ice)
+        try:
+            await call.placed()
+            answer = await peer.answer(offer)
+        except BaseException:
+            call.end("refused")
+            await peer.close()
+            raise
+        for event in opening:
+            call.tell(event) if isinstance(event, fx.News) else call.offer(event)
+        self._peers[call.id] = peer
+        self._board.spawn(self._run(peer))
+        location = f"{request.url.path.rstrip('/')}/{call.id}"
+        return Response(answer, 201, {"Location": location}, "application/sdp")
+
+    async def control(self, request: Request, permit: Permit) -> Response:
+        """PATCH brings candidates; anything else hangs up."""
+        peer = self._peers.get(request.path_params["call_id"])
+        if peer is None or peer.call.key_id != permit.key_id:
+            raise Refusal("call_not_found", "there is no such call")
+        if request.method == "PATCH":
+            await peer.trickle((await read_body(request, sdp.MAX_SDP_BYTES)).decode(errors="replace"))
+            return Response(status_code=204)
+        peer.call.end("hung_up")
+        return Response()
+
+    async def _run(self, peer: Peer) -> None:
+        try:
+            await peer.run()
+        finally:
+            del self._peers[peer.call.id]
+
+
+async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind == "application/sdp":
+        return (await read_body(request, sdp.MAX_SDP_BYTES)).decode(errors="replace"), {}
+    if kind != "multipart/form-data":
+        raise Refusal(
+            "unsupported_media_type", "send application/sdp, or multipart/form-data with sdp and session"
+        )
+    body = await read_body(request, MAX_FORM_BYTES)
+
+    async def receive() -> dict[str, object]:
+        return {"type": "http.request", "body": body}
+
+    try:
+        async with Request(request.scope, receive).form(max_part_size=MAX_FORM_BYTES) as form:
+            parts = {
+                name: part.encode() if isinstance(part, str) else await part.read()
+                for name, part in form.items()
+            }
+        session = msgspec.json.decode(parts.get("session", b"{}"), type=dict[str, object])
+    except (HTTPException, FormParserError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refusal("invalid_value", f"cannot read the form: {error}") from error
+    if len(offer := parts.get("sdp", b"")) > sdp.MAX_SDP_BYTES:
+        raise Refusal("body_too_large", f"an offer may hold at most {sdp.MAX_SDP_BYTES} bytes")
+    return offer.decode(errors="replace"), session

@@ -1,0 +1,66 @@
+// Plays a reply's chunks back to back and knows how much of each reply was heard.
+const FIRST_CUSHION_S = 0.05;
+const LARGEST_CUSHION_S = 0.6;
+
+export class Player {
+  #context; #output;
+  #chunks = [];
+  #sentFrames = 0;
+  #itemId = null;
+  #endFrame = 0;
+  #cushionS = FIRST_CUSHION_S;
+  underruns = 0;
+
+  constructor(context, output) {
+    this.#context = context;
+    this.#output = output;
+  }
+
+  get playing() {
+    this.#chunks = this.#chunks.filter((chunk) => chunk.start + chunk.length > this.#now);
+    return this.#chunks.length > 0;
+  }
+
+  get #now() { return Math.round(this.#context.currentTime * this.#context.sampleRate); }
+
+  /** Queues PCM16 at the context's rate, and returns the milliseconds until it plays. */
+  add(itemId, samples) {
+    const rate = this.#context.sampleRate;
+    if (itemId !== this.#itemId) [this.#itemId, this.#sentFrames] = [itemId, 0];
+    if (this.#endFrame < this.#now + 256) {
+      if (this.#sentFrames) {
+        this.underruns++;
+        this.#cushionS = Math.min(LARGEST_CUSHION_S, this.#cushionS + 0.1);
+      }
+      this.#endFrame = this.#now + Math.round(this.#cushionS * rate);
+    }
+    const buffer = this.#context.createBuffer(1, samples.length, rate);
+    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
+    const source = new AudioBufferSourceNode(this.#context, { buffer });
+    const start = this.#endFrame; // Whole frames, so that chunks meet exactly.
+    source.connect(this.#output);
+    source.start(start / rate);
+    this.#chunks.push({ itemId, source, start, length: samples.length, offset: this.#sentFrames });
+    this.#endFrame += samples.length;
+    this.#sentFrames += samples.length;
+    return 1000 * (start - this.#now) / rate;
+  }
+
+  /** The milliseconds played of each reply that has not finished playing, by item id. */
+  positions() {
+    const played = new Map();
+    for (const { itemId, start, offset } of this.playing ? this.#chunks : []) {
+      const frames = offset + Math.max(0, this.#now - start);
+      if (!played.has(itemId)) played.set(itemId, Math.floor(1000 * frames / this.#context.sampleRate));
+    }
+    return played;
+  }
+
+  /** Stops at once, and returns `positions()`. */
+  flush() {
+    const played = this.positions();
+    for (const { source } of this.#chunks.splice(0)) source.stop();
+    this.#endFrame = this.#sentFrames = 0;
+    return played;
+  }
+}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from gateway.models.echo import Echo
-from tests.support.servers import gateway_for
+from tests.support.servers import SMALLEST_CASCADE, command, gateway_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -39,3 +39,12 @@ async def echo():
     await holder
     await asyncio.sleep(0.01)
     assert asyncio.all_tasks() - before <= {asyncio.current_task()}
+
+
+@pytest.fixture(scope="module")
+def cascade(tmp_path_factory):
+    """The real models behind the real command. The first run downloads them."""
+    with command(
+        tmp_path_factory.mktemp("cascade"), "serve", "--worker", SMALLEST_CASCADE, timeout_s=600
+    ) as server:
+        yield server

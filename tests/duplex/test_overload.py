@@ -37,7 +37,7 @@ def test_a_slow_worker_loses_composites_then_frames_then_the_call_but_never_audi
 
 
 def test_shedding_lets_a_worker_catch_up():
-    call = live_call(lambda unit: 0.3 + 0.5 * unit.image_count, 120)
+    call = live_call(lambda unit: 0.2 + 0.5 * unit.image_count - 0.3 * (unit.image_count < 2), 120)
     assert "overload_over" in call.codes(fx.Notice) and not call.codes()
     assert all(unit.base is not None for unit in call.all(Slice))
 

@@ -1,17 +1,20 @@
 """Real servers on loopback: in this process, or as the installed command."""
 
 import asyncio
+import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 from gateway import Gateway, Settings
-from gateway.server import listen, serving
+from gateway.network import listen
+from gateway.server import serving
 from gateway.worker.server import WorkerServer
 
 COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
@@ -37,13 +40,13 @@ async def gateway(*workers, wait=True, **settings):
     running = Gateway(Settings(workers=workers, **settings))
     with listen("127.0.0.1", 0) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        async with serving(running, listener):
+        async with serving(running, [listener]):
             await until(lambda: running.ready or not wait)
             yield SimpleNamespace(
                 address=address,
                 url=f"ws://{address}",
                 http=f"http://{address}",
-                board=running._board,
+                board=running._running[0],
                 app=running,
             )
 
@@ -83,3 +86,13 @@ def command(folder, *arguments, timeout_s=60, **options):
             process.wait(15)
         finally:
             process.kill()
+
+
+def free_port(kind=socket.SOCK_STREAM, run=1):
+    """The first of `run` free ports, below the range from which the system picks its own."""
+    for first in random.sample(range(20_000, 30_000), 100):
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + run):
+                probes.enter_context(socket.socket(type=kind)).bind(("127.0.0.1", port))
+            return first
+    raise AssertionError("no free port")

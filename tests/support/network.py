@@ -1,0 +1,42 @@
+"""A TCP relay on loopback whose connections a test can break."""
+
+import asyncio
+from contextlib import suppress
+
+
+class Relay:
+    def __init__(self, address):
+        self._host, _, self._port = address.rpartition(":")
+        self._pairs, self._dead, self._tasks = [], set(), set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._join, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.url, self.http = f"ws://{self.address}", f"http://{self.address}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        self.cut()
+        await asyncio.gather(*self._tasks)
+
+    def cut(self, half_open=False):
+        """With `half_open`, the server is not told: what it sends goes nowhere."""
+        for near, far in self._pairs:
+            near.transport.abort()
+            self._dead.add(far) if half_open else far.transport.abort()
+
+    async def _join(self, near_reader, near):
+        self._tasks.add(asyncio.current_task())
+        far_reader, far = await asyncio.open_connection(self._host, self._port)
+        self._pairs.append((near, far))
+
+        async def pump(reader, writer):
+            with suppress(OSError):
+                while data := await reader.read(65536):
+                    if not writer.is_closing():
+                        writer.write(data)
+            if writer not in self._dead:
+                writer.close()
+
+        await asyncio.gather(pump(near_reader, far), pump(far_reader, near))

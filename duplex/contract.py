@@ -132,6 +132,10 @@ class Output(Message, frozen=True):
     attachments: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
 
+    def __post_init__(self) -> None:
+        if len(self.pcm) % 2 or not 1 <= self.rate <= 1_000_000:
+            raise ValueError("audio must be whole PCM16 samples at a rate of 1 Hz to 1 MHz")
+
 
 class Transcript(Message, frozen=True):
     item_id: str
@@ -144,6 +148,7 @@ class Done(Message, frozen=True):
     index: int
     worker_s: float | None = None
     context_tokens: int | None = None
+    waited_s: float = 0  # behind the unit before it
 
 
 class Failure(Message, frozen=True):

@@ -133,6 +133,7 @@ class UnitReport(News, frozen=True, kw_only=True):
     context_left_s: float | None
     # Known only to whoever makes the pixels or plays the speech.
     playback_s: float | None = None
+    underruns: int | None = None
     tile_s: float = 0
     base: bytes | None = None
     composite: bytes | None = None
@@ -165,6 +166,13 @@ class Ended(News, frozen=True):
     failed: bool = False
 
 
+class Cut(Struct, frozen=True):
+    """A unit that did not simply close on its second. A recording needs these to give the same units."""
+
+    kind: Literal["padded", "short", "snapshot", "filler"]
+    end: int
+
+
 class Reconnect(Struct, frozen=True):
     """Drop the link and report `WorkerReady` again: on the same slot, or on any that works."""
 
@@ -172,4 +180,4 @@ class Reconnect(Struct, frozen=True):
 
 
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
-Effect = News | WorkerRequest | Reconnect
+Effect = News | WorkerRequest | Reconnect | Cut

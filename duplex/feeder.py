@@ -188,7 +188,7 @@ class Feeder:
             shed_frames=entry.shed_frames,
             padded=len(unit.pcm) > 2 * (unit.end - unit.start),
             listened=listened,
-            queue_s=entry.sent_at - entry.closed_at,
+            queue_s=entry.sent_at - entry.closed_at + done.waited_s,
             round_trip_s=now - entry.closed_at,
             worker_s=done.worker_s,
             late=len(unit.pcm) == 2 * RATE and now - entry.due_at > 1,

@@ -143,8 +143,11 @@ class Session:
         for request in requests:
             if isinstance(request, Cue) and request.kind == "committed" and not self.capabilities.duplex:
                 self._unanswered = dict([*self._unanswered.items(), (request.item_id, request)][-8:])
-            elif isinstance(request, Slice) and not self.capabilities.composites:
-                request = replace(request, cells=(), composite=None)
+            elif isinstance(request, Slice):
+                if request.end - request.start != RATE:
+                    self._out.append(_cut(request))
+                if not self.capabilities.composites:
+                    request = replace(request, cells=(), composite=None)
             self._feeder.backlog.add(request, self._now)
 
     def is_echo(self, window: bytes, samples_ago: int) -> bool:
@@ -373,3 +376,9 @@ class Session:
         self._speaker.end("incomplete", reason)
         self.ended = True
         self._out.append(fx.Ended(reason, failed))
+
+
+def _cut(unit: Slice) -> fx.Cut:
+    if unit.start == unit.end:
+        return fx.Cut("filler" if unit.filler else "snapshot", unit.end)
+    return fx.Cut("padded" if len(unit.pcm) == 2 * RATE else "short", unit.end)

@@ -2,8 +2,7 @@
 
 import hashlib
 import hmac
-import time
-from collections.abc import Callable
+from time import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -27,15 +26,14 @@ class Permit(NamedTuple):
 
 
 class Access:
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._keys = {hashlib.sha256(key.encode()).hexdigest()[:12]: key for key in settings.api_keys}
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._any_host = bool(self._keys) or not is_loopback(settings.host)
-        self._clock = clock
 
     def admit(self, request: HTTPConnection, key_only: bool = False) -> Permit:
         self._check_origin(request)
-        token = _token(request)
+        token = token_of(request)
         if token.startswith("ek_") and not key_only and token not in self._keys.values():
             return self._redeem(token)
         for key_id, key in self._keys.items():
@@ -47,7 +45,7 @@ class Access:
 
     def client_secret(self, permit: Permit, lifetime_s: int, session: dict[str, Any]) -> tuple[str, int]:
         """Signed with the key that asked for it, so every gateway that has the key honours it."""
-        expires_at = int(self._clock()) + lifetime_s
+        expires_at = int(time()) + lifetime_s
         secret = f"ek_{permit.key_id}.{self._signer(permit.key_id).dumps([expires_at, session])}"
         if len(secret) > MAX_SECRET_LENGTH:
             message = "the session is too large for a client secret; send long values with session.update"
@@ -60,7 +58,7 @@ class Access:
             if len(secret) > MAX_SECRET_LENGTH or key_id not in (self._keys or [""]):
                 raise BadData("unknown key")
             expires_at, session = self._signer(key_id).loads(signed)
-            expired = self._clock() >= expires_at
+            expired = time() >= expires_at
         except (BadData, ValueError, TypeError):
             raise Refusal("invalid_api_key", "the client secret is not valid") from None
         if expired:
@@ -90,7 +88,7 @@ def _hostname(host: str) -> str:
         return ""
 
 
-def _token(request: HTTPConnection) -> str:
+def token_of(request: HTTPConnection) -> str:
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return credentials.strip()

@@ -11,17 +11,19 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.contract import Capabilities, Unit
+from duplex.contract import Capabilities, Output, Unit
 from duplex.errors import Refusal
 from duplex.lobby import Lobby
 from duplex.session import Session
 from duplex.slicer import Slice
 from duplex.turns import VoiceMeter
 from duplex_codecs import EncodedPicture, MediaError, fit
+from gateway.account import Account
 from gateway.links.base import Link, LinkError
 from gateway.logs import current_call
 from gateway.outbox import Outbox
 from gateway.pool.pool import Lease
+from gateway.recording.recorder import Recorder
 from gateway.render import render
 from gateway.settings import Settings
 from gateway.tasks import race
@@ -41,13 +43,20 @@ class Call:
     """A transport gives it events with `submit` and sends on what appears in `outbox`, up to `Ended`."""
 
     def __init__(
-        self, call_id: str, lease: Lease, settings: Settings, make_meter: Callable[[], VoiceMeter] | None
+        self,
+        lease: Lease,
+        settings: Settings,
+        make_meter: Callable[[], VoiceMeter] | None,
+        account: Account,
+        recorder: Recorder | None,
     ) -> None:
-        self.id = call_id
+        self.id = lease.ticket.id
+        self.account = account
         self.key_id = lease.ticket.key
         self.closing = False
         self.outbox = Outbox()
         self.ended = asyncio.Event()
+        self._recorder = recorder
         self._lease = lease
         self._settings = settings
         self._make_meter = make_meter
@@ -107,6 +116,9 @@ class Call:
         if self.ended.is_set():
             return
         self.outbox.put(news)
+        self.account.told(news)
+        if self._recorder and self._session:
+            self._recorder.told(news)
         if isinstance(news, fx.Ended):
             self.ended.set()
             self._placed.set()
@@ -134,6 +146,9 @@ class Call:
             self.fail("internal_error", "the gateway failed; its log has the details")
         finally:
             self.end("server_shutdown")
+            self.account.close()
+            if self._recorder:
+                self._recorder.close()
             await self._lease.release()
 
     def _saturated(self) -> bool:
@@ -142,6 +157,8 @@ class Call:
 
     def _handle(self, event: ev.Event, event_id: str | None = None) -> None:
         assert self._session
+        if self._recorder and not self.ended.is_set():
+            self._recorder.received(event)
         for effect in self._session.handle(event, time.monotonic(), event_id):
             if isinstance(effect, fx.UnitReport):
                 self._report(effect, self._session.settings.unit_reports)
@@ -149,6 +166,9 @@ class Call:
                 self.tell(effect)
             elif isinstance(effect, fx.Reconnect):
                 self._reconnect.put_nowait(effect)
+            elif isinstance(effect, fx.Cut):
+                if self._recorder:
+                    self._recorder.told(effect)
             else:
                 self._to_worker.put_nowait(effect)
         self._progress.set()
@@ -217,11 +237,19 @@ class Call:
     async def _send(self, link: Link) -> None:
         while True:
             request = await self._to_worker.get()
-            await link.send(await self._render(request) if isinstance(request, Slice) else request)
+            if not isinstance(request, Slice):
+                await link.send(request)
+                continue
+            unit, started = await self._render(request), time.monotonic()
+            await link.send(unit)
+            size = len(unit.pcm) + sum(map(len, unit.images))
+            self.account.transferred("to_worker", size, time.monotonic() - started)
 
     async def _receive(self, link: Link) -> None:
         while True:
             answer = await link.receive()
+            if isinstance(answer, Output):
+                self.account.transferred("from_worker", len(answer.pcm) + len(answer.text))
             if self._reconnect.empty():  # Otherwise the session has already given this worker up.
                 self._handle(answer)
 

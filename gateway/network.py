@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from urllib.parse import urlsplit
 
 from aioice.ice import get_host_addresses
 
@@ -47,3 +48,14 @@ def url_of(scheme: str, listener: socket.socket, host: str | None = None) -> str
     bound, port = listener.getsockname()[:2]
     host = host or own_addresses(bound)[0]
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def reachable_url(scheme: str, listener: socket.socket, store: str | None, named: str | None) -> str:
+    """Where others that use `store` find `listener`: at the host `named`, or by the way to the store."""
+    host, store_host = listener.getsockname()[0], urlsplit(store or "").hostname
+    if not named and store_host and ipaddress.ip_address(host).is_unspecified:
+        try:
+            host = address_towards(store_host)
+        except OSError as error:
+            raise UserError(f"cannot find the store's host {store_host}; check --store") from error
+    return url_of(scheme, listener, named or host)

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router, WebSocketRoute
@@ -14,6 +15,7 @@ from gateway.dialects.openai import OpenAI
 from gateway.http import read_body, refusal_response
 from gateway.page import Page
 from gateway.switchboard import Switchboard
+from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.signalling import Signalling
 from gateway.transports.websocket import WebSockets
 
@@ -33,8 +35,9 @@ class Routes:
     def __init__(self, board: Switchboard) -> None:
         self._board = board
         self._access = Access(board.settings)
-        self._websockets = WebSockets(board)
-        self._signalling = Signalling(board)
+        forwarder = Forwarder(board.pool, board.settings.tls_cert)
+        self._websockets = WebSockets(board, forwarder)
+        self._signalling = Signalling(board, forwarder)
         call, page = "/v1/realtime/calls/{call_id}", Page()
         self.router = Router(
             [
@@ -47,6 +50,7 @@ class Routes:
                 # POST, because only then do browsers always say which origin is asking.
                 Route("/v1/realtime/ice_servers", self._ice_servers, methods=["POST"]),
                 Route("/v1/models", self._models),
+                Route("/metrics", self._metrics),
                 Route("/healthz", self._health),
                 Route("/readyz", self._readiness),
                 Route("/{file}", page),
@@ -97,6 +101,10 @@ class Routes:
             {"id": name, "object": "model", "created": 0, "owned_by": "duplex-gateway"} for name in names
         ]
         return JSONResponse({"object": "list", "data": models})
+
+    async def _metrics(self, request: Request) -> Response:
+        self._access.admit(request, key_only=True)
+        return Response(self._board.metrics.render(self._board.pool.groups), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from duplex.settings import Rules
+from gateway.errors import UserError
+from gateway.pool.spec import parse_spec
 
 MAX_MESSAGE_BYTES = 16 << 20
 
@@ -30,11 +32,21 @@ class Settings:
     ice_public_ip: str | None = None
     ice_servers: Sequence[str] = field(default=(), repr=False)
 
+    tls_cert: Path | None = None
+    store: str | None = field(default=None, repr=False)
+    own_url: str | None = None
+    record: Path | None = None
+    record_max_mb: int | None = None
+
     max_waiting: int = 100
     max_wait_s: float = 600
     idle_timeout_s: float = 300
     max_duration_s: float | None = None
     worker_timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        if self.store and any(parse_spec(text).is_child for text in self.workers):
+            raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
 
     @property
     def rules(self) -> Rules:

@@ -2,21 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import lru_cache, partial
 
 from duplex.effects import Notice
-from duplex.timeline import RATE
-from duplex_codecs.files import decode_sound
+from gateway.account import Account
 from gateway.call import Call
 from gateway.children import children
-from gateway.dialects.openai_session import MAX_REFERENCE_S
+from gateway.dialects.openai_session import read_reference
 from gateway.errors import first_cause
 from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend
-from gateway.pool.memory import MemoryStore
+from gateway.metrics import Metrics
+from gateway.pool.choice import open_store
 from gateway.pool.pool import Lease, Pool
 from gateway.pool.spec import parse_spec
+from gateway.recording.archive import Archive
+from gateway.recording.recorder import Recorder
 from gateway.rtc.ice import Ice
 from gateway.settings import Settings
 from gateway.tasks import Job, beside
@@ -24,12 +26,21 @@ from gateway.vad import Silero, packaged_model
 
 
 class Switchboard:
-    def __init__(self, settings: Settings, pool: Pool, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        pool: Pool,
+        metrics: Metrics,
+        archive: Archive | None,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
         self.settings = settings
         self.pool = pool
+        self.metrics = metrics
         self.calls: dict[str, Call] = {}
         self.draining = False
         self.ice = Ice(settings.host, settings.ice_port_range, settings.ice_public_ip, settings.ice_servers)
+        self._archive = archive
         self._tasks = tasks
         vad_model = settings.vad_model or packaged_model()
         self._make_meter = Silero(vad_model).meter if vad_model else None
@@ -40,7 +51,10 @@ class Switchboard:
 
     def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
         lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
-        call = self.calls[call_id] = Call(call_id, lease, self.settings, self._make_meter)
+        recorder = Recorder(self._archive, call_id, self.settings) if self._archive else None
+        call = self.calls[call_id] = Call(
+            lease, self.settings, self._make_meter, Account(self.metrics), recorder
+        )
         if self.draining:
             call.fail("server_draining", "this gateway is shutting down; connect again")
         self.spawn(self._run(call))
@@ -77,19 +91,24 @@ class Switchboard:
 
 @asynccontextmanager
 async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
-    voice_file = settings.reference_audio
-    voice = decode_sound(voice_file.read_bytes(), RATE, MAX_REFERENCE_S) if voice_file else None
-    options = LinkOptions(settings.worker_secret, voice)
+    options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
     backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
     specs = [parse_spec(text) for text in settings.workers]
     for spec in specs:
         if not spec.is_child:
             backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
-    async with children(specs) as specs:
-        pool = Pool(MemoryStore(), specs, settings, backend_for)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(options.close)
+        store = await stack.enter_async_context(aclosing(open_store(settings.store)))
+        archive = None
+        if settings.record:
+            archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
+            stack.push_async_callback(asyncio.to_thread, archive.close)
+        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
+        metrics = Metrics()
         try:
-            async with beside(pool.run()), asyncio.TaskGroup() as tasks:
-                board = Switchboard(settings, pool, tasks)
+            async with beside(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
+                board = Switchboard(settings, pool, metrics, archive, tasks)
                 try:
                     yield board
                 finally:
@@ -97,5 +116,3 @@ async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
                         call.end("server_shutdown")
         except ExceptionGroup as failures:
             raise first_cause(failures) from None
-        finally:
-            await options.close()

@@ -43,3 +43,13 @@ class OpusDecoder:
         except av.FFmpegError:
             return b""
         return b"".join(memoryview(frame.planes[0])[: 2 * frame.samples] for frame in frames)
+
+
+def duration_s(payload: bytes) -> float:
+    """Read from the packet's first bytes, as RFC 6716 section 3.1 lays them out."""
+    if not payload:
+        return 0
+    mode, frames = payload[0] >> 3, payload[0] & 3
+    lengths_ms = (10, 20, 40, 60) if mode < 12 else (10, 20) if mode < 16 else (2.5, 5, 10, 20)
+    count = (1, 2, 2, int.from_bytes(payload[1:2]) & 63)[frames]
+    return count * lengths_ms[mode % len(lengths_ms)] / 1000

@@ -8,6 +8,8 @@ import typer
 
 from duplex_codecs import MediaError
 from gateway.cli.call import call
+from gateway.cli.export import export
+from gateway.cli.replay import replay
 from gateway.cli.serve import serve
 from gateway.cli.terminal import plain
 from gateway.cli.units import units
@@ -20,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, worker, call, units):
+for command in (serve, worker, call, units, replay, export):
     app.command()(command)
 
 

@@ -12,9 +12,11 @@ import uvloop
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, plain
 from gateway.client.caller import Caller
 from gateway.client.line import REPLY_RATE, Line, websocket_line
-from gateway.client.script import media_script
+from gateway.client.script import read_script
+from gateway.client.talkers import OpenAITalker
 from gateway.client.webrtc import webrtc_line
 from gateway.errors import UserError
+from gateway.recording.reader import is_recording
 
 
 def call(
@@ -30,8 +32,10 @@ def call(
     """Play a file into a gateway and print the conversation."""
     if fast and transport == "webrtc":
         raise UserError("WebRTC runs in real time; leave out --fast or use --transport ws")
-    script = media_script(file)
-    steps = itertools.chain([next(script)], script)  # An unreadable file fails before it takes a slot.
+    script = read_script(file)
+    steps = itertools.chain(
+        list(itertools.islice(script, 1)), script
+    )  # An unreadable file fails before it takes a slot.
 
     async def run() -> None:
         async with AsyncExitStack() as stack:
@@ -40,9 +44,15 @@ def call(
                 http = await stack.enter_async_context(httpx.AsyncClient())
                 line = await stack.enter_async_context(webrtc_line(url, api_key, http))
             else:
-                line = await stack.enter_async_context(websocket_line(url, api_key))
+                line = await stack.enter_async_context(websocket_line(url, api_key, OpenAITalker()))
             caller = Caller(line, _show, _wav_writer(out, stack) if out else lambda _: None)
-            await caller.run(steps, {"instructions": instructions}, text, real_time=not fast)
+            await caller.run(
+                steps,
+                {"instructions": instructions},
+                text,
+                real_time=not fast,
+                ends_turn=not is_recording(file),
+            )
         if not caller.replies:
             _show("warning", "The model said nothing. If the file has no speech, ask with --text.")
 

@@ -1,16 +1,13 @@
-import asyncio
 import dataclasses
 import logging
 import os
-import signal
-import socket
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlencode
 
-import typer
 import uvloop
 
 from gateway.app import Gateway
@@ -18,11 +15,11 @@ from gateway.cli import terminal as shared
 from gateway.cli.terminal import setting
 from gateway.errors import UserError
 from gateway.logs import LogFormat, start_logging
-from gateway.network import is_loopback, listen, url_of
-from gateway.server import serving
+from gateway.network import is_loopback, listen, reachable_url, url_of
+from gateway.process import Front, run_process
 from gateway.settings import DialectName, Settings
-from gateway.tasks import beside, race, signals
-from gateway.tls import Certificate, choose_certificate
+from gateway.siblings import run_siblings
+from gateway.tls import choose_certificate
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +27,6 @@ Texts = list[str] | None
 
 
 def serve(
-    context: typer.Context,
     host: Annotated[str, setting("--host", "Address to listen on.")] = Settings.host,
     port: Annotated[int, setting("--port", "Port; 0 picks a free one.", min=0, max=65535)] = 8000,
     workers: Annotated[
@@ -72,6 +68,13 @@ def serve(
     worker_timeout_s: Annotated[
         float, setting("--worker-timeout", "Seconds that a worker may take over a unit.", min=0.1)
     ] = Settings.worker_timeout_s,
+    record: Annotated[Path | None, setting("--record", "Write each call to a file in this folder.")] = None,
+    record_max_mb: Annotated[
+        int | None, setting("--record-max-mb", "Delete the oldest recordings beyond this size.", min=1)
+    ] = None,
+    processes: Annotated[int, setting("--processes", "Gateway processes on this port.", min=1, max=256)] = 1,
+    store: Annotated[str | None, shared.STORE] = None,
+    advertised_host: Annotated[str | None, shared.ADVERTISE_HOST] = None,
     drain_s: Annotated[float, shared.DRAIN_TIMEOUT] = 60,
     log_format: Annotated[LogFormat, shared.LOG_FORMAT] = "text",
 ) -> None:
@@ -82,12 +85,22 @@ def serve(
     if "" in (api_keys or ()):
         raise UserError("--api-key is empty")
     os.environ.update(DUPLEX_DEVICE=device or "", DUPLEX_LOG_FORMAT=log_format)  # For child workers.
-    given = {field.name: context.params.get(field.name) for field in dataclasses.fields(Settings)}
-    given["workers"] = _with_brain(workers or Settings.workers, llm_url, llm_model)
-    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    workers = _with_brain(workers or ([] if store else Settings.workers), llm_url, llm_model)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
-        uvloop.run(_serve(settings, listener, certificate, drain_s))
+        front = Front(listener, certificate, drain_s, advertised_host)
+        tls_cert = certificate.chain if certificate else None
+        flags = locals()  # They have the names of their settings.
+        given = {field.name: flags.get(field.name) for field in dataclasses.fields(Settings)}
+        given["own_url"] = store and reachable_url(front.scheme, listener, store, advertised_host)
+        settings = Settings(**{name: value for name, value in given.items() if value is not None})
+        url = url_of(front.scheme, listener)
+        log.info("listening on %s; waiting for a model", url)
+        announce = partial(log.info, "ready: %s", url)
+        if processes == 1:
+            uvloop.run(run_process(Gateway(settings), front, announce))
+        else:
+            uvloop.run(run_siblings(processes, settings, front, Path(folder), log_format, announce))
 
 
 def _with_brain(workers: Sequence[str], llm_url: str | None, llm_model: str | None) -> list[str]:
@@ -100,21 +113,3 @@ def _with_brain(workers: Sequence[str], llm_url: str | None, llm_model: str | No
         f"{text}{'&' if '?' in text else '?'}{options}" if text.partition("?")[0] == "cascade" else text
         for text in workers
     ]
-
-
-async def _serve(
-    settings: Settings, listener: socket.socket, certificate: Certificate | None, drain_s: float
-) -> None:
-    gateway, received = Gateway(settings), signals()
-    url = url_of("https" if certificate else "http", listener)
-
-    async def announce() -> None:
-        log.info("listening on %s; waiting for a model", url)
-        while not gateway.ready:
-            await asyncio.sleep(0.1)
-        log.info("ready: %s", url)
-
-    async with serving(gateway, [listener], certificate), beside(announce()):
-        if await received.get() == signal.SIGTERM:
-            log.info("draining: calls have %g s to finish", drain_s)
-            await race(gateway.drain(drain_s), received.get())

@@ -33,3 +33,7 @@ LLM_MODEL = setting("--llm-model", "Its name. [default: the first that it lists]
 DEVICE = setting("--device", "cpu, cuda, cuda:1 or mps. [default: the best here]")
 DRAIN_TIMEOUT = setting("--drain-timeout", "Seconds that calls get to finish after SIGTERM.", min=0)
 LOG_FORMAT = setting("--log-format", "Lines for people, or one JSON object a line.")
+STORE = setting("--store", "Share workers through Valkey or Redis: redis://host:6379.")
+ADVERTISE_HOST = setting(
+    "--advertise-host", "Where gateways reach this process. [default: its address towards the store]"
+)

@@ -10,6 +10,8 @@ from duplex_codecs.files import Sound, read_media
 from duplex_codecs.pcm import to_wav
 from gateway.cli.contact_sheet import ContactSheets
 from gateway.cli.terminal import IMAGE_BUDGET, STACK_FRAMES, plain
+from gateway.recording.reader import is_recording
+from gateway.recording.slices import recorded_slices, recorded_slicing
 from gateway.render import render
 
 _OUR_FILES = (
@@ -21,13 +23,16 @@ _OUR_FILES = (
 def units(
     file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
     out: Annotated[Path, typer.Option(help="Folder to write to. An earlier run's files in it are replaced.")],
-    stack_frames: Annotated[int, STACK_FRAMES] = 5,
+    stack_frames: Annotated[int | None, STACK_FRAMES] = None,
     image_budget: Annotated[int | None, IMAGE_BUDGET] = None,
 ) -> None:
     """Write what a model would get from a file."""
-    budget = Capabilities().image_budget if image_budget is None else image_budget
+    recorded = is_recording(file)
+    usual_frames, budget = recorded_slicing(file) if recorded else (5, Capabilities().image_budget)
+    budget = budget if image_budget is None else image_budget
+    slices = (recorded_slices if recorded else _slices)(file, stack_frames or usual_frames)
     sheets, count = ContactSheets(out), 0
-    for count, chosen in enumerate(_slices(file, stack_frames), 1):
+    for count, chosen in enumerate(slices, 1):
         if count == 1:
             _prepare(out)
         unit, errors = render(chosen, budget)

@@ -4,6 +4,7 @@ import signal
 import threading
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 import uvloop
@@ -11,8 +12,11 @@ import uvloop
 from gateway.cli import terminal as shared
 from gateway.errors import UserError
 from gateway.logs import LogFormat, start_logging
-from gateway.network import is_loopback, listen, url_of
-from gateway.tasks import race, signals
+from gateway.network import is_loopback, listen, reachable_url, url_of
+from gateway.pool.store import Offer
+from gateway.pool.valkey import ValkeyStore
+from gateway.tasks import beside, race, signals
+from gateway.worker.listing import stay_listed
 from gateway.worker.loading import load_model
 from gateway.worker.server import WorkerServer
 
@@ -32,6 +36,9 @@ def worker(
     llm_model: Annotated[str | None, typer.Option(help=shared.LLM_MODEL.help)] = None,
     secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
+    store: Annotated[str | None, shared.STORE] = None,
+    advertised_host: Annotated[str | None, shared.ADVERTISE_HOST] = None,
+    name: Annotated[str, typer.Option(help="With --store, the `model` by which clients choose it.")] = "",
     drain_s: Annotated[float, shared.DRAIN_TIMEOUT] = 60,
     log_format: Annotated[LogFormat, shared.LOG_FORMAT] = "text",
     child_socket: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -47,7 +54,7 @@ def worker(
     if child_socket:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}
-        secret = None  # Only its gateway's user can reach the socket.
+        secret = store = None  # These variables are meant for its gateway.
     else:
         listener = listen(host, port)  # Before the model loads, so that a taken port is known at once.
         address = {"sock": listener}
@@ -56,9 +63,18 @@ def worker(
     async def run() -> None:
         received = signals()
         async with server.listen(**address):
+            jobs = []
+            if store:
+                url = reachable_url("ws", listener, store, advertised_host) + (
+                    f"#{quote(name)}" if name else ""
+                )
+                jobs.append(stay_listed(ValkeyStore(store), Offer(url, name, server.capabilities.slots)))
             if not child_socket:
                 log.info("ready: %s", url_of("ws", listener))
-            if await received.get() == signal.SIGTERM:
+            async with beside(*jobs):
+                stop = await received.get()
+            if stop == signal.SIGTERM:
+                log.info("draining: calls have %g s to finish", drain_s)
                 await race(server.drain(drain_s), received.get())
 
     uvloop.run(run())

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 import pybase64
 
 from duplex.timeline import RATE
-from gateway.client.line import REPLY_RATE, Line, Message
+from gateway.client.line import REPLY_RATE, Line
 from gateway.client.script import Hear, Step
+from gateway.client.talkers import Message
 from gateway.errors import UserError
 from gateway.tasks import beside
 
@@ -29,8 +30,11 @@ class Caller:
         self._replying = False
         self._last_error = "the connection was lost"
 
-    async def run(self, script: Iterator[Step], session: Message, text: str | None, real_time: bool) -> None:
-        async with beside(self._speak(script, text, real_time)):
+    async def run(
+        self, script: Iterator[Step], session: Message, text: str | None, real_time: bool, ends_turn: bool
+    ) -> None:
+        """A recording has the ends of its turns in it. For any other file, `ends_turn` adds one."""
+        async with beside(self._speak(script, text, real_time, ends_turn)):
             while message := await self._line.receive():
                 if message.get("type") == "session.created":
                     formats = {
@@ -44,7 +48,9 @@ class Caller:
                     self._take(message)
         raise UserError(f"the call ended early: {self._last_error}")
 
-    async def _speak(self, script: Iterator[Step], text: str | None, real_time: bool) -> None:
+    async def _speak(
+        self, script: Iterator[Step], text: str | None, real_time: bool, ends_turn: bool
+    ) -> None:
         await self._configured.wait()
         started, due_s = time.monotonic(), 0.0
 
@@ -55,7 +61,9 @@ class Caller:
         while step := await asyncio.to_thread(next, script, None):
             due_s = step.due_s
             await play(step)
-        if self._session["audio"]["input"]["turn_detection"]:
+        if not ends_turn:
+            await asyncio.sleep(self._line.media_lag_s)
+        elif self._session["audio"]["input"]["turn_detection"]:
             for fiftieths in range(1, 50 * TRAILING_SILENCE_S + 1):
                 await play(Hear(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
         else:

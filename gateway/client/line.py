@@ -2,33 +2,31 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Protocol
-from urllib.parse import urlsplit
+from typing import Protocol
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import msgspec
-import pybase64
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from duplex.timeline import RATE
-from gateway.client.script import Hear, Step
+from gateway.client.script import Step
+from gateway.client.talkers import Message, OpenAITalker
 from gateway.errors import UserError
 from gateway.pool.spec import shown
 
-Message = dict[str, Any]
-
-
 REPLY_RATE = 24_000
+# A sender goes on, whatever the server does, until this much is unsent.
+MAX_UNSENT_BYTES = 64 << 20
 
 
 class Line(Protocol):
     # How far an event can overtake the media that was sent before it.
     media_lag_s: float
 
-    async def send(self, message: Message | str) -> None: ...
+    async def send(self, message: Message | bytes) -> None: ...
 
     async def play(self, step: Step) -> None:
-        """Send sound or a picture."""
+        """Send it in the OpenAI dialect."""
 
     async def receive(self) -> Message | None:
         """The next event, or `None` once the connection has closed."""
@@ -36,17 +34,13 @@ class Line(Protocol):
 
 def endpoint(url: str, scheme: str, path: str) -> str:
     """Any of the forms in which people write a server's address, as a `scheme` (ws or http) URL."""
-    parts = urlsplit(url if "://" in url else f"ws://{url}")
+    try:
+        parts = urlsplit(url if "://" in url else f"ws://{url}")
+    except ValueError as error:
+        raise UserError(f"--url is malformed: {error}") from error
     secure = "s" if parts.scheme in ("wss", "https") else ""
     base = "/v1/realtime" if parts.path.rstrip("/") in ("", "/v1") else parts.path
     return parts._replace(scheme=scheme + secure, path=base + path).geturl()
-
-
-def step_message(step: Step) -> Message:
-    if isinstance(step, Hear):
-        return {"type": "input_audio_buffer.append", "audio": step.pcm}
-    image = pybase64.b64encode_as_string(step.jpeg)
-    return {"type": "input_video_frame.append", "image": image, "timestamp_ms": step.at * 1000 / RATE}
 
 
 class WebSocketLine:
@@ -55,14 +49,15 @@ class WebSocketLine:
     def __init__(self, socket: ClientConnection) -> None:
         self._socket = socket
 
-    async def send(self, message: Message | str) -> None:
+    async def send(self, message: Message | bytes) -> None:
         with suppress(ConnectionClosed):  # `receive` reports it, after what the server said last.
             await self._socket.send(
-                message if isinstance(message, str) else msgspec.json.encode(message), text=True
+                message if isinstance(message, bytes) else msgspec.json.encode(message), text=True
             )
 
     async def play(self, step: Step) -> None:
-        await self.send(step_message(step))
+        for message in OpenAITalker().messages(step):
+            await self.send(message)
 
     async def receive(self) -> Message | None:
         try:
@@ -74,15 +69,18 @@ class WebSocketLine:
 
 
 @asynccontextmanager
-async def websocket_line(url: str, api_key: str | None, **headers: str) -> AsyncIterator[WebSocketLine]:
-    headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+async def websocket_line(url: str, api_key: str | None, talker: OpenAITalker) -> AsyncIterator[WebSocketLine]:
+    headers = talker.headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    parts = urlsplit(endpoint(url, "ws", ""))
     try:
         socket = await connect(
-            endpoint(url, "ws", ""),
+            parts._replace(query=urlencode(talker.query | dict(parse_qsl(parts.query)))).geturl(),
             additional_headers=headers,
             compression=None,
             max_size=64 << 20,
+            write_limit=MAX_UNSENT_BYTES,
             ping_interval=None,
+            close_timeout=1,
         )
     except InvalidStatus as error:
         hint = "; check --api-key" if error.response.status_code in (401, 403) else ""

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from duplex.timeline import RATE
 from duplex_codecs import fit
 from duplex_codecs.files import Sight, read_media
+from gateway.recording.reader import is_recording, read_recording
+from gateway.recording.records import Control, Heard, Seen
 
 FRAMES_PER_S = 5
 LARGEST_FRAME = 1280 * 720
@@ -22,11 +24,38 @@ class Hear(NamedTuple):
 
 class See(NamedTuple):
     due_s: float
-    jpeg: bytes
+    image: bytes
     at: int
+    composite: bytes | None = None
 
 
-Step = Hear | See
+class Act(NamedTuple):
+    """A recording's control event."""
+
+    due_s: float
+    kind: str
+    fields: dict[str, Any]
+
+
+Step = Hear | See | Act
+
+
+def read_script(path: Path) -> Iterator[Step]:
+    return recorded_script(path) if is_recording(path) else media_script(path)
+
+
+def recorded_script(path: Path) -> Iterator[Step]:
+    """The gateway gathers audio before it records it, so each piece is spread back over its own time."""
+    due_s, chunk_bytes = 0.0, 2 * RATE // 50
+    for time_s, record in read_recording(path):
+        if isinstance(record, Heard):
+            for at in range(0, len(record.pcm), chunk_bytes):
+                due_s = max(due_s, time_s - max(0, len(record.pcm) - at - chunk_bytes) / 2 / RATE)
+                yield Hear(due_s, record.pcm[at : at + chunk_bytes])
+        elif isinstance(record, Seen):
+            yield See(due_s := max(due_s, time_s), record.image, record.at, record.composite)
+        elif isinstance(record, Control):
+            yield Act(due_s := max(due_s, time_s), record.kind, record.fields)
 
 
 def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:

@@ -16,11 +16,12 @@ from aiortc.rtp import RtpPacket
 
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture
-from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, OpusEncoder
+from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, OpusEncoder, duration_s
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.client.line import REPLY_RATE, Message, endpoint
-from gateway.client.script import Hear, See
+from gateway.client.line import REPLY_RATE, endpoint
+from gateway.client.script import Act, Hear, See, Step
+from gateway.client.talkers import Message, OpenAITalker
 from gateway.errors import UserError
 from gateway.network import address_towards
 from gateway.rtc import hooks
@@ -58,7 +59,7 @@ class Packetiser:
         return packets
 
     def _picture(self, step: See) -> list[Rtp]:
-        picture = EncodedPicture(step.jpeg)
+        picture = EncodedPicture(step.image)
         if self._vp8 is None:
             self._vp8 = vp8 = av.CodecContext.create("libvpx", "w")
             vp8.width, vp8.height = picture.size
@@ -77,7 +78,8 @@ class WebRtcLine:
 
     media_lag_s = 0.1
 
-    def __init__(self, ice: Ice) -> None:
+    def __init__(self, ice: Ice, decodes: bool) -> None:
+        self._decodes = decodes
         self.connection = ice.new_peer()
         self.opened = asyncio.Event()
         self.location = ""
@@ -95,13 +97,19 @@ class WebRtcLine:
         self._channel.on("message", lambda text: self._put(msgspec.json.decode(text)))
         self.connection.on("connectionstatechange", self._on_state)
 
-    async def send(self, message: Message | str) -> None:
+    async def send(self, message: Message | bytes) -> None:
         if self._channel.readyState == "open":
-            self._channel.send(message if isinstance(message, str) else msgspec.json.encode(message).decode())
+            self._channel.send(
+                (message if isinstance(message, bytes) else msgspec.json.encode(message)).decode()
+            )
 
-    async def play(self, step: Hear | See) -> None:
-        for packet in self._packetiser.packets(step):
-            self.push(packet)
+    async def play(self, step: Step) -> None:
+        if isinstance(step, Act):
+            for message in OpenAITalker().messages(step):
+                await self.send(message)
+        else:
+            for packet in self._packetiser.packets(step):
+                self.push(packet)
 
     def push(self, packet: Rtp) -> None:
         self._tracks[packet.kind].push(packet.payload, packet.time_s)
@@ -110,10 +118,10 @@ class WebRtcLine:
         return await self._received.get()
 
     def _on_packet(self, packet: RtpPacket) -> None:
-        pcm = self._opus.decode(packet.payload)
+        pcm = self._opus.decode(packet.payload) if self._decodes else b""
         if self._sequence is not None:
             skipped = (packet.sequence_number - self._sequence - 1 + 2**15) % 2**16 - 2**15
-            self.lost_s += skipped * len(pcm) / 2 / CLOCK_RATE  # One that comes late takes its share back.
+            self.lost_s += skipped * duration_s(packet.payload)  # One that comes late takes its share back.
         self._sequence = packet.sequence_number
         if pcm.strip(b"\0"):
             delta = pybase64.b64encode_as_string(self._resampler.feed(pcm, CLOCK_RATE))
@@ -130,7 +138,9 @@ class WebRtcLine:
 
 
 @asynccontextmanager
-async def webrtc_line(url: str, api_key: str | None, http: httpx.AsyncClient) -> AsyncIterator[WebRtcLine]:
+async def webrtc_line(
+    url: str, api_key: str | None, http: httpx.AsyncClient, decodes: bool = True
+) -> AsyncIterator[WebRtcLine]:
     url = endpoint(url, "http", "/calls")
     headers = {"Content-Type": "application/sdp"} | (
         {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -140,7 +150,7 @@ async def webrtc_line(url: str, api_key: str | None, http: httpx.AsyncClient) ->
         ice = Ice(address_towards(urlsplit(url).hostname or ""))
     except OSError as error:
         raise UserError(unreachable) from error
-    line = WebRtcLine(ice)
+    line = WebRtcLine(ice, decodes)
     try:
         ice.bind(line.connection)
         await line.connection.setLocalDescription(await line.connection.createOffer())
@@ -153,7 +163,8 @@ async def webrtc_line(url: str, api_key: str | None, http: httpx.AsyncClient) ->
         line.location = response.headers.get("Location", "")
         await line.connection.setRemoteDescription(RTCSessionDescription(response.text, "answer"))
         try:
-            await asyncio.wait_for(line.opened.wait(), CONNECT_TIMEOUT_S)
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await line.opened.wait()
         except TimeoutError:
             raise UserError(
                 "WebRTC could not connect: open the gateway's UDP ports or use --transport ws"

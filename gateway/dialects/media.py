@@ -68,9 +68,12 @@ def inline_picture(text: str, param: str) -> EncodedPicture:
         raise Refusal("invalid_image", str(error), param) from error
 
 
-def inline_frame(text: str, param: str, at: int | None = None) -> Frame:
-    picture = inline_picture(text, param)
-    return Frame(picture, at, byte_count=picture.byte_count)
+def inline_frame(image: str, composite: str | None, at: int | None) -> Frame:
+    base, tiled = (
+        inline_picture(image, "image"),
+        inline_picture(composite, "composite") if composite else None,
+    )
+    return Frame(base, at, tiled, base.byte_count + (tiled.byte_count if tiled else 0))
 
 
 def attached_frames(texts: Sequence[str]) -> Iterator[Frame | Problem]:

@@ -54,7 +54,7 @@ class OpenAI(Dialect):
         match event:
             case wire.FrameAppend():
                 at = None if event.timestamp_ms is None else to_samples(event.timestamp_ms)
-                yield inline_frame(event.image, "image", at)
+                yield inline_frame(event.image, event.composite, at)
             case wire.SessionUpdate():
                 yield from self.update(event.session)
             case wire.Commit():
@@ -253,6 +253,7 @@ def _unit_report(report: fx.UnitReport) -> Message:
         "worker_ms": ms(report.worker_s),
         "round_trip_ms": ms(report.round_trip_s),
         "playback_ms": ms(report.playback_s),
+        "underruns": report.underruns,
         "late": report.late,
         "tokens": report.tokens,
         "context_tokens": report.context_tokens,

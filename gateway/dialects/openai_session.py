@@ -1,6 +1,7 @@
 """OpenAI's session object, to and from the gateway's settings."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -90,6 +91,13 @@ def reference_audio(text: str) -> bytes:
         return decode_sound(inline_bytes(text, "reference audio"), RATE, MAX_REFERENCE_S)
     except MediaError as error:
         raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
+
+
+def read_reference(file: Path | None) -> bytes | None:
+    try:
+        return decode_sound(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
+    except MediaError as error:
+        raise MediaError(f"--reference-audio {file}: {error}") from error
 
 
 def audio_format(given: wire.Format) -> AudioFormat:

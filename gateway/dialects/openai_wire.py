@@ -120,6 +120,7 @@ class Clear(Wire, tag="input_audio_buffer.clear"):
 
 class FrameAppend(Wire, tag="input_video_frame.append"):
     image: str
+    composite: str | None = None
     timestamp_ms: Ms | None = None
 
 

@@ -1,4 +1,4 @@
-"""Slots and waiting lines in memory. Time is an argument."""
+"""Slots and waiting lines in memory. Time is an argument. ledger.lua has the same rules."""
 
 import heapq
 from bisect import bisect_left, insort
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gateway.pool.store import LEASE_S, Group, Offer, Standing, Ticket
+from gateway.pool.store import LEASE_S, Group, Offer, Standing, Ticket, holders_first
 
 
 class Ledger:
@@ -41,8 +41,7 @@ class Ledger:
     def sync(self, tickets: Sequence[Ticket], now: float) -> list[Standing]:
         self._expire(now)
         refusals: dict[str, Standing] = {}
-        # Calls that hold a slot come first, lest it be given away.
-        for ticket in sorted(tickets, key=lambda ticket: ticket.worker is None):
+        for ticket in holders_first(tickets):
             known = self._tickets.get(ticket.id)
             if known and ticket.worker in (None, known[0].worker):
                 self._tickets[ticket.id] = known[0], now + LEASE_S
@@ -64,6 +63,9 @@ class Ledger:
             self._advertise(ticket.worker)
         else:
             del self._lines[ticket.group][self._place(ticket)]
+
+    def owner(self, ticket_id: str) -> str | None:
+        return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
 
     def groups(self, now: float) -> dict[str, Group]:
         self._expire(now)

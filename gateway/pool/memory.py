@@ -24,8 +24,11 @@ class MemoryStore:
     async def release(self, ticket_id: str) -> None:
         self._ledger.release(ticket_id)
 
+    async def owner(self, ticket_id: str) -> str | None:
+        return self._ledger.owner(ticket_id)
+
     async def groups(self) -> dict[str, Group]:
         return self._ledger.groups(self._clock())
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         pass

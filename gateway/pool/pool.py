@@ -25,6 +25,7 @@ PROBE_S = 0.5
 _REFUSALS = {
     "queue_full": "every slot is taken and the waiting line is full; try again later",
     "too_many_calls": "this key has reached its limit of calls at once",
+    "store_unavailable": "the store of slots is down or starting, so no new call is admitted; try again",
 }
 
 
@@ -40,10 +41,12 @@ class Pool:
         self.store_reachable = True
         self.store = store
         self.settings = settings
-        self.backend_for = backend_for
+        self.own_url = settings.own_url
         self.typical_call_s: float | None = None
         self.unnamed_model = "default"
         self._specs = specs
+        self._backend_for = backend_for
+        self._targets = {spec.identity: spec.target for spec in specs}
         self._leases: dict[str, Lease] = {}
         self._changed = asyncio.Event()
         # A release must not be overtaken by a renewal that was prepared before it.
@@ -57,6 +60,9 @@ class Pool:
     def models(self) -> list[str]:
         """The names of all groups. The unnamed group is ""."""
         return list(dict.fromkeys([*(spec.model for spec in self._specs), *sorted(self.groups)]))
+
+    def backend_for(self, worker: str) -> Backend:
+        return self._backend_for(self._targets.get(worker, worker))
 
     def has_line(self, group: str) -> bool:
         return self.groups.get(group, Group()).waiting > 0
@@ -123,7 +129,9 @@ class Pool:
             with suppress(StoreError):
                 try:
                     capabilities = await backend.probe()
-                    await self.store.offer([Offer(spec.target, spec.model, spec.slots or capabilities.slots)])
+                    await self.store.offer(
+                        [Offer(spec.identity, spec.model, spec.slots or capabilities.slots)]
+                    )
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
                         log.info("worker %s is ready: %s", backend.name, capabilities.name)
@@ -132,7 +140,7 @@ class Pool:
                 except LinkError as error:
                     if was_up or (was_up is None and not backend.starts_late):
                         log.warning("%s; check that it is running there. Retrying.", error)
-                        await self.store.withdraw(spec.target)
+                        await self.store.withdraw(spec.identity)
                         self._changed.set()
                     was_up = False
             await asyncio.sleep(RENEW_S if was_up else PROBE_S)
@@ -144,7 +152,7 @@ class Lease:
     def __init__(
         self, pool: Pool, call_id: str, model: str | None, key: str = "", key_limit: int = 0
     ) -> None:
-        self.ticket = Ticket(call_id, "", pool.settings.max_waiting, key, key_limit)
+        self.ticket = Ticket(call_id, "", pool.settings.max_waiting, key, key_limit, owner=pool.own_url or "")
         self._pool = pool
         self._model = model
         self._standing: Standing | None = None
@@ -165,9 +173,7 @@ class Lease:
                 self.ticket = replace(self.ticket, group=pool.group_for(self._model))
             await pool.enter(self)
             if self.ticket.order is None and not pool.store_reachable:
-                raise Refusal(
-                    "store_unavailable", "the gateway cannot reach its store and admits no new calls"
-                )
+                raise Refusal("store_unavailable", _REFUSALS["store_unavailable"])
             try:
                 async with asyncio.timeout(pool.settings.max_wait_s):
                     await self._wait(tell)

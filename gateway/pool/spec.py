@@ -2,7 +2,7 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit, urlunsplit
 
 from gateway.errors import UserError
 
@@ -20,6 +20,24 @@ class WorkerSpec(NamedTuple):
     @property
     def is_child(self) -> bool:
         return "://" not in self.target
+
+    @property
+    def identity(self) -> str:
+        """The same on every gateway that names this worker, and without its key, so that it can be shared."""
+        parts = urlsplit(self.target)
+        netloc = parts.netloc.rpartition("@")[2].lower()
+        return (
+            urlunsplit(parts._replace(netloc=netloc, path=parts.path.rstrip("/"))) if netloc else self.target
+        )
+
+    @property
+    def text(self) -> str:
+        """The `--worker` value of a worker that has a URL."""
+        url = self.target.partition("#")[0]
+        query = urlencode(
+            {name: value for name, value in (("model", self.model), ("slots", self.slots)) if value}
+        )
+        return f"{url}{'&' if '?' in url else '?'}{query}"
 
 
 def parse_spec(text: str) -> WorkerSpec:

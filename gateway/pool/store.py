@@ -28,6 +28,7 @@ class Ticket(Struct, frozen=True):
     key_limit: int = 0
     order: int | None = None
     worker: str | None = None
+    owner: str = ""  # the URL of the process that has the call
 
 
 class Standing(Struct, frozen=True):
@@ -35,13 +36,18 @@ class Standing(Struct, frozen=True):
     worker: str | None = None
     position: int = 0
     length: int = 0
-    refusal: Literal["queue_full", "too_many_calls"] | None = None
+    refusal: Literal["queue_full", "too_many_calls", "store_unavailable"] | None = None
 
 
 class Group(Struct, frozen=True):
     slots: int = 0
     busy: int = 0
     waiting: int = 0
+
+
+def holders_first(tickets: Sequence[Ticket]) -> list[Ticket]:
+    """A store that has forgotten a slot's holder must learn of it before it gives the slot away."""
+    return sorted(tickets, key=lambda ticket: ticket.worker is None)
 
 
 class StoreError(Exception):
@@ -59,6 +65,8 @@ class Store(Protocol):
 
     async def release(self, ticket_id: str) -> None: ...
 
+    async def owner(self, ticket_id: str) -> str | None: ...
+
     async def groups(self) -> dict[str, Group]: ...
 
-    async def close(self) -> None: ...
+    async def aclose(self) -> None: ...

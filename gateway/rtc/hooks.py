@@ -92,7 +92,7 @@ def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) ->
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
 
 
-def guard_video(receiver: RTCRtpReceiver) -> Callable[[], None]:
+def guard_video(receiver: RTCRtpReceiver, count_bytes: Callable[[int], None]) -> Callable[[], None]:
     """Bound the decoder's queue, and ask for a keyframe when packets bring no pictures.
 
     Call the result for every picture that the track gives.
@@ -103,6 +103,7 @@ def guard_video(receiver: RTCRtpReceiver) -> Callable[[], None]:
 
     async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
         nonlocal waiting_since
+        count_bytes(len(packet.payload))
         now = time.monotonic()
         waiting_since = waiting_since or now
         if now - waiting_since > KEYFRAME_RETRY_S:

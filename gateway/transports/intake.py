@@ -44,6 +44,7 @@ class Intake:
 
     async def take(self, text: str | bytes) -> None:
         call = self._call
+        call.account.transferred("from_client", len(text))
         if len(text) > MAX_MESSAGE_BYTES:
             call.tell(fx.Problem("event_too_large", f"a message may hold at most {MAX_MESSAGE_BYTES} bytes"))
             return

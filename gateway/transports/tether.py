@@ -130,7 +130,9 @@ class Tether:
                 await send(socket, texts, (close_code(news), news.reason))
                 return
             if texts:
+                started = time.monotonic()
                 await send(socket, texts)
+                self.call.account.transferred("to_client", sum(map(len, texts)), time.monotonic() - started)
 
     def _numbered(self, message: Message) -> str:
         if self.journal is None:

@@ -13,6 +13,7 @@ from gateway.call import new_call_id
 from gateway.dialects.base import Dialect
 from gateway.dialects.choice import choose_dialect
 from gateway.switchboard import Switchboard
+from gateway.transports.forwarding import Forwarder
 from gateway.transports.tether import Tether, receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
@@ -31,7 +32,8 @@ class _First(msgspec.Struct):
 
 
 class WebSockets:
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: Switchboard, forwarder: Forwarder) -> None:
+        self._forwarder = forwarder
         self._board = board
         self._resumable: dict[str, Tether] = {}
 
@@ -41,7 +43,11 @@ class WebSockets:
         try:
             text, first = await _first_message(socket) if dialect.client_speaks_first else (None, _First())
             if first.type == "session.resume":
-                await self._resume(socket, first, permit)
+                here = first.session_id in self._resumable
+                if not here and (owner := await self._forwarder.owner(socket, first.session_id)):
+                    await self._forwarder.socket(owner, socket, text or "")
+                else:
+                    await self._resume(socket, first, permit)
             elif text is not None or not dialect.client_speaks_first:
                 dialect.model = dialect.model or (first.session or _Session()).model
                 await self._begin(socket, dialect, permit, text)

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 # A gateway keeps far fewer than this in flight.
 MAX_REQUESTS = 4096
 
+Work = Open | Unit | Cue | Prompt
+
 
 class Host:
     def __init__(
@@ -44,7 +46,7 @@ class Host:
         self._model = copy.copy(model)
         self._capabilities = capabilities
         self._answer = answer
-        self._requests: asyncio.Queue[Open | Unit | Cue | Prompt] = asyncio.Queue(MAX_REQUESTS)
+        self._requests: asyncio.Queue[tuple[Work, float]] = asyncio.Queue(MAX_REQUESTS)
         self._listening, self._replying = Lane(), Lane()
         self._normaliser = Normaliser(capabilities)
         self._reply: asyncio.Task[None] | None = None
@@ -55,7 +57,7 @@ class Host:
     async def submit(self, request: Request) -> None:
         """A `Stop` overtakes everything that is waiting."""
         if not isinstance(request, Stop):
-            await self._requests.put(request)
+            await self._requests.put((request, time.monotonic()))
             return
         self._epoch = request.epoch
         if self._reply:
@@ -66,7 +68,7 @@ class Host:
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
-                    await self._serve(await self._requests.get(), tasks)
+                    await self._serve(*await self._requests.get(), tasks)
         except ExceptionGroup as failures:
             await self._answer(_failure(first_cause(failures)))
 
@@ -82,7 +84,7 @@ class Host:
         if getattr(type(self._model), name) is not getattr(Model, name):  # Else it is not worth a thread.
             await self._listening.call(getattr(self._model, name), *arguments)
 
-    async def _serve(self, request: Open | Unit | Cue | Prompt, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self, request: Work, arrived: float, tasks: asyncio.TaskGroup) -> None:
         match request:
             case Open():
                 await self._hook("open", request)
@@ -91,7 +93,9 @@ class Host:
                 if request.force_listen:
                     self._normaliser.new_reply()
                 await self._relay(self._listening, self._model.listen, request, self._normaliser)
-                await self._answer(Done(request.index, time.monotonic() - started, self._context_tokens))
+                await self._answer(
+                    Done(request.index, time.monotonic() - started, self._context_tokens, started - arrived)
+                )
             case Cue():
                 await self._relay(self._listening, self._model.cue, request, self._normaliser)
             case Prompt() if request.epoch >= self._epoch:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 import av
 from aiortc import RTCRtpReceiver
@@ -34,6 +35,7 @@ class Inbound:
 
     def on_audio_packet(self, packet: RtpPacket) -> None:
         now = self.heard_at = time.monotonic()
+        self._call.account.transferred("from_client", len(packet.payload))
         if timeline := self._live_timeline(now):
             self._hear(timeline.add(packet.timestamp, packet.payload, now))
 
@@ -49,7 +51,10 @@ class Inbound:
 
     async def watch(self, receiver: RTCRtpReceiver) -> None:
         """Frames stay as the decoder made them; only those that a slot chooses are ever converted."""
-        clock, saw_picture = RtpClock(VIDEO_CLOCK_RATE), hooks.guard_video(receiver)
+        clock, saw_picture = (
+            RtpClock(VIDEO_CLOCK_RATE),
+            hooks.guard_video(receiver, partial(self._call.account.transferred, "from_client")),
+        )
         with suppress(MediaStreamError):
             while isinstance(frame := await receiver.track.recv(), av.VideoFrame):
                 saw_picture()

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.pacer import Pacer, Packet
@@ -30,7 +32,7 @@ class Outbound:
     def __init__(self, call: Call, announce: Callable[[str, str], None]) -> None:
         """`announce` is told "started", "stopped" or "cleared", with the reply's id."""
         self.track = PacketTrack("audio")
-        self.last_wait_s: float | None = None
+        self._last_wait_s: float | None = None
         self._call = call
         self._announce = announce
         self._pacer = Pacer(RATE, PACKET_SAMPLES)
@@ -43,7 +45,7 @@ class Outbound:
         match news:
             case fx.Speech() if news.pcm:
                 pcm = self._resampler.feed(news.pcm, news.rate)
-                self.last_wait_s = self._pacer.add(news.reply.id, pcm, time.monotonic())
+                self._last_wait_s = self._pacer.add(news.reply.id, pcm, time.monotonic())
                 self._arrived.set()
                 if self._pacer.queued_s > MAX_QUEUED_S:
                     self._pacer.clear()
@@ -56,6 +58,10 @@ class Outbound:
                 self._pacer.clear()
                 if news.reply_id:
                     self._announce("cleared", news.reply_id)
+
+    def completed(self, report: fx.UnitReport) -> fx.UnitReport:
+        wait_s, self._last_wait_s = self._last_wait_s, None
+        return replace(report, playback_s=wait_s, underruns=self._pacer.underruns)
 
     async def played_out(self) -> None:
         with suppress(TimeoutError):
@@ -72,9 +78,9 @@ class Outbound:
             if packet := self._pacer.take(now):
                 spoke_at = now
                 self._note(packet, now)
-            self.track.push(
-                self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES)), slot * PACKET_S
-            )
+            payload = self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES))
+            self.track.push(payload, slot * PACKET_S)
+            self._call.account.transferred("to_client", len(payload))
             slot += 1
             if not self._pacer.busy and now - spoke_at > TRAILING_S:
                 self._arrived.clear()

@@ -12,6 +12,7 @@ from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.call import Call
 from gateway.dialects.base import Dialect, Direct, Message
+from gateway.logs import current_call
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
@@ -70,6 +71,7 @@ class Peer:
                 await self._connection.addIceCandidate(candidate)
 
     async def run(self) -> None:
+        current_call.set(self.call.id)
         cameras = [
             t.receiver for t in self._connection.getTransceivers() if t.kind == "video" and t.receiver.track
         ]
@@ -139,8 +141,7 @@ class Peer:
             if isinstance(news, fx.Speech):
                 news = replace(news, pcm=b"")
             elif isinstance(news, fx.UnitReport):
-                news = replace(news, playback_s=self._outbound.last_wait_s)
-                self._outbound.last_wait_s = None
+                news = self._outbound.completed(news)
             elif isinstance(news, fx.Ended) and news.reason == "client_closed":
                 await self._outbound.played_out()
             self._tell(news)

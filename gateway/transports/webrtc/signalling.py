@@ -14,6 +14,7 @@ from gateway.dialects.openai import OpenAI
 from gateway.http import read_body
 from gateway.rtc import sdp
 from gateway.switchboard import Switchboard
+from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.peer import Peer
 
 # The session may hold reference audio.
@@ -21,7 +22,8 @@ MAX_FORM_BYTES = 4 << 20
 
 
 class Signalling:
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: Switchboard, forwarder: Forwarder) -> None:
+        self._forwarder = forwarder
         self._board = board
         self._peers: dict[str, Peer] = {}
 
@@ -48,11 +50,14 @@ class Signalling:
 
     async def control(self, request: Request, permit: Permit) -> Response:
         """PATCH brings candidates; anything else hangs up."""
-        peer = self._peers.get(request.path_params["call_id"])
+        call_id, body = request.path_params["call_id"], await read_body(request, sdp.MAX_SDP_BYTES)
+        peer = self._peers.get(call_id)
+        if peer is None and (owner := await self._forwarder.owner(request, call_id)):
+            return await self._forwarder.request(owner, request, body)
         if peer is None or peer.call.key_id != permit.key_id:
             raise Refusal("call_not_found", "there is no such call")
         if request.method == "PATCH":
-            await peer.trickle((await read_body(request, sdp.MAX_SDP_BYTES)).decode(errors="replace"))
+            await peer.trickle(body.decode(errors="replace"))
             return Response(status_code=204)
         peer.call.end("hung_up")
         return Response()

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli.terminal import plain
+from gateway.errors import UserError
+from gateway.recording import export as video
+
+
+def export(
+    recording: Annotated[Path, typer.Argument(help="A file written by `serve --record`.")],
+    out: Annotated[Path, typer.Option(help="The MP4 file to write.")],
+    font: Annotated[
+        Path | None, typer.Option(help="A font for captions that are not in Latin script.")
+    ] = None,
+) -> None:
+    """Turn a recording into a video with both voices and captions."""
+    if out.exists() and out.samefile(recording):
+        raise UserError("--out names the recording itself; choose another file")
+    typer.echo(plain(f"{video.export(recording, out, font):.1f} s of video in {out}"))

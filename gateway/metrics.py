@@ -1,0 +1,71 @@
+"""What `/metrics` shows. No label takes a value that a client chooses."""
+
+import asyncio
+import os
+import time
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from gateway.pool.store import Group
+
+# prometheus_client's own switch: processes that share this folder are added up.
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+LAG_CHECK_S = 0.25
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"duplex_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(f"duplex_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
+
+        self.calls = Gauge(
+            "duplex_calls", "Calls that have a slot.", registry=registry, multiprocess_mode="livesum"
+        )
+        self.calls_ended = counter("calls_ended", "Calls that have ended.", "reason")
+        self.units = counter("units", "Units that a worker has answered.")
+        self.late_units = counter("late_units", "Units answered over a second after they were due.")
+        self.shed_frames = counter("shed_frames", "Frames dropped because a worker was behind.")
+        self.underruns = counter("underruns", "Gaps inside a reply because its speech came late.")
+        self.warnings = counter("warnings", "Warnings sent to clients, such as worker_lost.", "code")
+        self.bytes = counter("transfer_bytes", "Bytes of media and events.", "transfer")
+        self.stage = cache(histogram("unit_stage", "A unit's time in each stage.", "stage").labels)
+        self._loop_lag = histogram("event_loop_lag", "How late the event loop wakes.")
+
+    async def watch_loop(self) -> None:
+        while True:
+            due = time.monotonic() + LAG_CHECK_S
+            await asyncio.sleep(LAG_CHECK_S)
+            self._loop_lag.observe(max(0.0, time.monotonic() - due))
+
+    def render(self, groups: dict[str, Group]) -> bytes:
+        """`groups` cover every gateway that shares the store."""
+        now = CollectorRegistry()
+        for name, field, meaning in (
+            ("duplex_slots", "slots", "Slots of healthy workers."),
+            ("duplex_slots_busy", "busy", "Slots that a call holds."),
+            ("duplex_waiting_calls", "waiting", "Callers in line."),
+        ):
+            gauge = GaugeMetricFamily(name, meaning, labels=["model"])
+            for model, group in (groups or {"": Group()}).items():
+                gauge.add_metric([model or "default"], getattr(group, field))
+            now.register(_Fixed(gauge))
+        now.register(MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry)  # type: ignore[no-untyped-call]
+        return generate_latest(now)
+
+
+class _Fixed(Collector):
+    def __init__(self, metric: GaugeMetricFamily) -> None:
+        self._metric = metric
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        return [self._metric]

@@ -1,0 +1,178 @@
+-- The rules of ledger.py, run inside Valkey or Redis, where each request is atomic.
+-- ARGV[1] is JSON: {op, lease_s, grace_s, silence_s, now?, ...}. The reply is JSON too.
+local request = cjson.decode(ARGV[1])
+local clock = redis.call('TIME')
+local now = request.now or clock[1] + clock[2] / 1e6
+
+local function db(command, key, ...)
+  return redis.call(command, KEYS[1] .. ':' .. key, ...)
+end
+
+local function get(hash, field)
+  local text = db('HGET', hash, field)
+  return text and cjson.decode(text)
+end
+
+local function count(hash, field, change)
+  local value = db('HINCRBY', hash, field, change)
+  if value == 0 then db('HDEL', hash, field) end
+  return value
+end
+
+local function read(hash, field)
+  return tonumber(db('HGET', hash, field)) or 0
+end
+
+-- A store that nobody has written to lately was down, or is new. Until every gateway has had time to
+-- renew its tickets, it cannot know which slots are free.
+if now - read('state', 'seen') > request.silence_s then
+  db('HSET', 'state', 'settled', now + request.grace_s)
+end
+db('HSET', 'state', 'seen', now)
+local settled = now >= read('state', 'settled')
+
+local function advertise(url)
+  local offer = get('offers', url)
+  if not offer then return end
+  local load = read('loads', url)
+  if load < offer.slots then
+    db('ZADD', 'vacant:' .. offer.group, load / offer.slots, url)
+  else
+    db('ZREM', 'vacant:' .. offer.group, url)
+  end
+end
+
+local function withdraw(url)
+  local offer = get('offers', url)
+  if not offer then return end
+  db('HDEL', 'offers', url)
+  db('ZREM', 'offer_expiry', url)
+  db('ZREM', 'vacant:' .. offer.group, url)
+  count('slots', offer.group, -offer.slots)
+end
+
+local function release(id)
+  local ticket = get('tickets', id)
+  if not ticket then return end
+  db('HDEL', 'tickets', id)
+  db('ZREM', 'ticket_expiry', id)
+  count('keys', ticket.key, -1)
+  count('members', ticket.group, -1)
+  if ticket.worker then
+    count('loads', ticket.worker, -1)
+    advertise(ticket.worker)
+  else
+    db('ZREM', 'line:' .. ticket.group, id)
+  end
+end
+
+local function occupy(ticket, url)
+  ticket.worker = url
+  db('HSET', 'tickets', ticket.id, cjson.encode(ticket))
+  count('loads', url, 1)
+  advertise(url)
+end
+
+local function least_loaded(group)
+  return db('ZRANGE', 'vacant:' .. group, 0, 0)[1]
+end
+
+local function grant(group)
+  while settled do
+    local url = least_loaded(group)
+    local id = url and db('ZPOPMIN', 'line:' .. group)[1]
+    if not id then return end
+    occupy(get('tickets', id), url)
+  end
+end
+
+-- Returns why the ticket is refused, if it is.
+local function enter(ticket)
+  release(ticket.id)
+  if not ticket.order then
+    if not settled then return 'store_unavailable' end
+    grant(ticket.group)
+    if ticket.key_limit > 0 and read('keys', ticket.key) >= ticket.key_limit then return 'too_many_calls' end
+    if db('ZCARD', 'line:' .. ticket.group) >= ticket.max_waiting and not least_loaded(ticket.group) then
+      return 'queue_full'
+    end
+    ticket.order = read('state', 'order') + 1
+  end
+  db('HSET', 'state', 'order', math.max(ticket.order, read('state', 'order')))
+  count('keys', ticket.key, 1)
+  count('members', ticket.group, 1)
+  if ticket.worker then
+    occupy(ticket, ticket.worker)
+  else
+    db('HSET', 'tickets', ticket.id, cjson.encode(ticket))
+    db('ZADD', 'line:' .. ticket.group, ticket.order, ticket.id)
+  end
+end
+
+local function expire()
+  if not settled then return end
+  for _, url in ipairs(db('ZRANGEBYSCORE', 'offer_expiry', '-inf', now)) do withdraw(url) end
+  for _, id in ipairs(db('ZRANGEBYSCORE', 'ticket_expiry', '-inf', now)) do release(id) end
+end
+
+local function standing(id)
+  local ticket = get('tickets', id)
+  if ticket.worker then return { order = ticket.order, worker = ticket.worker } end
+  local line = 'line:' .. ticket.group
+  return { order = ticket.order, position = db('ZRANK', line, id) + 1, length = db('ZCARD', line) }
+end
+
+local operations = {}
+
+function operations.offer()
+  for _, offer in ipairs(request.offers) do
+    local known = get('offers', offer.url)
+    if not known or known.group ~= offer.group or known.slots ~= offer.slots then
+      withdraw(offer.url)
+      db('HSET', 'offers', offer.url, cjson.encode(offer))
+      count('slots', offer.group, offer.slots)
+      advertise(offer.url)
+    end
+    db('ZADD', 'offer_expiry', now + request.lease_s, offer.url)
+  end
+end
+
+function operations.withdraw() withdraw(request.url) end
+
+function operations.release() release(request.id) end
+
+function operations.owner() return { owner = (get('tickets', request.id) or {}).owner } end
+
+function operations.sync()
+  expire()
+  local standings, groups = {}, {}
+  for _, ticket in ipairs(request.tickets) do
+    local known = get('tickets', ticket.id)
+    local refusal = not (known and (not ticket.worker or ticket.worker == known.worker)) and enter(ticket)
+    if refusal then
+      standings[ticket.id] = { refusal = refusal }
+    else
+      db('ZADD', 'ticket_expiry', now + request.lease_s, ticket.id)
+    end
+    groups[ticket.group] = true
+  end
+  for group in pairs(groups) do grant(group) end
+  for _, ticket in ipairs(request.tickets) do
+    standings[ticket.id] = standings[ticket.id] or standing(ticket.id)
+  end
+  return standings
+end
+
+function operations.groups()
+  expire()
+  local groups = {}
+  for _, hash in ipairs(settled and { 'slots', 'members' } or {}) do
+    for _, name in ipairs(db('HKEYS', hash)) do
+      local waiting = db('ZCARD', 'line:' .. name)
+      groups[name] = { slots = read('slots', name), busy = read('members', name) - waiting, waiting = waiting }
+    end
+  end
+  return groups
+end
+
+return cjson.encode(operations[request.op]() or {})

@@ -1,0 +1,77 @@
+"""The store that several machines share: Valkey or Redis."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from gateway.errors import UserError
+from gateway.pool.store import LEASE_S, RENEW_S, Group, Offer, Standing, StoreError, Ticket, holders_first
+
+T = TypeVar("T")
+
+PREFIX = "duplex-gateway:1"
+TIMEOUT_S = 1
+# After a silence this long, the store admits nobody for as long as every gateway needs to renew.
+SILENCE_S = 2.5 * RENEW_S
+GRACE_S = 3 * RENEW_S
+
+
+class ValkeyStore:
+    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+        """Time is the server's, so that the machines' clocks need not agree."""
+        try:
+            self._client = Redis.from_url(
+                url.replace("valkey", "redis", url.startswith("valkey")),
+                socket_timeout=None,  # Its own deadline can swallow a cancellation on Python 3.11.
+                retry=Retry(NoBackoff(), 1),  # Every request may be repeated.
+            )
+        except ValueError as error:
+            raise UserError(
+                "--store takes redis://[:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS"
+            ) from error
+        self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
+        self._clock = clock
+
+    async def offer(self, offers: Sequence[Offer]) -> None:
+        await self._run("offer", object, offers=offers)
+
+    async def withdraw(self, url: str) -> None:
+        await self._run("withdraw", object, url=url)
+
+    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+        # In Lua a JSON null is not nil, so empty fields are left out.
+        given = [
+            {name: value for name, value in msgspec.structs.asdict(ticket).items() if value is not None}
+            for ticket in holders_first(tickets)
+        ]
+        standings = await self._run("sync", dict[str, Standing], tickets=given)
+        return [standings[ticket.id] for ticket in tickets]
+
+    async def release(self, ticket_id: str) -> None:
+        await self._run("release", object, id=ticket_id)
+
+    async def owner(self, ticket_id: str) -> str | None:
+        return (await self._run("owner", dict[str, str], id=ticket_id)).get("owner") or None
+
+    async def groups(self) -> dict[str, Group]:
+        return await self._run("groups", dict[str, Group])
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def _run(self, operation: str, answer: type[T], **fields: Any) -> T:
+        times = {"lease_s": LEASE_S, "grace_s": GRACE_S, "silence_s": SILENCE_S}
+        request = {"op": operation, **fields, **times} | ({"now": self._clock()} if self._clock else {})
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                reply = await self._script([PREFIX], [msgspec.json.encode(request)])
+        except (RedisError, OSError) as error:
+            raise StoreError(str(error) or "it did not answer in time") from error
+        return msgspec.json.decode(reply, type=answer)

@@ -1,0 +1,103 @@
+"""A recording as an MP4: the camera, both voices, and captions under the picture."""
+
+import textwrap
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from duplex_codecs import EncodedPicture, MediaError
+from gateway.errors import UserError
+from gateway.recording.reader import read_recording
+from gateway.recording.records import Seen
+from gateway.recording.timeline import SOUND_RATE, Caption, Timeline
+
+FPS = 10
+CAMERA = (960, 540)
+FONT_SIZE = 22
+LINE_HEIGHT = 28
+MARGIN = 16
+SIZE = (CAMERA[0], CAMERA[1] + 4 * LINE_HEIGHT + 2 * MARGIN)
+LINGER_S = 3
+BACKGROUND = "#14171c"
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+def export(path: Path, out: Path, font_file: Path | None = None) -> float:
+    """Returns the video's length in seconds."""
+    try:
+        font = ImageFont.truetype(font_file, FONT_SIZE) if font_file else ImageFont.load_default(FONT_SIZE)
+    except OSError as error:
+        raise UserError(f"--font {font_file}: not a TrueType or OpenType file") from error
+    timeline = Timeline(path)
+    with out.open("wb") as file, av.open(file, "w", "mp4") as container:
+        video = container.add_stream("libx264", FPS, {"preset": "veryfast"}, width=SIZE[0], height=SIZE[1])
+        audio = container.add_stream("aac", SOUND_RATE, layout="mono")
+        for tick, picture in enumerate(_pictures(path, timeline, font)):
+            frame = av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]
+            frame.pts = tick
+            container.mux(video.encode(frame))
+            container.mux(audio.encode(_sound(timeline, tick)))
+        container.mux([*video.encode(), *audio.encode()])
+    return timeline.duration_s
+
+
+def _sound(timeline: Timeline, tick: int) -> av.AudioFrame:
+    length = SOUND_RATE // FPS
+    mix = np.zeros(length, np.int32)
+    for voice in (timeline.user, timeline.model):
+        part = np.frombuffer(voice.pcm[2 * tick * length : 2 * (tick + 1) * length], "<i2")
+        mix[: len(part)] += part
+    frame = av.AudioFrame.from_ndarray(mix.clip(-32768, 32767).astype("<i2")[None], "s16", "mono")
+    frame.sample_rate, frame.pts = SOUND_RATE, tick * length
+    return frame
+
+
+def _pictures(path: Path, timeline: Timeline, font: Font) -> Iterator[Image.Image]:
+    images = (record.image for _, record in read_recording(path) if isinstance(record, Seen))
+    frames = zip(timeline.frame_times_s, images, strict=False)
+    upcoming, camera = next(frames, None), Image.new("RGB", SIZE, BACKGROUND)
+    for tick in range(int(timeline.duration_s * FPS) + 1):
+        newest = None
+        while upcoming and upcoming[0] <= tick / FPS:
+            newest, upcoming = upcoming[1], next(frames, None)
+        with suppress(MediaError):
+            camera = _letterboxed(EncodedPicture(newest)) if newest else camera
+        picture = camera.copy()
+        draw = ImageDraw.Draw(picture)
+        rows = (("You", timeline.user, "#9cc4ff"), ("Model", timeline.model, "#f2f4f8"))
+        for row, (who, voice, colour) in enumerate(rows):
+            top = CAMERA[1] + MARGIN + 2 * row * LINE_HEIGHT
+            if text := _caption_at(voice.captions, tick / FPS):
+                draw.text((MARGIN, top), who, "#8a93a3", font)
+                for number, line in enumerate(_last_lines(text, font)):
+                    draw.text((100, top + number * LINE_HEIGHT), line, colour, font)
+        yield picture
+
+
+def _letterboxed(picture: EncodedPicture) -> Image.Image:
+    scale = min(CAMERA[0] / picture.size[0], CAMERA[1] / picture.size[1])
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    canvas = Image.new("RGB", SIZE, BACKGROUND)
+    corner = (CAMERA[0] - width) // 2, (CAMERA[1] - height) // 2
+    canvas.paste(Image.fromarray(picture.pixels((width, height))), corner)
+    return canvas
+
+
+def _caption_at(captions: list[Caption], time_s: float) -> str:
+    started = bisect_right(captions, time_s, key=lambda caption: caption.start_s)
+    return (
+        captions[started - 1].text.strip()
+        if started and time_s < captions[started - 1].end_s + LINGER_S
+        else ""
+    )
+
+
+def _last_lines(text: str, font: Font) -> list[str]:
+    character_width = max(1.0, font.getlength(" ".join(text.split())) / len(text))
+    return textwrap.wrap(text, int(0.9 * (SIZE[0] - 100 - MARGIN) / character_width))[-2:]

@@ -1,0 +1,93 @@
+"""Turns what happens in a call into records. Only what is named here is stored, so no secret can be."""
+
+from typing import Any
+
+import msgspec
+from msgspec import UNSET
+
+from duplex import effects as fx
+from duplex import events as ev
+from gateway.recording import records
+from gateway.recording.archive import Archive
+from gateway.recording.records import Control, Event, Record
+from gateway.settings import Settings
+
+
+class Recorder:
+    def __init__(self, archive: Archive, call_id: str, settings: Settings) -> None:
+        self._archive = archive
+        self._file = archive.open(call_id)
+        self._settings = settings
+        self._position = 0
+
+    def received(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Audio):
+            self._position += len(event.pcm) // 2
+            self._archive.write(self._file, records.Heard(event.pcm), len(event.pcm))
+        elif isinstance(event, ev.Frame):
+            at = self._position if event.at is None else event.at
+            self._archive.write(self._file, msgspec.structs.replace(event, at=at), event.byte_count)
+        elif control := _control(event):
+            self._archive.write(self._file, control, len(msgspec.msgpack.encode(control)))
+
+    def told(self, effect: fx.News | fx.Cut) -> None:
+        if record := self._record(effect):
+            self._archive.write(self._file, record, len(getattr(record, "pcm", b"")))
+
+    def close(self) -> None:
+        self._archive.finish(self._file)
+
+    def _record(self, effect: fx.News | fx.Cut) -> Record | None:
+        match effect:
+            case fx.Cut():
+                return records.Cut(effect.kind, effect.end)
+            case fx.Speech():
+                return records.Said(effect.reply.id, effect.pcm, effect.rate, effect.text)
+            case fx.UnitReport():
+                return msgspec.convert(effect, records.Timing, from_attributes=True)
+            case fx.Opened(model):
+                budget = self._settings.image_budget
+                slicing = {
+                    "stack_frames": self._settings.stack_frames if model.composites else 1,
+                    "image_budget": model.image_budget if budget is None else budget,
+                }
+                return Event("opened", {"model": model.name, **slicing})
+            case fx.SpeechStarted(item_id, at):
+                return Event("speech_started", {"item": item_id, "at": at})
+            case fx.Transcribed(item_id, text):
+                return Event("transcript", {"item": item_id, "text": text})
+            case fx.Attached(reply, attachments):
+                return Event("payload", {"reply": reply.id, **attachments})
+            case fx.ReplyEnded(reply, status):
+                return Event("reply_ended", {"reply": reply.id, "status": status})
+            case fx.Silenced():
+                return Event("silenced")
+            case fx.Notice(code) | fx.Problem(code):
+                return Event("warning" if isinstance(effect, fx.Notice) else "error", {"code": code})
+            case fx.Ended(reason):
+                return Event("ended", {"reason": reason})
+        return None
+
+
+def _control(event: ev.Event) -> Control | None:
+    match event:
+        case ev.Configure(persona, detection, speaks):
+            fields: dict[str, Any] = persona | {"turn_detection": detection, "speaks": speaks}
+            return Control("configure", {name: value for name, value in fields.items() if value is not UNSET})
+        case ev.Commit():
+            return Control("commit", {"answered": event.answered})
+        case ev.ClearInput():
+            return Control("clear")
+        case ev.AddItem(turn):
+            return Control("item", {"role": turn.role, "text": turn.text, "images": turn.images})
+        case ev.DeleteItem(item_id):
+            return Control("delete", {"item": item_id})
+        case ev.Respond(persona, speaks):
+            return Control("respond", persona | {"speaks": speaks})
+        case ev.Interrupt(reason):
+            return Control("interrupt", {"reason": reason})
+        case ev.Played(item_id, ms, truncate):
+            return Control("played", {"item": item_id, "ms": ms, "truncate": truncate})
+        case ev.Close():
+            return Control("close")
+    return None

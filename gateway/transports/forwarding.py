@@ -1,0 +1,103 @@
+"""Passes a resume, a hang-up or a candidate on to the process that has the call.
+
+The client's own credentials go with it, so the owner judges it as it would any other request.
+"""
+
+import asyncio
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.websockets import WebSocket, WebSocketDisconnect
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
+
+from duplex.errors import Refusal
+from gateway.access import token_of
+from gateway.pool.pool import Pool
+from gateway.pool.store import StoreError
+from gateway.tasks import race
+from gateway.transports.tether import WRITE_TIMEOUT_S, receive, send
+
+FORWARDED = "x-duplex-forwarded"
+TIMEOUT_S = 3
+MAX_MESSAGE_BYTES = 64 << 20
+
+
+class Forwarder:
+    def __init__(self, pool: Pool, certificate: Path | None) -> None:
+        self._pool = pool
+        # Gateways that share a name share its certificate, but reach each other by address.
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._tls.check_hostname = False
+        self._tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if certificate:
+            self._tls.load_verify_locations(certificate)
+
+    async def owner(self, request: HTTPConnection, call_id: str) -> str | None:
+        """The address of another process that has this call."""
+        if FORWARDED in request.headers or not self._pool.own_url:
+            return None
+        try:
+            owner = await self._pool.store.owner(call_id[:100])
+        except StoreError as error:
+            raise Refusal("store_unavailable", "the gateway cannot look the call up; try again") from error
+        return None if owner == self._pool.own_url else owner
+
+    async def request(self, owner: str, request: Request, body: bytes) -> Response:
+        try:
+            async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=TIMEOUT_S) as http:
+                answer = await http.request(
+                    request.method, _url(owner, request), content=body, headers=_headers(request)
+                )
+        except httpx.HTTPError as error:
+            raise Refusal("call_not_found", "the gateway that had this call is gone") from error
+        return Response(answer.content, answer.status_code, media_type=answer.headers.get("content-type"))
+
+    async def socket(self, owner: str, near: WebSocket, first: str | bytes) -> None:
+        try:
+            far = await connect(
+                _url(owner.replace("http", "ws", 1), near),
+                additional_headers=_headers(near),
+                ssl=self._tls if owner.startswith("https") else None,
+                open_timeout=TIMEOUT_S,
+                close_timeout=1,
+                max_size=MAX_MESSAGE_BYTES,
+                compression=None,
+                proxy=None,
+            )
+        except (OSError, WebSocketException) as error:
+            raise Refusal("session_resume_expired", "the gateway that had this call is gone") from error
+        async with far:
+            with suppress(WebSocketDisconnect, ConnectionClosed, TimeoutError):
+                await race(_inward(near, far, first), _outward(far, near))
+
+
+async def _inward(near: WebSocket, far: ClientConnection, text: str | bytes | None) -> None:
+    with suppress(ConnectionClosed):
+        while text is not None:
+            await far.send(text)  # The owner's pace slows the client; pings bound the wait.
+            text = await receive(near)
+        return
+    await asyncio.sleep(WRITE_TIMEOUT_S)  # The owner's last events are still on their way out.
+
+
+async def _outward(far: ClientConnection, near: WebSocket) -> None:
+    with suppress(ConnectionClosed):
+        while True:
+            await send(near, [await far.recv(decode=True)])
+    await send(
+        near, [], (far.close_code if far.close_code in (1000, 1008, 1013) else 1011, far.close_reason or "")
+    )
+
+
+def _url(owner: str, request: HTTPConnection) -> str:
+    return owner + request.url.path + (f"?{request.url.query}" if request.url.query else "")
+
+
+def _headers(request: HTTPConnection) -> dict[str, str]:
+    token = token_of(request)
+    return {FORWARDED: "1"} | ({"Authorization": f"Bearer {token}"} if token and token.isascii() else {})

@@ -1,0 +1,169 @@
+"""One contract for every store, on a stepped clock."""
+
+import random
+from contextlib import aclosing
+
+import pytest
+import trustme
+from msgspec.structs import replace
+
+from gateway.pool.memory import MemoryStore
+from gateway.pool.store import LEASE_S, Group, Offer, Standing, StoreError, Ticket
+from gateway.pool.valkey import GRACE_S, ValkeyStore
+from tests.support.stores import StoreServer
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+    async def advance(self, seconds, store, tickets=(), offers=()):
+        """With one gateway that goes on renewing these."""
+        for _ in range(int(seconds)):
+            self.now += 1
+            await store.offer(offers)
+            await store.sync(tickets)
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def server():
+    with StoreServer() as running:
+        yield running
+
+
+@pytest.fixture
+async def valkey(server, clock):
+    async with aclosing(ValkeyStore(server.url, clock)) as store:
+        await clock.advance(GRACE_S + 1, store)
+        yield store
+
+
+@pytest.fixture(params=["memory", "valkey"])
+def store(request, clock):
+    return MemoryStore(clock) if request.param == "memory" else request.getfixturevalue("valkey")
+
+
+def ticket(name, group="", **fields):
+    return Ticket(name, group, **{"max_waiting": 10} | fields)
+
+
+async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(store):
+    await store.offer([Offer("a", "", 1), Offer("b", "", 2), Offer("other", "model é", 5)])
+    tickets = [ticket(name) for name in "zyxwv"]
+    standings = await store.sync(tickets)
+    assert [(each.worker, each.position) for each in standings] == [
+        ("a", 0),
+        ("b", 0),
+        ("b", 0),
+        (None, 1),
+        (None, 2),
+    ]
+    assert await store.groups() == {"": Group(3, 3, 2), "model é": Group(5, 0, 0)}
+    await store.release("z")
+    assert await store.sync([ticket("late"), ticket("v")]) == [
+        Standing(6, None, 2, 2),
+        Standing(5, None, 1, 2),
+    ]
+    assert (await store.sync([ticket("w")]))[0].worker == "a"
+
+
+async def test_a_worker_offered_by_several_gateways_counts_once_and_keeps_its_calls_when_withdrawn(store):
+    for _ in range(3):
+        await store.offer([Offer("a", "", 1)])
+    await store.sync([ticket("first", owner="http://one"), ticket("second")])
+    await store.withdraw("a")
+    await store.offer([Offer("a", "", 1)])
+    assert await store.groups() == {"": Group(1, 1, 1)}
+    assert [await store.owner(name) for name in ("first", "second", "none")] == ["http://one", None, None]
+
+
+async def test_the_line_and_each_key_are_bounded(store):
+    await store.offer([Offer("a", "", 1)])
+    standings = await store.sync(
+        [ticket(str(n), max_waiting=1, key=key, key_limit=1) for n, key in enumerate("aabc")]
+    )
+    assert [each.refusal for each in standings] == [None, "too_many_calls", None, "queue_full"]
+    await store.release("0")
+    assert not (await store.sync([ticket("4", max_waiting=1, key="a", key_limit=1)]))[0].refusal
+
+
+async def test_what_is_not_renewed_expires(store, clock):
+    offers, waiting = [Offer("a", "", 1)], [ticket("waiting")]
+    await store.offer([*offers, Offer("dead", "elsewhere", 1)])
+    await store.sync([ticket("killed"), *waiting])
+    await clock.advance(LEASE_S - 1, store, waiting, offers)
+    assert await store.groups() == {"": Group(1, 1, 1), "elsewhere": Group(1, 0, 0)}
+    await clock.advance(1, store, waiting, offers)
+    assert await store.groups() == {"": Group(1, 1, 0)}
+
+
+async def test_a_call_that_lost_its_worker_goes_to_the_head_of_the_line(store):
+    await store.offer([Offer("a", "", 1)])
+    moved, _ = await store.sync([ticket("moved"), ticket("waiting")])
+    await store.withdraw("a")
+    await store.release("moved")
+    assert (await store.sync([ticket("moved", order=moved.order)]))[0].position == 1
+
+
+async def test_both_stores_agree_on_a_random_history(valkey, clock):
+    memory, chance, tickets = MemoryStore(clock), random.Random(1), {}
+    for step in range(3000):
+        name, url, group = f"t{chance.randrange(25)}", f"w{chance.randrange(5)}", chance.choice(["", "m"])
+        held = tickets.setdefault(
+            name, ticket(name, group, max_waiting=4, key=chance.choice("ab"), key_limit=8)
+        )
+        method, *arguments = chance.choice(
+            [
+                ("offer", [Offer(url, "m" * (url > "w2"), chance.randint(1, 3))]),
+                ("groups",),
+                ("release", name),
+                ("withdraw", url),
+            ]
+            + [("sync", [held])] * 5
+        )
+        clock.now += chance.choice([0, 0, 0.25])
+        answer = await getattr(memory, method)(*arguments)
+        assert await getattr(valkey, method)(*arguments) == answer, step
+        if method == "sync":
+            tickets[name] = replace(held, order=answer[0].order or None, worker=answer[0].worker)
+        elif method == "release":
+            del tickets[name]
+
+
+async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_anyone(server, valkey, clock):
+    offers = [Offer("a", "", 1)]
+    server.kill()
+    with pytest.raises(StoreError):
+        await valkey.groups()
+    server.start()
+    await valkey.offer(offers)
+    waiting, holder = ticket("waiting", order=8), ticket("holder", order=7, worker="a")
+    assert await valkey.sync([waiting, ticket("new")]) == [
+        Standing(8, None, 1, 1),
+        Standing(refusal="store_unavailable"),
+    ]
+    await clock.advance(GRACE_S, valkey, [holder, waiting], offers)
+    assert await valkey.sync([ticket("new"), holder]) == [Standing(9, None, 2, 2), Standing(7, "a")]
+
+
+async def test_tls_and_a_wrong_password(tmp_path):
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    tls = ["--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"]
+    with StoreServer("--port", 0, "--tls-port", "{port}", *tls) as server:
+        url = server.url.replace("redis", "rediss") + f"?ssl_ca_certs={ca}"
+        async with (
+            aclosing(ValkeyStore(url)) as store,
+            aclosing(ValkeyStore(url.replace("secret", "x"))) as wrong,
+        ):
+            assert await store.groups() == {}
+            with pytest.raises(StoreError, match="password"):
+                await wrong.groups()

@@ -1,0 +1,43 @@
+"""A real Redis or Valkey server on loopback."""
+
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+from tests.support.servers import free_port
+
+
+class StoreServer:
+    def __init__(self, *flags):
+        self.port, self._flags = free_port(), list(map(str, flags))
+        self.url = f"redis://:secret@127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        program = shutil.which("valkey-server") or shutil.which("redis-server")
+        flags = [flag.format(port=self.port) for flag in self._flags] or ["--port", str(self.port)]
+        self._process = subprocess.Popen(
+            [program, "--bind", "127.0.0.1", "--save", "", "--requirepass", "secret", *flags],
+            stdout=subprocess.DEVNULL,
+        )
+        wait_for_port(self.port)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def wait_for_port(port):
+    for _ in range(500):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+            return
+        time.sleep(0.02)
+    raise AssertionError(f"nothing listens on port {port}")

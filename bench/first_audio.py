@@ -1,7 +1,6 @@
 """End of speech to first audio, start of speech to interruption, and memory, with the real models."""
 
 import asyncio
-import math
 import statistics
 import tempfile
 import time
@@ -15,6 +14,7 @@ from tests.support.media import samples, shape, silence, speech
 from tests.support.servers import command
 
 QUESTIONS = ["colour", "see", "france"] * 3
+INTERRUPTIONS = ["stop", "colour", "see", "france", "story"]
 
 
 def voiced_span_s(pcm):
@@ -44,15 +44,15 @@ async def first_audio_s(server, name, lead_s):
         return delay_s
 
 
-async def interruption_s(server):
+async def interruption_s(server, name):
     async with client(server) as call:
         await call.configure()
         await call.type("Tell me a long story about a dragon.")
         await call.next("response.output_audio.delta")
-        words = silence(0.5) + speech("stop")
+        words = silence(0.5) + speech(name)
         spoken_at = time.monotonic() + voiced_span_s(words)[0]
         async with beside(call.append(words, chunk_bytes=640, real_time=True)):
-            await call.next("response.done")
+            await call.next("input_audio_buffer.speech_started")
             return time.monotonic() - spoken_at
 
 
@@ -64,24 +64,17 @@ async def measure(worker):
         delays = [
             await first_audio_s(server, name, 0.5 + n / len(QUESTIONS)) for n, name in enumerate(QUESTIONS)
         ]
-        stop_s = (
-            statistics.median([await interruption_s(server) for _ in range(3)])
-            if worker == "cascade"
-            else math.nan
-        )
+        stops = [await interruption_s(server, name) for name in INTERRUPTIONS if worker == "cascade"]
         gateway = psutil.Process(server.pid)
         megabytes = [process.memory_info().rss / 1e6 for process in (gateway, *gateway.children())]
     print(
         f"{worker}: first audio {statistics.median(delays):.2f} s ({min(delays):.2f} to {max(delays):.2f}), "
-        f"interruption {1000 * stop_s:.0f} ms, gateway {megabytes[0]:.0f} MB, worker {megabytes[1]:.0f} MB"
+        f"interruptions {[round(1000 * s) for s in stops]} ms, "
+        f"gateway {megabytes[0]:.0f} MB, worker {megabytes[1]:.0f} MB"
     )
     return statistics.median(delays)
 
 
-async def main():
+async def first_audio():
     ours, serial = await measure("cascade"), await measure("bench.serial_cascade:SerialCascade")
     print(f"first audio, overlapped / in series: {ours / serial:.2f}")
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

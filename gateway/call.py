@@ -62,6 +62,7 @@ class Call:
         self._make_meter = make_meter
         self._session: Session | None = None
         self._lobby = Lobby()
+        self._missing_samples = 0
         self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # on a worker or in the line
         self._progress = asyncio.Event()
@@ -85,7 +86,7 @@ class Call:
             raise self._refusal
 
     def missing_samples(self) -> int:
-        return self._session.missing_samples if self._session else 0
+        return self._missing_samples
 
     async def submit(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
         """Waits only to slow down a client that is faster than real time."""
@@ -171,6 +172,7 @@ class Call:
                     self._recorder.told(effect)
             else:
                 self._to_worker.put_nowait(effect)
+        self._missing_samples = self._session.missing_samples  # It is asked for with every message.
         self._progress.set()
 
     def _report(self, report: fx.UnitReport, detail: str) -> None:

@@ -1,6 +1,7 @@
 """The life of one gateway process: it serves until a signal, then drains."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -36,6 +37,7 @@ async def run_process(
     async def announce() -> None:
         while not gateway.ready:
             await asyncio.sleep(0.1)
+        gc.freeze()  # Otherwise each full collection walks every imported module while calls wait.
         on_ready()
 
     async with serving(gateway, [front.listener, *more], front.certificate), beside(announce()):

@@ -106,8 +106,8 @@ class VideoPicture(Picture):
         return (size[1], size[0]) if self._quarter_turns % 2 else size
 
 
-def encode_jpeg(pixels: Pixels, quality: int = JPEG_QUALITY) -> bytes:
-    jpeg: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+def encode_jpeg(pixels: Pixels, quality: int = JPEG_QUALITY, chroma: str = "420") -> bytes:
+    jpeg: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling=chroma)
     return jpeg
 
 

@@ -8,6 +8,8 @@ import av
 import av.filter
 
 LIVE_DELAY_MS = 3
+# FFmpeg keeps several buffers of the largest size that a stream was given.
+BLOCK_BYTES = 12_000
 
 
 class Resampler:
@@ -24,7 +26,8 @@ class Resampler:
         if self._graph is None:
             return pcm
         self._samples_in += len(pcm) // 2
-        self._convert(pcm)
+        for at in range(0, len(pcm), BLOCK_BYTES):
+            self._convert(pcm[at : at + BLOCK_BYTES])
         return self._take_owed()
 
     def finish(self) -> bytes:

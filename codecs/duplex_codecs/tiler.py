@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duplex_codecs.pictures import JPEG_QUALITY, Picture, Pixels, Size, encode_jpeg
+from duplex_codecs.pictures import Picture, Pixels, Size, encode_jpeg
 
 SEAM = 6
 FULL_SIZE_QUALITY = 95
@@ -47,7 +47,12 @@ def fit(picture: Picture, budget: int) -> bytes:
 
 def composite(pictures: Sequence[Picture], budget: int) -> bytes:
     """`pictures` tiled in order into one JPEG of at most twice `budget` pixels. 0 keeps their size."""
-    return encode_jpeg(tile(pictures, budget), JPEG_QUALITY if budget else FULL_SIZE_QUALITY)
+    canvas = tile(pictures, budget)
+    if not budget:
+        return encode_jpeg(canvas, FULL_SIZE_QUALITY)
+    # In shrunken cells colour changes from pixel to pixel, and the more so the further they are shrunk.
+    much_shrunk = sum(math.prod(picture.size) for picture in pictures) > 6 * math.prod(canvas.shape[:2])
+    return encode_jpeg(canvas, chroma="444" if much_shrunk else "422")
 
 
 def tile(pictures: Sequence[Picture], budget: int) -> Pixels:

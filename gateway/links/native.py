@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,8 +14,8 @@ from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOption
 from gateway.links.sockets import link_errors, open_socket
 
 CHILD_SCHEME = "child://"
-# A frozen worker is noticed within the sum of these.
-PING_INTERVAL_S = 1
+# A frozen worker is noticed within the sum of these. One that answers every second is never pinged.
+SILENCE_S = 1.1
 PING_TIMEOUT_S = 1.5
 
 
@@ -38,8 +38,9 @@ class NativeBackend(Backend):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["NativeLink"]:
-        pings: dict[str, Any] = {"ping_interval": PING_INTERVAL_S, "ping_timeout": PING_TIMEOUT_S}
-        async with open_socket(self, farewell=wire.encode(wire.Finish()), **pings, **self._address) as socket:
+        async with open_socket(
+            self, farewell=wire.encode(wire.Finish()), ping_interval=None, **self._address
+        ) as socket:
             yield NativeLink(self, socket, await self._greeting(socket))
 
     async def _greeting(self, socket: ClientConnection) -> Capabilities:
@@ -64,8 +65,23 @@ class NativeLink:
 
     async def receive(self) -> Answer:
         with link_errors(self._backend):
-            message = await self._socket.recv()
+            while (message := await self._next()) is None:
+                await self._ping()
         try:
             return wire.decode_answer(message)
         except wire.WireError as error:
             return Failure("upstream_malformed", f"the worker sent a {error}")
+
+    async def _next(self) -> bytes | str | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SILENCE_S):
+                return await self._socket.recv()
+        return None
+
+    async def _ping(self) -> None:
+        try:
+            async with asyncio.timeout(PING_TIMEOUT_S):
+                await (await self._socket.ping())
+        except TimeoutError:
+            self._socket.transport.abort()  # It would not answer a farewell either.
+            raise

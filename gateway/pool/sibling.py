@@ -33,7 +33,7 @@ def serve_ledger() -> str:
     _Manager.register("ledger", lambda: ledger)
     server = _Manager().get_server()
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"{SIBLING_SCHEME}{server.address}"
+    return f"{SIBLING_SCHEME}{server.address!s}"
 
 
 class SiblingStore:

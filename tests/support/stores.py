@@ -35,8 +35,8 @@ class StoreServer:
         self._process.wait()
 
 
-def wait_for_port(port):
-    for _ in range(500):
+def wait_for_port(port, timeout_s=10):
+    for _ in range(50 * timeout_s):
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
             return
         time.sleep(0.02)

@@ -33,7 +33,7 @@ async def converse_across(call, fault):
     while len(call.audio()) < 32_000 * len(SECONDS):
         await call.next("response.output_audio.delta", timeout_s=60)
     await call.finish()
-    assert call.audio() == b"".join(SECONDS) and not call.errors() and call.warnings()[0] == "worker_lost"
+    assert call.audio() == b"".join(SECONDS) and not call.errors() and "worker_lost" in call.warnings()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

@@ -176,7 +176,7 @@ async def test_the_video_guard_bounds_the_decoders_queue_and_asks_for_keyframes(
 
     receiver._handle_rtp_packet, receiver._send_rtcp = original, send_rtcp
     receiver._set_rtcp_ssrc(1)
-    hooks.guard_video(receiver)
+    hooks.guard_video(receiver, lambda size: None)
     for _ in range(100):
         await receiver._handle_rtp_packet(RtpPacket(ssrc=7), arrival_time_ms=0)
     await peer.close()

@@ -13,15 +13,15 @@ from aiortc.rtp import RtpPacket
 from duplex import events as ev
 from duplex.rtp import AudioTimeline, RtpClock
 from duplex.timeline import RATE
-from duplex_codecs.opus import CLOCK_RATE, OpusDecoder
-from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, duration_s
 from duplex_codecs.pictures import MAX_PIXELS, VideoPicture
-from duplex_codecs.stream import AudioDecoder
+from duplex_codecs.resample import LiveResampler
 from gateway.call import Call
 from gateway.rtc import hooks
 
 VIDEO_CLOCK_RATE = 90_000
 IDLE_CHECK_S = 0.25
+MAX_WAITING = 50
 
 
 class Inbound:
@@ -31,21 +31,29 @@ class Inbound:
         self.heard_at = 0.0
         self._call = call
         self._timeline: AudioTimeline | None = None
-        self._decoder = AudioDecoder(AudioFormat("pcm16", CLOCK_RATE), RATE)
+        self._resampler = LiveResampler(CLOCK_RATE, RATE)
+        self._waiting: list[tuple[int, bytes, float]] = []
+        self._waiting_s = 0.0
 
     def on_audio_packet(self, packet: RtpPacket) -> None:
+        """Packets wait until the session has a use for them: decoding many at once is much the cheaper."""
         now = self.heard_at = time.monotonic()
         self._call.account.transferred("from_client", len(packet.payload))
-        if timeline := self._live_timeline(now):
-            self._hear(timeline.add(packet.timestamp, packet.payload, now))
+        if self._live_timeline(now):
+            self._waiting.append((packet.timestamp, packet.payload, now))
+            self._waiting_s += duration_s(packet.payload)
+            if self._waiting_s * RATE >= self._call.missing_samples() or len(self._waiting) >= MAX_WAITING:
+                self.flush()
 
     def flush(self) -> None:
-        if pcm := self._decoder.flush():
-            self._call.offer(ev.Audio(pcm))
+        waiting, self._waiting, self._waiting_s = self._waiting, [], 0.0
+        if timeline := self._timeline:
+            self._hear(b"".join(timeline.add(*packet) for packet in waiting))
 
     async def keep_time(self) -> None:
         while True:
             await asyncio.sleep(IDLE_CHECK_S)
+            self.flush()  # Also because the slicer lets go of a frame only once the audio has passed it.
             if timeline := self._live_timeline(now := time.monotonic()):
                 self._hear(timeline.idle(now))
 
@@ -61,7 +69,6 @@ class Inbound:
                 captured_at = clock.captured_at(frame.pts or 0, time.monotonic())
                 if self._timeline and frame.width * frame.height <= MAX_PIXELS:
                     picture, at = VideoPicture(frame), round(self._timeline.seconds_at(captured_at) * RATE)
-                    self.flush()  # The slicer lets go of a frame only once the audio has passed it.
                     self._call.offer(ev.Frame(picture, at, byte_count=picture.byte_count))
 
     def _live_timeline(self, now: float) -> AudioTimeline | None:
@@ -70,5 +77,5 @@ class Inbound:
         return self._timeline
 
     def _hear(self, pcm: bytes) -> None:
-        if pcm and (ready := self._decoder.feed(pcm, self._call.missing_samples())):
-            self._call.offer(ev.Audio(ready))
+        if pcm:
+            self._call.offer(ev.Audio(self._resampler.feed(pcm)))

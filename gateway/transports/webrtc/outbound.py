@@ -17,7 +17,8 @@ from gateway.call import Call
 from gateway.rtc.tracks import PacketTrack
 
 RATE = 24_000
-PACKET_MS = 20
+# Twice the usual length halves the work per packet, and delays an interrupt by 10 ms on average.
+PACKET_MS = 40
 PACKET_S = PACKET_MS / 1000
 PACKET_SAMPLES = RATE * PACKET_MS // 1000
 # Silence follows speech for this long, to push its tail through the peer's jitter buffer.

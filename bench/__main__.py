@@ -1,0 +1,28 @@
+"""Runs the benchmarks that are named, or all."""
+
+import sys
+
+import uvloop
+
+from bench import cost, endurance, first_audio, opus, tiling
+
+BENCHMARKS = {
+    "websocket": cost.websocket,
+    "capacity": cost.capacity,
+    "tiling": tiling.tiling,
+    "webrtc": cost.webrtc,
+    "neighbour": cost.neighbour,
+    "extras": cost.extras,
+    "memory": endurance.memory,
+    "failover": endurance.failover,
+    "admission": endurance.admission,
+    "opus": opus.opus,
+    "first-audio": first_audio.first_audio,
+}
+
+names = sys.argv[1:] or BENCHMARKS
+if unknown := set(names) - set(BENCHMARKS):
+    sys.exit(f"error: there is no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+sys.stdout.reconfigure(line_buffering=True)
+for name in names:
+    uvloop.run(BENCHMARKS[name]())

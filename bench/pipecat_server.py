@@ -1,0 +1,98 @@
+"""Pipecat as a pass-through, at its cheapest: no voice detection, RTVI or turn tracking, and no deflate.
+
+It runs in the peers' environment and speaks just enough of the gateway's routes for the same client.
+"""
+
+import asyncio
+import sys
+
+import aioice.ice
+import msgspec
+import pybase64
+import uvicorn
+from fastapi import FastAPI, Request, Response, WebSocket
+from loguru import logger
+from pipecat.audio.utils import create_stream_resampler
+from pipecat.frames.frames import InputAudioRawFrame, InputImageRawFrame, OutputAudioRawFrame
+from pipecat.pipeline.pipeline import Pipeline
+from pipecat.pipeline.worker import PipelineParams, PipelineWorker
+from pipecat.processors.frame_processor import FrameProcessor
+from pipecat.serializers.base_serializer import FrameSerializer
+from pipecat.transports.base_transport import TransportParams
+from pipecat.transports.smallwebrtc.connection import SmallWebRTCConnection
+from pipecat.transports.smallwebrtc.transport import SmallWebRTCTransport
+from pipecat.transports.websocket.fastapi import FastAPIWebsocketParams, FastAPIWebsocketTransport
+from pipecat.workers.runner import WorkerRunner
+
+AUDIO = {"audio_in_enabled": True, "audio_out_enabled": True, "audio_out_10ms_chunks": 10}
+app, calls, frames_seen = FastAPI(), set(), [0]
+
+
+class Appends(FrameSerializer):
+    def __init__(self):
+        super().__init__()
+        self._resampler = create_stream_resampler()
+
+    async def serialize(self, frame):
+        if not isinstance(frame, OutputAudioRawFrame):
+            return None
+        return msgspec.json.encode({"type": "response.output_audio.delta", "delta": frame.audio}).decode()
+
+    async def deserialize(self, data):
+        audio = pybase64.b64decode(msgspec.json.decode(data).get("audio", ""))
+        audio = audio and await self._resampler.resample(audio, 24_000, 16_000)
+        return InputAudioRawFrame(audio, 16_000, 1) if audio else None
+
+
+class PassThrough(FrameProcessor):
+    async def process_frame(self, frame, direction):
+        await super().process_frame(frame, direction)
+        if isinstance(frame, InputAudioRawFrame):
+            await self.push_frame(OutputAudioRawFrame(frame.audio, frame.sample_rate, 1))
+        elif isinstance(frame, InputImageRawFrame):
+            frames_seen[0] += 1
+        else:
+            await self.push_frame(frame, direction)
+
+
+async def run(transport):
+    worker = PipelineWorker(
+        Pipeline([transport.input(), PassThrough(), transport.output()]),
+        params=PipelineParams(audio_in_sample_rate=16_000, audio_out_sample_rate=24_000),
+        enable_rtvi=False,
+        enable_turn_tracking=False,
+        idle_timeout_secs=None,
+    )
+
+    @transport.event_handler("on_client_disconnected")
+    async def end(*_):
+        await worker.cancel()
+
+    await WorkerRunner(handle_sigint=False).run(worker)
+
+
+@app.websocket("/v1/realtime")
+async def websocket(socket: WebSocket):
+    await socket.accept()
+    await run(FastAPIWebsocketTransport(socket, FastAPIWebsocketParams(serializer=Appends(), **AUDIO)))
+
+
+@app.post("/v1/realtime/calls")
+async def webrtc(request: Request):
+    connection = SmallWebRTCConnection(ice_servers=[])
+    await connection.initialize((await request.body()).decode(), "offer")
+    transport = SmallWebRTCTransport(connection, TransportParams(video_in_enabled=True, **AUDIO))
+    calls.add(asyncio.create_task(run(transport)))
+    return Response(connection.get_answer()["sdp"], 201)
+
+
+@app.get("/frames")
+async def frames():
+    return frames_seen[0]
+
+
+logger.remove()
+aioice.ice.get_host_addresses = lambda **_: ["127.0.0.1"]
+uvicorn.run(
+    app, port=int(sys.argv[1]), ws="websockets-sansio", ws_per_message_deflate=False, log_level="error"
+)

@@ -1,0 +1,71 @@
+"""The servers under test. Each gets one core, with all its processes; the client has another."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from bench.media import PEERS
+from tests.support.servers import command, free_port
+from tests.support.stores import wait_for_port
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def on_server_core():
+    os.sched_setaffinity(0, CORES[:1])
+
+
+@contextmanager
+def client_core():
+    os.sched_setaffinity(0, CORES[-1:])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, CORES)
+
+
+@contextmanager
+def ours(*flags):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        command(
+            folder,
+            "serve",
+            *([] if any("--worker" in flag for flag in flags) else ["--worker", "echo"]),
+            *flags,
+            preexec_fn=on_server_core,
+            cwd=folder,
+        ) as server,
+        client_core(),
+    ):
+        yield server
+
+
+@contextmanager
+def pipecat():
+    port = free_port()
+    arguments = [PEERS / "bin/python", "-I", Path(__file__).with_name("pipecat_server.py"), str(port)]
+    with subprocess.Popen(arguments, preexec_fn=on_server_core, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_for_port(port, 60)
+            server.url, server.http = f"ws://127.0.0.1:{port}", f"http://127.0.0.1:{port}"
+            with client_core():
+                yield server
+        finally:
+            server.kill()
+
+
+def family(server):
+    return [parent := psutil.Process(server.pid), *parent.children(recursive=True)]
+
+
+def cpu_s(server):
+    return sum(sum(process.cpu_times()[:2]) for process in family(server))
+
+
+def megabytes(server):
+    return sum(process.memory_info().rss for process in family(server)) / 1e6

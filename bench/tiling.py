@@ -1,0 +1,70 @@
+"""One unit's composite from four base64 JPEGs, beside vllm-omni's own tiler."""
+
+import base64
+import math
+import time
+
+import numpy as np
+import pybase64
+from PIL import Image
+
+from bench.media import jpeg
+from duplex_codecs import EncodedPicture, composite
+from duplex_codecs.tiler import SEAM
+from tests.support.media import opened
+from tests.support.vllm_omni import vllm_omni
+
+BUDGET = 448 * 448
+
+
+def psnr(one, other):
+    return 10 * math.log10(255**2 / np.mean((np.asarray(one, float) - np.asarray(other, float)) ** 2))
+
+
+def at_model_size(canvas, full):
+    """The four cells without their seams, reduced to the area that the model reads."""
+    seam = max(1, round(SEAM * canvas.width / full.width))
+    width, height = ((side - seam) // 2 for side in canvas.size)
+    size = [round(side / 2 * math.sqrt(BUDGET / math.prod(full.size))) for side in full.size]
+    corners = [(x, y) for y in (0, canvas.height - height) for x in (0, canvas.width - width)]
+    return np.stack(
+        [
+            canvas.crop((x, y, x + width, y + height)).resize(size, Image.Resampling.BICUBIC)
+            for x, y in corners
+        ]
+    )
+
+
+def ours(frames, budget):
+    return composite([EncodedPicture(pybase64.b64decode(frame)) for frame in frames], budget)
+
+
+def cpu_ms(job, *arguments):
+    started = time.process_time()
+    job(*arguments)
+    return 1000 * (time.process_time() - started)
+
+
+async def tiling():
+    reference = vllm_omni("experimental.fullduplex.video_stacking")
+    for name in ("480p", "720p"):
+        frames = [base64.b64encode(jpeg(name, step / 20)).decode() for step in range(4)]
+        full = reference.concat_frames(frames)
+        rounds = [
+            [
+                cpu_ms(reference.concat_frames_b64, frames),
+                cpu_ms(ours, frames, BUDGET),
+                cpu_ms(ours, frames, 0),
+            ]
+            for _ in range(100)
+        ]
+        theirs, bounded, same = np.median(rounds, axis=0)
+        quality = psnr(at_model_size(opened(ours(frames, BUDGET)), full), at_model_size(full, full))
+        print(
+            f"{name}: theirs {theirs:.1f} ms; ours {bounded:.1f} ms, {theirs / bounded:.1f}x, "
+            f"{quality:.1f} dB at model size"
+        )
+        print(
+            f"  at full size {same:.1f} ms, {theirs / same:.1f}x, "
+            f"{psnr(opened(ours(frames, 0)), full):.1f} dB"
+        )

@@ -16,7 +16,7 @@ from bench.media import talk
 from bench.servers import on_server_core, ours, pipecat
 from duplex import Open, Unit
 from duplex.contract import Done
-from gateway.links import wire
+from gateway.worker import wire
 from tests.support.servers import command
 
 ROUNDS = 3

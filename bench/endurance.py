@@ -1,4 +1,4 @@
-"""Memory after long calls and after many, the time of a failover, and the cost of admission as the pool grows."""
+"""Memory after long calls and after many, failover time, and the cost of admission as the pool grows."""
 
 import signal
 import statistics

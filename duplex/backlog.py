@@ -58,6 +58,11 @@ class Backlog:
             len(self.waiting) >= READ_AHEAD and self._due_at > now + 1
         )
 
+    @property
+    def overflowed(self) -> bool:
+        """Only a source that cannot be slowed gets this far."""
+        return len(self.waiting) > 2 * MAX_WAITING
+
     def lag_s(self, now: float) -> float:
         oldest = next(self._unanswered(), None)
         return now - oldest.due_at if oldest else 0.0

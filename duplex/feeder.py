@@ -11,7 +11,7 @@ from duplex.settings import Rules
 from duplex.slicer import Slice
 from duplex.timeline import RATE
 
-# From this share of its context on, a model is reopened at the first quiet moment.
+# From this share of its free context on, a model is reopened at the first quiet moment.
 ROLLOVER_SHARE = 0.75
 # The most of a fresh context that the transcript may take.
 TRANSCRIPT_SHARE = 0.2
@@ -100,7 +100,8 @@ class Feeder:
 
     def done(self, done: Done, now: float, replying: bool) -> None:
         self._answered_at = now
-        if done.index >= self._suspect_index:
+        asking = self.prompted or any(isinstance(request, Prompt) for request in self.backlog.waiting)
+        if done.index >= self._suspect_index and not asking:  # A prompt may be what kills workers.
             self._losses = 0
         for entry in self.backlog.acknowledge(done.index):
             tokens = self._tokens(entry.unit)
@@ -148,7 +149,8 @@ class Feeder:
         used = self._context_tokens + sum(self._tokens(entry.unit) for entry in self.backlog.in_flight)
         if used == self._fresh_tokens:
             return False  # Reopening would gain nothing.
-        return used + self._tokens(unit) > limit or (quiet and used >= ROLLOVER_SHARE * limit)
+        share = (used - self._fresh_tokens) / max(1, limit - self._fresh_tokens)
+        return used + self._tokens(unit) > limit or (quiet and share >= ROLLOVER_SHARE)
 
     def _fitting(self, history: tuple[Turn, ...]) -> tuple[Turn, ...]:
         if self.capabilities.context_tokens is None:

@@ -1,5 +1,6 @@
 """Turns what a client asks for into settings that its worker can honour."""
 
+import math
 from typing import Any
 
 from msgspec import UNSET
@@ -8,8 +9,11 @@ from msgspec.structs import replace
 from duplex.contract import Capabilities, Persona
 from duplex.effects import Unsupported
 from duplex.events import Configure
+from duplex.feeder import CHARACTERS_PER_TOKEN
 from duplex.settings import Settings, VoiceDetection
 
+# Of a context. More would leave the model no room to listen.
+INSTRUCTIONS_SHARE = 0.5
 NO_DETECTOR = (
     "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
 )
@@ -36,11 +40,21 @@ def changed_persona(
     accepted, refused = {}, []
     for name, value in changes.items():
         feature = "transcription" if name == "language" else name
-        if value is None or feature in capabilities.features:
+        if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
+            refused.append(
+                Unsupported(
+                    name, f"this model's context leaves room for {most:.0f} characters of instructions"
+                )
+            )
+        elif value is None or feature in capabilities.features:
             accepted[name] = value or (0 if value == 0 else None)
         elif value not in ("", {}):
             refused.append(Unsupported(feature, lacks(capabilities, feature)))
     return replace(persona, **accepted), refused
+
+
+def _longest_instructions(capabilities: Capabilities) -> float:
+    return (capabilities.context_tokens or math.inf) * INSTRUCTIONS_SHARE * CHARACTERS_PER_TOKEN
 
 
 def lacks(capabilities: Capabilities, feature: str) -> str:

@@ -171,7 +171,13 @@ class Session:
         persona = self.settings.persona
         self._out.extend(self._apply(change))
         self._out.append(fx.Updated(self.settings))
-        if self.settings.persona != persona:
+        # A turn-based model gets the persona with each prompt, and would lose its pictures by reopening.
+        keeps_going = (
+            not self.capabilities.duplex
+            and bool(self._conversation.history())
+            and self.settings.persona.language == persona.language
+        )
+        if self.settings.persona != persona and not keeps_going:
             self._feeder.persona_changed()
         self._feeder.open()
 
@@ -272,8 +278,10 @@ class Session:
             self._announced = True
             self._apply(ev.Configure(turn_detection="auto"))
             self._out.append(fx.Opened(capabilities, self.settings, self._rules.max_duration_s))
-        elif self._speaker.active:
+        elif self._speaker.active and self._prompt:
             self._speaker.active.progressed_at = self._now
+        else:
+            self._speaker.end("incomplete", "model_reopened")  # The new session knows nothing of it.
 
     def _output(self, output: Output) -> None:
         reply = self._speaker.active
@@ -339,7 +347,10 @@ class Session:
                 self._fail("worker_unavailable", f"no worker came back within {rules.failover_timeout_s:g} s")
         elif feeder.hung(now):
             self._worker_lost(f"no answer for {rules.worker_timeout_s:g} s")
-        elif feeder.backlog.lag_s(now) > rules.max_backlog_s + rules.worker_timeout_s * self._stalled():
+        elif (
+            feeder.backlog.overflowed
+            or feeder.backlog.lag_s(now) > rules.max_backlog_s + rules.worker_timeout_s * self._stalled()
+        ):
             self._fail(
                 "worker_overloaded", f"the model is more than {rules.max_backlog_s:g} s behind the call"
             )

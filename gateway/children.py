@@ -11,7 +11,7 @@ from pathlib import Path
 from gateway.errors import UserError
 from gateway.links.base import LinkError, LinkOptions
 from gateway.links.native import CHILD_SCHEME, NativeBackend
-from gateway.pool.spec import WorkerSpec
+from gateway.spec import WorkerSpec
 from gateway.tasks import beside, race
 from gateway.worker.loading import check_installed
 
@@ -80,7 +80,7 @@ async def _until_frozen(socket: Path) -> None:
         await asyncio.sleep(CHECK_S)
         try:
             if socket.exists():
-                await backend.probe()
+                await backend.probe("")  # Any answer will do; its health is the pool's concern.
             failures = 0
         except LinkError:
             failures += 1

@@ -6,23 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from gateway.app import Gateway
-from gateway.doorstep import Doorstep
+from gateway.connections import CallSocket, Doorstep
 from gateway.settings import MAX_MESSAGE_BYTES
 from gateway.tls import Certificate
 
-
-class _Socket(WebSocketsSansIOProtocol):
-    def send_receive_event_to_app(self) -> None:
-        # uvicorn stops and restarts reading for every message. One that finds the queue empty needs neither.
-        if self.read_paused or not self.queue.empty():
-            super().send_receive_event_to_app()
-            return
-        self.read_paused = True
-        super().send_receive_event_to_app()
-        self.read_paused = False
+PING_S = 10.0
 
 
 class _Server(uvicorn.Server):
@@ -39,12 +29,12 @@ async def serving(
         gateway.app,
         lifespan="off",
         http=Doorstep,
-        ws=_Socket,
+        ws=CallSocket,
         ws_per_message_deflate=False,  # It adds half to the cost of a call and gains little on base64.
         # Up to twice the limit, a message can be refused without ending the call.
         ws_max_size=2 * MAX_MESSAGE_BYTES,
-        ws_ping_interval=10,
-        ws_ping_timeout=30,
+        ws_ping_interval=PING_S,
+        ws_ping_timeout=3 * PING_S,
         timeout_graceful_shutdown=1,
         log_config=None,
         log_level="error",  # Below this uvicorn logs URLs, which may hold a token.

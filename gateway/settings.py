@@ -5,7 +5,7 @@ from typing import Literal
 
 from duplex.settings import Rules
 from gateway.errors import UserError
-from gateway.pool.spec import parse_spec
+from gateway.spec import parse_spec
 
 MAX_MESSAGE_BYTES = 16 << 20
 

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
@@ -24,9 +25,9 @@ from gateway.logs import LogFormat, start_logging
 from gateway.metrics import SHARED_FOLDER
 from gateway.network import listen, reachable_url
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
-from gateway.pool.spec import parse_spec
 from gateway.process import Front, run_process
 from gateway.settings import Settings
+from gateway.spec import parse_spec
 from gateway.tasks import beside, signals
 
 log = logging.getLogger(__name__)
@@ -49,18 +50,19 @@ async def run_siblings(
     store = settings.store or serve_ledger()
     spawner, received = multiprocessing.get_context("spawn"), signals()
     running: dict[int, BaseProcess] = {}
+    mistakes = spawner.SimpleQueue()
     readiness = [spawner.Event() for _ in range(count)]
 
     async def keep(number: int, own: Front) -> None:
         while True:
             child = running[number] = spawner.Process(
-                target=_child, args=(settings, own, style, readiness[number])
+                target=_child, args=(settings, own, style, readiness[number], mistakes)
             )
             child.start()
             await _until(lambda: running[number].exitcode is not None)
             mark_process_dead(child.pid)  # type: ignore[no-untyped-call]
             if not readiness[number].is_set() and child.exitcode and child.exitcode > 0:
-                raise UserError("a gateway process did not start")
+                raise UserError("a gateway process did not start" if mistakes.empty() else mistakes.get())
             log.warning("a gateway process stopped (exit status %s); restarting it", child.exitcode)
             await asyncio.sleep(RESTART_S)
 
@@ -101,7 +103,9 @@ async def _until(condition: Callable[[], bool]) -> None:
         await asyncio.sleep(CHECK_S)
 
 
-def _child(settings: Settings, front: Front, style: LogFormat, ready: Event) -> None:
+def _child(
+    settings: Settings, front: Front, style: LogFormat, ready: Event, mistakes: "SimpleQueue[str]"
+) -> None:
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent
@@ -122,5 +126,5 @@ def _child(settings: Settings, front: Front, style: LogFormat, ready: Event) -> 
             run_process(Gateway(dataclasses.replace(settings, own_url=own_url)), front, ready.set, direct)
         )
     except (UserError, OSError, MediaError) as error:
-        log.error("%s", error)
+        mistakes.put(str(error))
         raise SystemExit(1) from None

@@ -1,6 +1,7 @@
 """The calls of one gateway process. It owns their tasks, so a call can outlive its connection."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import lru_cache, partial
@@ -16,13 +17,15 @@ from gateway.links.schemes import make_backend
 from gateway.metrics import Metrics
 from gateway.pool.choice import open_store
 from gateway.pool.pool import Lease, Pool
-from gateway.pool.spec import parse_spec
 from gateway.recording.archive import Archive
 from gateway.recording.recorder import Recorder
 from gateway.rtc.ice import Ice
 from gateway.settings import Settings
+from gateway.spec import parse_spec
 from gateway.tasks import Job, beside
 from gateway.vad import Silero, packaged_model
+
+log = logging.getLogger(__name__)
 
 
 class Switchboard:
@@ -80,13 +83,20 @@ class Switchboard:
 
     def spawn(self, job: Job) -> None:
         """`job` must end when its call does."""
-        self._tasks.create_task(job)
+        self._tasks.create_task(_contained(job))
 
     async def _run(self, call: Call) -> None:
         try:
             await call.run()
         finally:
             del self.calls[call.id]
+
+
+async def _contained(job: Job) -> None:
+    try:
+        await job
+    except Exception:
+        log.exception("a call hit a bug in the gateway; the others go on")
 
 
 @asynccontextmanager

@@ -17,7 +17,8 @@ def no_gateway_bugs(caplog):
     bugs = [
         r
         for r in caplog.get_records("call")
-        if r.levelno >= logging.ERROR and r.name in ("gateway.call", "uvicorn.error", "asyncio")
+        if r.levelno >= logging.ERROR
+        and r.name in ("gateway.call", "gateway.switchboard", "uvicorn.error", "asyncio")
     ]
     assert not bugs
 

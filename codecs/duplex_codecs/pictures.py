@@ -25,7 +25,8 @@ _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\x89P": PngImagePlugin.PngImageFile,
     b"RI": WebPImagePlugin.WebPImageFile,
 }
-_PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError)
+# Pillow's parsers fail with whatever they happen to hit.
+_PILLOW_ERRORS = Exception
 
 
 class Picture(ABC):

@@ -15,7 +15,6 @@ from gateway.client.line import endpoint
 from gateway.client.talkers import TALKERS
 from gateway.dialects.openai_session import read_reference
 from gateway.errors import UserError
-from gateway.pool.spec import shown
 from gateway.replay import report as reports
 from gateway.replay.capacity import MAX_SESSIONS, find_capacity
 from gateway.replay.load import Plan, run_load
@@ -24,6 +23,7 @@ from gateway.replay.report import Report
 from gateway.replay.tally import Tally
 from gateway.replay.track import Track
 from gateway.settings import DialectName
+from gateway.spec import shown
 from gateway.tasks import race, signals
 
 

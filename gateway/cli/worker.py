@@ -13,10 +13,10 @@ from gateway.cli import terminal as shared
 from gateway.errors import UserError
 from gateway.logs import LogFormat, start_logging
 from gateway.network import is_loopback, listen, reachable_url, url_of
+from gateway.pool.listing import stay_listed
 from gateway.pool.store import Offer
 from gateway.pool.valkey import ValkeyStore
 from gateway.tasks import beside, race, signals
-from gateway.worker.listing import stay_listed
 from gateway.worker.loading import load_model
 from gateway.worker.server import WorkerServer
 
@@ -68,7 +68,13 @@ def worker(
                 url = reachable_url("ws", listener, store, advertised_host) + (
                     f"#{quote(name)}" if name else ""
                 )
-                jobs.append(stay_listed(ValkeyStore(store), Offer(url, name, server.capabilities.slots)))
+                jobs.append(
+                    stay_listed(
+                        ValkeyStore(store),
+                        Offer(url, name, server.capabilities.slots),
+                        lambda: server.healthy,
+                    )
+                )
             if not child_socket:
                 log.info("ready: %s", url_of("ws", listener))
             async with beside(*jobs):

@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from gateway.client.script import Step
 from gateway.client.talkers import Message, OpenAITalker
 from gateway.errors import UserError
-from gateway.pool.spec import shown
+from gateway.spec import shown
 
 REPLY_RATE = 24_000
 # A sender goes on, whatever the server does, until this much is unsent.

@@ -25,7 +25,7 @@ from gateway.dialects.base import (
 )
 from gateway.dialects.media import attached_frames
 from gateway.dialects.openai_session import MAX_REFERENCE_S
-from gateway.dialects.openai_wire import Name, SessionClose, Text
+from gateway.dialects.openai_wire import Name, SessionClose, Text, Whole
 
 Frames = Annotated[list[str], Meta(max_length=30)]
 _CLOSE_REASONS = {"client_closed": "stopped", "idle_timeout": "timeout", "max_duration": "timeout"}
@@ -39,7 +39,7 @@ class Voice(Struct):
 class Opening(Struct):
     instructions: Text | None = None
     system_prompt: Text | None = None
-    config: Annotated[dict[Name, bool | float | int | Name | None], Meta(max_length=32)] | None = None
+    config: Annotated[dict[Name, bool | float | Whole | Name | None], Meta(max_length=32)] | None = None
     voice: Voice | None = None
     ref_audio: bytes | None = None
     tts_ref_audio: bytes | None = None

@@ -17,7 +17,8 @@ Speed = Annotated[float, Meta(ge=0.25, le=4)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 MaxTokens = Annotated[int, Meta(ge=1, le=100_000)] | Literal["inf"] | None
 Modalities = Annotated[list[Literal["audio", "text"]], Meta(min_length=1, max_length=2)]
-Sampling = Annotated[dict[Name, float | int | Name], Meta(max_length=32)]
+Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Sampling = Annotated[dict[Name, float | Whole | Name], Meta(max_length=32)]
 
 
 class Format(Struct):

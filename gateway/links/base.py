@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 
 from duplex.contract import Answer, Capabilities, Request
-from gateway.pool.spec import shown
+from gateway.spec import shown
 
 CONNECT_TIMEOUT_S = 3
 # How long a worker gets to finish with a call before its slot is offered again.

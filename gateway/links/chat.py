@@ -17,8 +17,9 @@ from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import Backend, LinkError
-from gateway.links.upstream import check_reachable, plain_word
+from gateway.links.upstream import check_reachable
 from gateway.models import completions
+from gateway.models.persona import plain_word
 from gateway.models.tape import Tape
 from gateway.tasks import beside
 from gateway.worker.host import Host

@@ -7,32 +7,11 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from duplex.contract import Capabilities, Open, Persona, Unit
-from duplex.errors import Refusal
+from duplex.contract import Capabilities, Open, Unit
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
-from gateway.links.upstream import (
-    MINICPM_CONTEXT_TOKENS,
-    Message,
-    UpstreamBackend,
-    UpstreamLink,
-    plain_word,
-    system_prompt,
-)
-
-# Its config takes other keys too, and some of those name files.
-SAMPLING_KEYS = (
-    "decode_mode",
-    "top_k",
-    "top_p",
-    "listen_prob_scale",
-    "listen_top_k",
-    "text_repetition_penalty",
-    "text_repetition_window_size",
-    "length_penalty",
-    "max_new_speak_tokens_per_chunk",
-    "force_listen_count",
-)
+from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.models.persona import MINICPM_CONTEXT_TOKENS, sampling_config, system_prompt
 
 
 class _Metrics(msgspec.Struct):
@@ -51,16 +30,6 @@ class _Event(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(_Event).decode
-
-
-def sampling_config(persona: Persona) -> dict[str, float | int | str]:
-    config = dict(persona.sampling or {})
-    for name, value in config.items():
-        if name not in SAMPLING_KEYS:
-            raise Refusal("unsupported_feature", f"MiniCPM-o has no sampling setting {name[:64]!r}")
-        if isinstance(value, str):
-            plain_word(value, name)
-    return config if persona.temperature is None else config | {"temperature": persona.temperature}
 
 
 class MiniCpmLink(UpstreamLink):

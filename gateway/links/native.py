@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
-from gateway.links import wire
 from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
 from gateway.links.sockets import link_errors, open_socket
+from gateway.worker import wire
 
 CHILD_SCHEME = "child://"
 # A frozen worker is noticed within the sum of these. One that answers every second is never pinged.
@@ -29,10 +29,10 @@ class NativeBackend(Backend):
             self.name, self.starts_late = f"process {self.parts.path.rpartition('/')[2]}", True
             self._address = {"url": "ws://localhost", "unix": True, "path": self.parts.path}
 
-    async def probe(self) -> Capabilities:
+    async def probe(self, path: str = "/health") -> Capabilities:
         # A draining worker fails this path, but still lets a call that it has reconnect.
         parts = urlsplit(self._address["url"])
-        health = self._address | {"url": parts._replace(path=f"{parts.path.rstrip('/')}/health").geturl()}
+        health = self._address | {"url": parts._replace(path=f"{parts.path.rstrip('/')}{path}").geturl()}
         async with open_socket(self, ping_interval=None, **health) as socket:
             return await self._greeting(socket)
 
@@ -65,23 +65,30 @@ class NativeLink:
 
     async def receive(self) -> Answer:
         with link_errors(self._backend):
-            while (message := await self._next()) is None:
-                await self._ping()
+            while (message := await self._within(SILENCE_S) or await self._after_ping()) is None:
+                pass
         try:
-            return wire.decode_answer(message)
+            answer = wire.decode_answer(message)
         except wire.WireError as error:
             return Failure("upstream_malformed", f"the worker sent a {error}")
+        if isinstance(answer, Failure) and answer.code == "worker_busy" and answer.epoch is None:
+            raise LinkError(self._backend.name, answer.message)  # Another worker may have room.
+        return answer
 
-    async def _next(self) -> bytes | str | None:
+    async def _within(self, timeout_s: float) -> bytes | str | None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(SILENCE_S):
+            async with asyncio.timeout(timeout_s):
                 return await self._socket.recv()
         return None
 
-    async def _ping(self) -> None:
+    async def _after_ping(self) -> bytes | str | None:
+        """Reading goes on meanwhile, because the pong may be behind other messages."""
         try:
             async with asyncio.timeout(PING_TIMEOUT_S):
-                await (await self._socket.ping())
+                pong = asyncio.ensure_future(await self._socket.ping())
+            if (message := await self._within(PING_TIMEOUT_S)) is None and not pong.done():
+                raise TimeoutError
         except TimeoutError:
             self._socket.transport.abort()  # It would not answer a farewell either.
             raise
+        return message

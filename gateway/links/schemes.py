@@ -8,7 +8,7 @@ from gateway.links.chat import ChatBackend
 from gateway.links.minicpm import MiniCpmBackend
 from gateway.links.native import CHILD_SCHEME, NativeBackend
 from gateway.links.vllm_omni import VllmOmniBackend
-from gateway.pool.spec import shown
+from gateway.spec import shown
 
 # Each also has its TLS form, with an "s" at the end.
 SCHEMES: dict[str, type[Backend]] = {
@@ -22,12 +22,8 @@ SCHEMES: dict[str, type[Backend]] = {
 def make_backend(url: str, options: LinkOptions) -> Backend:
     if url.startswith(CHILD_SCHEME):
         return NativeBackend(url, options)
-    try:
-        parts = urlsplit(url)
-        complete = parts.hostname and parts.port != 0
-    except ValueError as error:
-        raise UserError(f"--worker: the URL is malformed: {error}") from error
+    parts = urlsplit(url)
     kind = SCHEMES.get(parts.scheme) or (parts.scheme.endswith("s") and SCHEMES.get(parts.scheme[:-1]))
-    if not kind or not complete:
+    if not kind or not parts.hostname:
         raise UserError(f"--worker {shown(url)}: give SCHEME://host:port with one of {', '.join(SCHEMES)}")
     return kind(url, options)

@@ -1,7 +1,6 @@
-"""What the links to other people's duplex servers share: pacing, interruption and the opening prompt."""
+"""What the links to other people's duplex servers share: pacing and interruption."""
 
 import asyncio
-import re
 import time
 from abc import abstractmethod
 from collections import deque
@@ -25,23 +24,6 @@ OPEN_TIMEOUT_S = 25
 UNANSWERED_S = 1.5
 # After an interrupt, output is stale until the model listens again, or for at most this long.
 STALE_S = 5
-# The demo ends its calls here, and the checkpoint's own limit is not known.
-MINICPM_CONTEXT_TOKENS = 8192
-_PLAIN_WORD = re.compile(r"[\w -]+(?:\.\d+)?")
-
-
-def plain_word(value: str, what: str) -> str:
-    """A server might take anything else for a path or a URL, and open it."""
-    if not _PLAIN_WORD.fullmatch(value):
-        raise Refusal("invalid_value", f"{what} must be a plain name")
-    return value
-
-
-def system_prompt(call: Open, default: str | None = None) -> str | None:
-    """These models take no history, so after a move or a rollover it rides in the instructions."""
-    said = "\n".join(f"{turn.role}: {turn.text}" for turn in call.history if turn.text)
-    instructions = call.persona.instructions or default
-    return f"{instructions or ''}\n\nThe conversation so far:\n{said}".lstrip() if said else instructions
 
 
 async def check_reachable(backend: Backend, http: httpx.AsyncClient, url: str) -> httpx.Response:

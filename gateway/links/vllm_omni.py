@@ -10,16 +10,8 @@ from duplex.contract import Capabilities, Open, Unit
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
-from gateway.links.upstream import (
-    MINICPM_CONTEXT_TOKENS,
-    Message,
-    UpstreamBackend,
-    UpstreamLink,
-    plain_word,
-    system_prompt,
-)
-
-DEFAULT_INSTRUCTIONS = "Streaming Omni Conversation."
+from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.models.persona import MINICPM_CONTEXT_TOKENS, MINICPM_INSTRUCTIONS, plain_word, system_prompt
 
 
 class _Error(msgspec.Struct):
@@ -57,7 +49,7 @@ class VllmOmniLink(UpstreamLink):
         reference = persona.reference_audio or self.backend.options.reference_audio
         optional = {
             "model": self.backend.model or None,
-            "instructions": system_prompt(call, DEFAULT_INSTRUCTIONS),
+            "instructions": system_prompt(call, MINICPM_INSTRUCTIONS),
             "ref_audio": reference
             and "data:audio/wav;base64," + pybase64.b64encode_as_string(to_wav(reference, RATE)),
             "voice": persona.voice and plain_word(persona.voice, "the voice"),

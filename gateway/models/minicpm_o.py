@@ -19,10 +19,13 @@ from duplex.timeline import RATE
 from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import to_floats, to_wav
 from gateway.errors import UserError
-from gateway.links.minicpm import sampling_config
-from gateway.links.upstream import MINICPM_CONTEXT_TOKENS, system_prompt
+from gateway.models.persona import (
+    MINICPM_CONTEXT_TOKENS,
+    MINICPM_INSTRUCTIONS,
+    sampling_config,
+    system_prompt,
+)
 
-DEFAULT_INSTRUCTIONS = "Streaming Omni Conversation."
 DEFAULT_VOICE = "assets/HT_ref_audio.wav"
 
 
@@ -67,7 +70,7 @@ class MiniCpmO(Model):
         self._voice_path = Path(self._folder.name, "voice.wav")
         self._voice_path.write_bytes(to_wav(voice, RATE))
         self._model.prepare(
-            prefix_system_prompt=system_prompt(call, DEFAULT_INSTRUCTIONS),
+            prefix_system_prompt=system_prompt(call, MINICPM_INSTRUCTIONS),
             ref_audio=to_floats(voice),
             prompt_wav_path=str(self._voice_path),
         )

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from duplex.effects import News, Notice, Queued
 from duplex.errors import Refusal
 from gateway.links.base import Backend, LinkError
-from gateway.pool.spec import WorkerSpec
 from gateway.pool.store import RENEW_S, Group, Offer, Standing, Store, StoreError, Ticket
 from gateway.settings import Settings
+from gateway.spec import WorkerSpec
 from gateway.tasks import beside
 
 log = logging.getLogger(__name__)
@@ -92,13 +92,15 @@ class Pool:
     async def enter(self, lease: "Lease") -> None:
         async with self._turn:
             self._leases[lease.ticket.id] = lease
-            await self._tell_store([lease])
+            if self.store_reachable:  # Otherwise every caller would wait out a timeout in turn.
+                await self._tell_store([lease])
 
     async def leave(self, lease: "Lease") -> None:
         if self._leases.pop(lease.ticket.id, None):
             with suppress(StoreError):  # Then the ticket expires by itself.
                 async with self._turn:
-                    await self.store.release(lease.ticket.id)
+                    if self.store_reachable:
+                        await self.store.release(lease.ticket.id)
             self._changed.set()
 
     async def _sync(self) -> None:

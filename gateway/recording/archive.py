@@ -132,11 +132,11 @@ class Archive:
                 self._open.add(file)
                 with suppress(MediaError):
                     file.add(_seen(record) if isinstance(record, Frame) else record, at)
-        except OSError as error:
+        except Exception as error:  # This thread serves every other recording too.
             self._abandon(file, error)
 
-    def _abandon(self, file: File, error: OSError) -> None:
-        self._stop(file, error.strerror or str(error))
+    def _abandon(self, file: File, error: Exception) -> None:
+        self._stop(file, getattr(error, "strerror", None) or repr(error))
         self._open.discard(file)
         with suppress(OSError):
             if file.stream:

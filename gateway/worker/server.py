@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+import os
 from contextlib import AbstractAsyncContextManager, suppress
 from http import HTTPStatus
 from typing import Any
@@ -14,14 +15,17 @@ from websockets.http11 import Request, Response
 
 from duplex.contract import Answer, Failure, Open
 from duplex.model import Model
-from gateway.links import wire
-from gateway.tasks import beside
+from gateway.tasks import beside, race
+from gateway.worker import wire
 from gateway.worker.host import Host
 
 log = logging.getLogger(__name__)
 
 # A call that has just lost its gateway may hold its slot this much longer.
 SLOT_WAIT_S = 5
+# A model that will not let go of an ended call gets no new ones. In the end only a restart frees its thread.
+STUCK_S = 8
+GIVE_UP_S = 120
 # A call whose context rolls over is absent for less than this.
 BETWEEN_LINKS_S = 0.5
 
@@ -31,9 +35,14 @@ class WorkerServer:
         self.capabilities = replace(model.capabilities, slots=slots or model.capabilities.slots)
         self.calls = 0
         self.draining = False
+        self._stuck = 0
         self._model = model
         self._secret = secret
         self._slots = asyncio.Semaphore(self.capabilities.slots)
+
+    @property
+    def healthy(self) -> bool:
+        return not self.draining and not self._stuck
 
     def listen(self, **address: Any) -> AbstractAsyncContextManager[Server]:
         # `origins=[None]` turns browsers away: a web page must not reach a worker on localhost.
@@ -63,8 +72,8 @@ class WorkerServer:
         given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._secret and not hmac.compare_digest(given, f"Bearer {self._secret}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "wrong or missing secret\n")
-        if self.draining and request.path.endswith("/health"):
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "draining\n")
+        if not self.healthy and request.path.endswith("/health"):
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "draining, or its model is stuck\n")
         return None
 
     async def _converse(self, socket: ServerConnection) -> None:
@@ -98,6 +107,17 @@ class WorkerServer:
                 while not isinstance(request := wire.decode_request(await socket.recv()), wire.Finish):
                     await host.submit(request)
         finally:
-            await host.close()
+            await race(host.close(), self._while_stuck())
             self.calls -= 1
             self._slots.release()
+
+    async def _while_stuck(self) -> None:
+        await asyncio.sleep(STUCK_S)
+        log.warning("the model is still busy with a call that has ended; taking no new calls")
+        self._stuck += 1
+        try:
+            await asyncio.sleep(GIVE_UP_S)
+            log.error("the model is stuck; exiting, so that the worker can be restarted")
+            os._exit(1)
+        finally:
+            self._stuck -= 1

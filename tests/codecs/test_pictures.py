@@ -134,3 +134,8 @@ def test_a_corrupted_picture_is_decoded_or_refused(format, damage):
     except MediaError:
         return
     assert math.prod(opened(jpeg).size) <= 1000
+
+
+def test_cut_off_exif_is_no_reason_to_lose_a_picture():
+    png = encoded(Image.new("RGB", (8, 6)), "PNG", exif=b"II*\0")
+    assert b"eXIf" in png and EncodedPicture(png).size == (8, 6)

@@ -51,7 +51,8 @@ class LineClient(Client):
 async def rtc_client(server, api_key=None, first="session.created"):
     async with httpx.AsyncClient() as http, webrtc_line(server.http, api_key, http) as line:
         call = LineClient(line)
-        await call.next(first)
+        if first:
+            await call.next(first)
         yield call
 
 

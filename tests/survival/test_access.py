@@ -7,7 +7,7 @@ import openai
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from gateway import access, doorstep
+from gateway import access, connections
 from gateway.models.echo import Echo
 from gateway.tls import choose_certificate
 from gateway.transports import intake
@@ -126,8 +126,8 @@ async def test_tls_carries_a_call_and_no_token_reaches_the_log(tmp_path, own_fil
 
 
 async def test_connections_that_ask_for_nothing_are_bounded_and_keep_no_caller_out(echo, monkeypatch):
-    monkeypatch.setattr(doorstep, "MAX_CONNECTIONS", 5)
-    monkeypatch.setattr(doorstep, "TIMEOUT_S", 2)
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 5)
+    monkeypatch.setattr(connections, "TIMEOUT_S", 2)
     async with client(echo) as earlier:
         idle = [await asyncio.open_connection(*echo.address.split(":")) for _ in range(8)]
         idle[-1][1].write(b"GET / HTTP/1.1\r\nHost: never finished")

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.contract import Done, Failure, Open, Output, Transcript, Unit
+from duplex.contract import Done, Failure, Open, Output, Prompt, Transcript, Unit
 from gateway.dialects.choice import DIALECTS
-from gateway.links import wire
 from gateway.links.minicpm import MiniCpmLink
 from gateway.links.vllm_omni import VllmOmniLink
+from gateway.worker import wire
 from tests.support.clients import b64
 from tests.support.media import level, solid
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
@@ -102,7 +102,7 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
     told = [message for news in call.all(fx.News) for message in dialect.encode(news)]
     errors = [event["error"] for event in json.loads(msgspec.json.encode(told)) if event["type"] == "error"]
     assert all(error["code"] and error["type"] == "invalid_request_error" for error in errors)
-    assert not call.session.ended
+    assert not call.session.ended and all(map(wire.encode, call.all(Open | Prompt)))
 
 
 NATIVE = [

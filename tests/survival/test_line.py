@@ -4,12 +4,17 @@ import asyncio
 import threading
 from contextlib import AsyncExitStack
 
+import psutil
 import pytest
 from websockets.asyncio.client import connect
 
 from duplex import Capabilities, Model
+from gateway import connections
+from gateway import server as gateway_server
+from gateway.links import sockets
 from gateway.models.echo import Echo
 from gateway.transports import tether
+from gateway.worker import server as worker_server
 from tests.support.clients import client
 from tests.support.media import level, noise
 from tests.support.models import Witness
@@ -104,6 +109,7 @@ class Torrent(Model):
 
 async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, caplog):
     monkeypatch.setattr(tether, "WRITE_TIMEOUT_S", 1)
+    monkeypatch.setattr(connections, "LINGER_S", 0.1)
     async with gateway_for(Torrent()) as server, client(server) as other:
         await other.configure()
         deaf = await connect(f"{server.url}/v1/realtime", compression=None)
@@ -113,5 +119,38 @@ async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, 
         await other.next("response.output_audio.delta")
         await until(lambda: len(server.board.calls) == 1 and server.worker.calls == 1)
         await until(lambda: "read nothing" in caplog.text)
+        ends = deaf.remote_address, deaf.local_address
+        await until(lambda: all((c.laddr, c.raddr) != ends for c in psutil.Process().net_connections()))
         deaf.transport.abort()
     assert caplog.text.count("read nothing") == 1
+
+
+async def test_a_hung_model_is_given_no_new_calls_and_its_call_moves_on(monkeypatch):
+    monkeypatch.setattr(worker_server, "STUCK_S", 0.1)
+    monkeypatch.setattr(sockets, "FINISH_TIMEOUT_S", 0.3)
+    release = threading.Event()
+
+    class Hung(Model):
+        def listen(self, unit):
+            release.wait(60)
+
+    async with worker(Hung()) as hung, worker(Echo()) as well:
+        well.draining = True
+        async with gateway(hung.url, well.url, worker_timeout_s=1) as server, client(server) as call:
+            await call.configure()
+            well.draining = False
+            await call.append(level(3))
+            await call.next("response.output_audio.delta")
+            await until(lambda: server.board.pool.groups[""].slots == 1000)
+            release.set()
+            await until(lambda: server.board.pool.groups[""].slots == 1001)
+    assert call.audio() == level(3)
+
+
+async def test_a_client_that_is_slowed_down_is_not_taken_for_dead(monkeypatch):
+    monkeypatch.setattr(gateway_server, "PING_S", 0.05)
+    async with gateway_for(Echo(delay_ms=30)) as server, client(server) as call:
+        await call.configure()
+        await call.append(noise(60), 32_000)
+        await call.finish()
+    assert call.audio() == noise(60)

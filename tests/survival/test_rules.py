@@ -92,7 +92,7 @@ def test_an_hour_through_a_20_unit_context_is_one_call(speaks, longest):
         if speaks:
             call(Output(0, b"\1\0", unit=unit.index))
         call(Done(unit.index))
-        call.effects = call.all(fx.Problem | fx.Ended | fx.ReplyEnded)
+        call.effects = call.all(fx.Problem | fx.Ended)
     assert indexes == list(range(3600)) and set(lengths) == {longest} and not call.effects
 
 
@@ -128,3 +128,42 @@ def test_what_waits_in_line_is_bounded():
             told += lobby.hold(event, None)
     assert [event for event, _ in lobby.held] == [ev.Commit()] * 100
     assert {news.code for news in told} == {"media_skipped", "not_ready"}
+
+
+def test_a_prompt_that_kills_workers_is_not_retried_for_ever():
+    call = Stepped(TURN_BASED)
+    call.stream(tone(2) + silence(1))
+    for _ in range(3):
+        call(ev.WorkerLost("out of memory"))
+        call(ev.WorkerReady(TURN_BASED))
+        call.acknowledge()
+    assert call.codes() == ["worker_failed"] and len(call.all(Prompt)) == 3
+
+
+def test_long_instructions_leave_room_to_listen_or_are_refused():
+    call = Stepped(replace(DUPLEX, context_tokens=1000))
+    call(ev.Configure({"instructions": "x" * 1501}))
+    assert "1500 characters" in call.all(fx.Unsupported)[0].message
+    call(ev.Configure({"instructions": "x" * 1500}))
+    call(ev.WorkerReady(call.capabilities))
+    call.stream(level(1, 25))
+    assert not call.all(fx.Notice)
+
+
+def test_reopening_a_duplex_model_ends_the_reply_that_it_has_forgotten():
+    call = Stepped()
+    call(ev.Audio(level(1)))
+    call(Output(0, tone(1), 16_000, "Hello", unit=0))
+    call(Done(0))
+    call(ev.Configure({"instructions": "Be brief."}))
+    assert kinds(call(ev.Audio(level(1))), fx.Reconnect)
+    assert [ended.status for ended in kinds(call(ev.WorkerReady(DUPLEX)), fx.ReplyEnded)] == ["incomplete"]
+
+
+def test_a_turn_based_model_gets_new_instructions_without_losing_what_it_heard():
+    call = Stepped(TURN_BASED)
+    call.stream(tone(1) + silence(1))
+    call(Output(0, text="Yes.", end_of_turn=True))
+    call(ev.Configure({"instructions": "Be brief."}))
+    call.stream(tone(1) + silence(1))
+    assert not call.all(fx.Reconnect) and call.all(Prompt)[1].persona.instructions == "Be brief."

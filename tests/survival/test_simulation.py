@@ -20,7 +20,7 @@ from gateway.links.base import LinkError
 from gateway.metrics import Metrics
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Lease, Pool
-from gateway.pool.spec import WorkerSpec
+from gateway.spec import WorkerSpec
 from gateway.tasks import beside
 from tests.support.virtual_time import run_stepped
 

@@ -8,7 +8,7 @@ import httpx
 from duplex import Persona, Turn
 from gateway.errors import UserError
 from gateway.models import completions
-from gateway.pool.spec import shown
+from gateway.spec import shown
 
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 

@@ -22,6 +22,8 @@ from gateway.rtc import hooks
 VIDEO_CLOCK_RATE = 90_000
 IDLE_CHECK_S = 0.25
 MAX_WAITING = 50
+# Times real time. A peer cannot be slowed down as a WebSocket can.
+MAX_SPEED = 2
 
 
 class Inbound:
@@ -33,7 +35,8 @@ class Inbound:
         self._timeline: AudioTimeline | None = None
         self._resampler = LiveResampler(CLOCK_RATE, RATE)
         self._waiting: list[tuple[int, bytes, float]] = []
-        self._waiting_s = 0.0
+        self._waiting_s = self._heard_s = 0.0
+        self._began_at = time.monotonic()
 
     def on_audio_packet(self, packet: RtpPacket) -> None:
         """Packets wait until the session has a use for them: decoding many at once is much the cheaper."""
@@ -77,5 +80,8 @@ class Inbound:
         return self._timeline
 
     def _hear(self, pcm: bytes) -> None:
-        if pcm:
+        self._heard_s += len(pcm) / 2 / CLOCK_RATE
+        if self._heard_s > MAX_SPEED * (time.monotonic() - self._began_at + 15):
+            self._call.fail("rate_limit_exceeded", "WebRTC audio must come in real time")
+        elif pcm:
             self._call.offer(ev.Audio(self._resampler.feed(pcm)))

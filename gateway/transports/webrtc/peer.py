@@ -167,7 +167,7 @@ class Peer:
             except (TypeError, ValueError):  # The peer states the largest message that it takes.
                 if message.pop("composite", None) or message.pop("base", None):
                     self._send(message)
-                else:
+                elif message["type"] != "gateway.warning":
                     self._tell(
                         fx.Notice("event_too_large", f"A {message['type']} event did not fit the channel.")
                     )

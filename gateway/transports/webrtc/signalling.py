@@ -37,12 +37,12 @@ class Signalling:
         try:
             await call.placed()
             answer = await peer.answer(offer)
+            for event in opening:
+                call.tell(event) if isinstance(event, fx.News) else call.offer(event)
         except BaseException:
             call.end("refused")
             await peer.close()
             raise
-        for event in opening:
-            call.tell(event) if isinstance(event, fx.News) else call.offer(event)
         self._peers[call.id] = peer
         self._board.spawn(self._run(peer))
         location = f"{request.url.path.rstrip('/')}/{call.id}"

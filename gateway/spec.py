@@ -45,9 +45,13 @@ def parse_spec(text: str) -> WorkerSpec:
     options = dict(parse_qsl(query, keep_blank_values=True))
     model, slots = options.pop("model", ""), options.pop("slots", None)
     if slots is not None and not (slots.isdecimal() and int(slots) > 0):
-        raise UserError(f"--worker {target}: slots must be a whole number above 0, not {slots!r}")
+        raise UserError(f"--worker: slots must be a whole number above 0, not {slots!r}")
     spec = WorkerSpec(target, model, int(slots) if slots else None)
     if not spec.is_child:
+        try:
+            _ = urlsplit(target).port
+        except ValueError as error:
+            raise UserError(f"--worker: the URL is malformed: {error}") from error
         target += f"?{urlencode(options)}" if options else ""
         return spec._replace(target=f"{target}#{quote(model)}" if model else target)
     if target not in BUILT_IN_MODELS and not re.fullmatch(r"[\w.]+:[^\W\d]\w*", target):

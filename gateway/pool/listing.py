@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.pool.store import RENEW_S, Offer, Store, StoreError
@@ -9,13 +10,13 @@ from gateway.pool.store import RENEW_S, Offer, Store, StoreError
 log = logging.getLogger(__name__)
 
 
-async def stay_listed(store: Store, offer: Offer) -> None:
+async def stay_listed(store: Store, offer: Offer, healthy: Callable[[], bool]) -> None:
     """Until cancelled."""
     reachable = True
     try:
         while True:
             try:
-                await store.offer([offer])
+                await (store.offer([offer]) if healthy() else store.withdraw(offer.url))
                 reachable = True
             except StoreError as error:
                 if reachable:

@@ -82,6 +82,11 @@ async def webrtc(request: Request):
     connection = SmallWebRTCConnection(ice_servers=[])
     await connection.initialize((await request.body()).decode(), "offer")
     transport = SmallWebRTCTransport(connection, TransportParams(video_in_enabled=True, **AUDIO))
+
+    @transport.event_handler("on_client_connected")
+    async def watch(*_):
+        await transport.capture_participant_video(framerate=5)
+
     calls.add(asyncio.create_task(run(transport)))
     return Response(connection.get_answer()["sdp"], 201)
 

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pybase64
+import simplejpeg
 from PIL import Image
 
 from bench.media import jpeg
@@ -39,6 +40,11 @@ def ours(frames, budget):
     return composite([EncodedPicture(pybase64.b64decode(frame)) for frame in frames], budget)
 
 
+def least_decoding(frames):
+    """An eighth of the size, in grey: no tiler can do less."""
+    return [simplejpeg.decode_jpeg(pybase64.b64decode(frame), "GRAY", min_width=1) for frame in frames]
+
+
 def cpu_ms(job, *arguments):
     started = time.process_time()
     job(*arguments)
@@ -59,9 +65,11 @@ async def tiling():
             for _ in range(100)
         ]
         theirs, bounded, same = np.median(rounds, axis=0)
+        floor = np.median([cpu_ms(least_decoding, frames) for _ in range(100)])
         quality = psnr(at_model_size(opened(ours(frames, BUDGET)), full), at_model_size(full, full))
         print(
-            f"{name}: theirs {theirs:.1f} ms; ours {bounded:.1f} ms, {theirs / bounded:.1f}x, "
+            f"{name}: theirs {theirs:.1f} ms; floor {floor:.1f} ms; "
+            f"ours {bounded:.1f} ms, {theirs / bounded:.1f}x, "
             f"{quality:.1f} dB at model size"
         )
         print(

@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
+
+from gateway.transports.tether import ABSORB
 
 MAX_CONNECTIONS = 512
 # For a request to arrive and be answered.
@@ -53,15 +56,11 @@ class Doorstep(H11Protocol):
 class CallSocket(WebSocketsSansIOProtocol):
     _heard = False
 
-    def send_receive_event_to_app(self) -> None:
+    def handle_text(self, event: Frame) -> None:
         self._heard = True
-        # uvicorn stops and restarts reading for every message. One that finds the queue empty needs neither.
-        if self.read_paused or not self.queue.empty():
-            super().send_receive_event_to_app()
-            return
-        self.read_paused = True
-        super().send_receive_event_to_app()
-        self.read_paused = False
+        absorb = self.scope.get("extensions", {}).get(ABSORB, {}).get("absorb")
+        if not (callable(absorb) and event.fin and self.queue.empty() and absorb(event.data)):
+            super().handle_text(event)
 
     def send_keepalive_ping(self) -> None:
         self._heard = False

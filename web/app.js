@@ -78,7 +78,7 @@ function start() {
     state: showState,
     video: showVideo,
     caption: showCaption,
-    notice: showNotice,
+    notice: (notice) => showNotice(notice.code === "overload_over" ? null : notice),
     levels({ you, model }) { [element("level-you").value, element("level-model").value] = [you, model]; },
     unit(unit) {
       showPictures(unit, call.session?.capabilities.composites);

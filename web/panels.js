@@ -41,7 +41,7 @@ export function showPictures(unit, wantsComposites) {
 }
 
 export function showTiming(unit) {
-  const worker = unit.worker_ms ?? 0;
+  const worker = (unit.worker_ms ?? 0) + unit.queue_ms; // Waiting for the worker is the worker's doing.
   const times = { gateway: unit.round_trip_ms - worker, worker, playback: unit.playback_ms ?? 0 };
   const total = times.gateway + times.worker + times.playback;
   const parts = Object.entries(times);

@@ -26,8 +26,7 @@ class Resampler:
         if self._graph is None:
             return pcm
         self._samples_in += len(pcm) // 2
-        for at in range(0, len(pcm), BLOCK_BYTES):
-            self._convert(pcm[at : at + BLOCK_BYTES])
+        self._convert(pcm)
         return self._take_owed()
 
     def finish(self) -> bytes:
@@ -40,10 +39,12 @@ class Resampler:
     def _convert(self, pcm: bytes) -> None:
         if self._graph is None or not pcm:
             return
-        frame = av.AudioFrame("s16", "mono", len(pcm) // 2)
-        frame.sample_rate = self.from_rate
-        frame.planes[0].update(pcm)
-        self._graph.push(frame)
+        for at in range(0, len(pcm), BLOCK_BYTES):
+            block = pcm[at : at + BLOCK_BYTES]
+            frame = av.AudioFrame("s16", "mono", len(block) // 2)
+            frame.sample_rate = self.from_rate
+            frame.planes[0].update(block)
+            self._graph.push(frame)
         try:
             while isinstance(converted := self._graph.pull(), av.AudioFrame):
                 self._ready += memoryview(converted.planes[0])[: 2 * converted.samples]

@@ -20,8 +20,17 @@ class AudioDecoder:
         whole = len(data) - len(data) % SAMPLE_BYTES[self.source.encoding]
         self._spare = data[whole:]
         self._gathered += pcm.decode(data[:whole], self.source.encoding)
-        ready = len(self._gathered) // 2 * self._resampler.to_rate // self.source.rate
-        return self.flush() if ready + 1 >= at_least else b""
+        return self.flush() if self._gives(len(self._gathered), at_least) else b""
+
+    def hold(self, data: bytes, at_least: int) -> bool:
+        """`feed`, for PCM16 that would give nothing. If it returns False, it has changed nothing."""
+        plain = self.source.encoding == "pcm16" and not self._spare and not len(data) % 2
+        if held := plain and not self._gives(len(self._gathered) + len(data), at_least):
+            self._gathered += data
+        return held
+
+    def _gives(self, gathered_bytes: int, at_least: int) -> bool:
+        return gathered_bytes // 2 * self._resampler.to_rate // self.source.rate + 1 >= at_least
 
     def flush(self) -> bytes:
         gathered, self._gathered = bytes(self._gathered), bytearray()

@@ -74,6 +74,10 @@ class Dialect(ABC):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             yield _unreadable(error), None
 
+    def absorb(self, text: bytes) -> bool:
+        """A quick `decode` for a message that gives no event. If it returns False, it has changed nothing."""
+        return False
+
     def gather_audio(self, missing_samples: Callable[[], int]) -> None:
         self.microphone.missing_samples = missing_samples
 

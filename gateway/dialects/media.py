@@ -12,6 +12,8 @@ from duplex_codecs import EncodedPicture, MediaError
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
 from duplex_codecs.stream import AudioDecoder
 
+SCRAP_BYTES = 160
+
 
 class Microphone:
     """Gathers a client's audio until the session has a use for it."""
@@ -28,6 +30,10 @@ class Microphone:
         if source != self.format:
             yield from self.flush()
             self._decoder = AudioDecoder(source, RATE)
+
+    def absorb(self, data: bytes) -> bool:
+        """Gather `data` if that gives no event. Scraps are left to the path that limits their rate."""
+        return len(data) >= SCRAP_BYTES and self._decoder.hold(data, self.missing_samples())
 
     def feed(self, data: bytes) -> Iterator[Audio]:
         """A second at a time, so that a long append neither blocks other calls nor escapes being slowed."""

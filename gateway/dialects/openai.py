@@ -19,6 +19,9 @@ from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, Messag
 from gateway.dialects.media import inline_frame, inline_picture
 from gateway.dialects.openai_reply import ReplyWriter, describe_item
 
+# A longer message is probably a picture, and would be decoded twice.
+LONGEST_ABSORBED = 16_000
+
 
 class OpenAI(Dialect):
     decoder = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
@@ -42,6 +45,13 @@ class OpenAI(Dialect):
 
     def resumed(self) -> Message:
         return super().resumed() | {"session": self.describe_session()}
+
+    def absorb(self, text: bytes) -> bool:
+        try:
+            event = len(text) < LONGEST_ABSORBED and self.decoder.decode(text)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return False
+        return isinstance(event, wire.Append) and self.microphone.absorb(event.audio)
 
     def events(self, event: Any) -> Decoded:
         if isinstance(event, wire.Append):

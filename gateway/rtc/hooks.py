@@ -1,6 +1,7 @@
 """Every use of aiortc's and aioice's private parts. Both are pinned, and each hook has a test."""
 
 import asyncio
+import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -9,13 +10,13 @@ from typing import Any
 
 from aioice import ice
 from aioice.candidate import Candidate, candidate_foundation, candidate_priority
-from aiortc import RTCPeerConnection, RTCRtpReceiver
+from aiortc import RTCPeerConnection, RTCRtpCodecParameters, RTCRtpReceiver
+from aiortc.jitterbuffer import JitterFrame
 from aiortc.rtp import RtpPacket
 
 SERVER_WAIT_S = 1
 RECEIVE_BUFFER_BYTES = 1 << 20
 MAX_UNREAD_DATAGRAMS = 2000
-MAX_UNDECODED_FRAMES = 30
 KEYFRAME_RETRY_S = 1.0
 
 
@@ -92,29 +93,47 @@ def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) ->
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
 
 
-def guard_video(receiver: RTCRtpReceiver, count_bytes: Callable[[int], None]) -> Callable[[], None]:
-    """Bound the decoder's queue, and ask for a keyframe when packets bring no pictures.
+class _FrameSink:
+    """Stands in for the unbounded queue of aiortc's decoder thread, which ends as soon as it reads it."""
 
-    Call the result for every picture that the track gives.
+    def __init__(self, take: Callable[[str, bytes, int], None]) -> None:
+        self._take = take
+
+    def get(self) -> None:
+        return None
+
+    def put(self, entry: tuple[RTCRtpCodecParameters, JitterFrame] | None) -> None:
+        if entry:
+            self._take(entry[0].name.lower(), entry[1].data, entry[1].timestamp)
+
+
+def take_frames(
+    receiver: RTCRtpReceiver, take: Callable[[str, bytes, int], None], count_bytes: Callable[[int], None]
+) -> Callable[[bool], None]:
+    """Give each whole video frame's codec, data and timestamp to `take`, on the event loop.
+
+    Tell the result whether each gave a picture. After one that did not, or when packets bring none for a
+    while, the sender is asked for a keyframe.
     """
     original = receiver._handle_rtp_packet
-    undecoded = receiver._RTCRtpReceiver__decoder_queue  # type: ignore[attr-defined]
-    waiting_since: float | None = None
+    asked_at = -math.inf
+    needed_at: float | None = None
 
     async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
-        nonlocal waiting_since
+        nonlocal asked_at, needed_at
         count_bytes(len(packet.payload))
         now = time.monotonic()
-        waiting_since = waiting_since or now
-        if now - waiting_since > KEYFRAME_RETRY_S:
-            waiting_since = now
+        needed_at = now + KEYFRAME_RETRY_S if needed_at is None else needed_at
+        if now >= max(needed_at, asked_at + KEYFRAME_RETRY_S):
+            asked_at, needed_at = now, None
             await receiver._send_rtcp_pli(packet.ssrc)
-        if undecoded.qsize() < MAX_UNDECODED_FRAMES:
-            await original(packet, arrival_time_ms)
+        await original(packet, arrival_time_ms)
 
-    def saw_picture() -> None:
-        nonlocal waiting_since
-        waiting_since = None
+    def feedback(decoded: bool) -> None:
+        nonlocal needed_at
+        # One good picture after a bad one does not mend the stream.
+        needed_at = None if decoded and needed_at != 0 else 0
 
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
-    return saw_picture
+    receiver._RTCRtpReceiver__decoder_queue = _FrameSink(take)  # type: ignore[attr-defined]
+    return feedback

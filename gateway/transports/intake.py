@@ -42,6 +42,13 @@ class Intake:
         self._audio_s = 0.0
         dialect.gather_audio(call.missing_samples)
 
+    def absorb(self, text: bytes) -> bool:
+        """Take the message if it is only sound that the session has no use for yet."""
+        absorbed = self._dialect.absorb(text)
+        if absorbed:
+            self._call.account.transferred("from_client", len(text))
+        return absorbed
+
     async def take(self, text: str | bytes) -> None:
         call = self._call
         call.account.transferred("from_client", len(text))

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 WRITE_TIMEOUT_S = 10
 RESUME_GRACE_S = 30
+# Most messages only add a little sound to a buffer, and waking a task for each would double a call's cost.
+# Under this ASGI extension, our own server finds a function to offer them to first.
+ABSORB = "duplex-gateway.absorb"
 
 _encode = msgspec.json.Encoder().encode
 
@@ -116,9 +119,18 @@ class Tether:
     async def _read(self, socket: WebSocket, first: str | bytes | None) -> None:
         if first is not None:
             await self.intake.take(first)
-        while (text := await receive(socket)) is not None and not self._replaced.is_set():
-            async with self._reading:
-                await self.intake.take(text)
+        offer = socket.scope.setdefault("extensions", {}).setdefault(ABSORB, {})
+        try:
+            while True:
+                offer["absorb"] = self.intake.absorb
+                text = await receive(socket)
+                offer.clear()  # Nothing may overtake this message.
+                if text is None or self._replaced.is_set():
+                    return
+                async with self._reading:
+                    await self.intake.take(text)
+        finally:
+            offer.clear()
 
     async def _write(self, socket: WebSocket, backlog: list[str]) -> None:
         await send(socket, backlog)

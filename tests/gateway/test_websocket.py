@@ -10,7 +10,7 @@ from duplex_codecs import pcm
 from gateway import call as runner
 from gateway.settings import MAX_MESSAGE_BYTES
 from tests.support.clients import b64, client, said
-from tests.support.media import level, near, noise, opened, samples, shape, silence, solid, tone
+from tests.support.media import level, near, noise, opened, pieces, samples, shape, silence, solid, tone
 from tests.support.models import Witness
 from tests.support.servers import gateway_for, until
 
@@ -218,3 +218,16 @@ async def test_a_dropped_connection_frees_its_slot(echo):
         call.socket.transport.abort()
     await until(lambda: not echo.board.calls and echo.worker.calls == 0)
     assert (await echo.board.pool.store.groups())[""].busy == 0
+
+
+async def test_appends_taken_without_a_task_keep_their_place_among_other_events(echo):
+    sound = noise(3)
+    async with client(echo) as call:
+        await call.configure()
+        for number, piece in enumerate(pieces(sound, 640), 1):
+            await call.append(piece)
+            if number == 70:
+                await call.send("input_audio_buffer.commit")
+            await asyncio.sleep(0.002 * (number % 3))  # Some arrive alone, and some in a burst.
+        await call.finish()
+    assert call.audio() == sound[:44_800].ljust(64_000, b"\0") + sound[44_800:].ljust(64_000, b"\0")

@@ -2,15 +2,19 @@ import asyncio
 import gc
 import threading
 import wave
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 from aiortc.rtp import RtpPacket
 
+from gateway.account import Account
+from gateway.metrics import Metrics
 from gateway.rtc import hooks
 from gateway.rtc.ice import Ice
 from gateway.tasks import beside
+from gateway.transports.webrtc import camera
 from gateway.transports.webrtc import peer as server_peer
 from tests.support.media import near, opened, rms, shape_image, silence, solid, speech, tone, write_media
 from tests.support.models import Answerer, Witness
@@ -162,25 +166,25 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
         assert (await server.board.pool.store.groups())[""].busy == 0
 
 
-async def test_the_video_guard_bounds_the_decoders_queue_and_asks_for_keyframes(monkeypatch):
-    monkeypatch.setattr(hooks, "KEYFRAME_RETRY_S", 0)
+async def test_undecoded_frames_are_bounded_and_a_loss_asks_for_one_keyframe():
     peer = Ice("127.0.0.1").new_peer()
-    receiver, passed, asked = peer.addTransceiver("video").receiver, [], []
+    receiver, asked = peer.addTransceiver("video").receiver, []
 
     async def original(packet, arrival_time_ms):
-        passed.append(packet)
-        receiver._RTCRtpReceiver__decoder_queue.put(packet)
+        receiver._RTCRtpReceiver__decoder_queue.put(
+            (SimpleNamespace(name="VP8"), SimpleNamespace(data=b"", timestamp=0))
+        )
 
     async def send_rtcp(packets):
         asked.extend(packets)
 
     receiver._handle_rtp_packet, receiver._send_rtcp = original, send_rtcp
     receiver._set_rtcp_ssrc(1)
-    hooks.guard_video(receiver, lambda size: None)
+    unread = camera.Camera(receiver, Account(Metrics()))
     for _ in range(100):
         await receiver._handle_rtp_packet(RtpPacket(ssrc=7), arrival_time_ms=0)
     await peer.close()
-    assert len(passed) == hooks.MAX_UNDECODED_FRAMES and asked[0].media_ssrc == 7
+    assert len(unread._waiting) == camera.MAX_UNDECODED and [request.media_ssrc for request in asked] == [7]
 
 
 async def test_unread_datagrams_are_bounded():

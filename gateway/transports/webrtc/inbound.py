@@ -2,24 +2,17 @@
 
 import asyncio
 import time
-from contextlib import suppress
-from functools import partial
 
-import av
-from aiortc import RTCRtpReceiver
-from aiortc.mediastreams import MediaStreamError
 from aiortc.rtp import RtpPacket
 
 from duplex import events as ev
-from duplex.rtp import AudioTimeline, RtpClock
+from duplex.rtp import AudioTimeline
 from duplex.timeline import RATE
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, duration_s
-from duplex_codecs.pictures import MAX_PIXELS, VideoPicture
+from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.resample import LiveResampler
 from gateway.call import Call
-from gateway.rtc import hooks
 
-VIDEO_CLOCK_RATE = 90_000
 IDLE_CHECK_S = 0.25
 MAX_WAITING = 50
 # Times real time. A peer cannot be slowed down as a WebSocket can.
@@ -60,19 +53,10 @@ class Inbound:
             if timeline := self._live_timeline(now := time.monotonic()):
                 self._hear(timeline.idle(now))
 
-    async def watch(self, receiver: RTCRtpReceiver) -> None:
-        """Frames stay as the decoder made them; only those that a slot chooses are ever converted."""
-        clock, saw_picture = (
-            RtpClock(VIDEO_CLOCK_RATE),
-            hooks.guard_video(receiver, partial(self._call.account.transferred, "from_client")),
-        )
-        with suppress(MediaStreamError):
-            while isinstance(frame := await receiver.track.recv(), av.VideoFrame):
-                saw_picture()
-                captured_at = clock.captured_at(frame.pts or 0, time.monotonic())
-                if self._timeline and frame.width * frame.height <= MAX_PIXELS:
-                    picture, at = VideoPicture(frame), round(self._timeline.seconds_at(captured_at) * RATE)
-                    self._call.offer(ev.Frame(picture, at, byte_count=picture.byte_count))
+    def see(self, picture: VideoPicture, captured_at: float) -> None:
+        if self._timeline:
+            at = round(self._timeline.seconds_at(captured_at) * RATE)
+            self._call.offer(ev.Frame(picture, at, byte_count=picture.byte_count))
 
     def _live_timeline(self, now: float) -> AudioTimeline | None:
         if self._timeline is None and self._call.admitted:

@@ -18,6 +18,7 @@ from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
 from gateway.tasks import beside, race
 from gateway.transports.intake import Intake
+from gateway.transports.webrtc.camera import Camera
 from gateway.transports.webrtc.inbound import Inbound
 from gateway.transports.webrtc.outbound import Outbound
 
@@ -36,6 +37,7 @@ class Peer:
         self._connection = ice.new_peer()
         self._inbound = Inbound(call)
         self._outbound = Outbound(call, self._announce)
+        self._cameras: list[Camera] = []
         self._channel: RTCDataChannel | None = None
         # Events from before the channel opens. A peer that never opens one gets none.
         self._unsent: deque[Message] = deque(maxlen=64)
@@ -57,6 +59,8 @@ class Peer:
             raise Refusal(
                 "invalid_offer", f"cannot use the offer: {error or type(error).__name__}"
             ) from error
+        videos = [each.receiver for each in connection.getTransceivers() if each.kind == "video"]
+        self._cameras = [Camera(receiver, self.call.account) for receiver in videos]
         self._ice.bind(connection)
         await connection.setLocalDescription(answer)
         return sdp.with_less_video(connection.localDescription.sdp)
@@ -72,11 +76,9 @@ class Peer:
 
     async def run(self) -> None:
         current_call.set(self.call.id)
-        cameras = [
-            t.receiver for t in self._connection.getTransceivers() if t.kind == "video" and t.receiver.track
-        ]
+        cameras = [camera.watch(self._inbound.see) for camera in self._cameras]
         try:
-            async with beside(*map(self._inbound.watch, cameras), self._read(), self._while_connected()):
+            async with beside(*cameras, self._read(), self._while_connected()):
                 await self._write()
         finally:
             self.call.end("connection_lost")

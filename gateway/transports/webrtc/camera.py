@@ -1,0 +1,59 @@
+"""A peer's video. Every frame must be decoded, but only those that a slot chooses are ever converted."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from aiortc import RTCRtpReceiver
+
+from duplex.rtp import RtpClock
+from duplex_codecs.pictures import VideoPicture
+from duplex_codecs.video import VideoDecoder
+from gateway.account import Account
+from gateway.rtc import hooks
+
+CLOCK_RATE = 90_000
+# Frames that come faster than this are decoded together, which is much the cheaper.
+BATCH_S = 0.09
+# Beyond this, frames are dropped and the picture returns with the next keyframe.
+MAX_UNDECODED = 30
+
+
+class _Encoded(NamedTuple):
+    codec: str
+    data: bytes
+    captured_at: float
+
+
+class Camera:
+    """Make it before the connection is up."""
+
+    def __init__(self, receiver: RTCRtpReceiver, account: Account) -> None:
+        self._clock = RtpClock(CLOCK_RATE)
+        self._decoder = VideoDecoder()
+        self._waiting: list[_Encoded] = []
+        self._arrived = asyncio.Event()
+        self._feedback = hooks.take_frames(receiver, self._add, partial(account.transferred, "from_client"))
+
+    async def watch(self, see: Callable[[VideoPicture, float], None]) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            batch, self._waiting, rest_until = self._waiting, [], time.monotonic() + BATCH_S
+            for frame, picture in zip(batch, await asyncio.to_thread(self._decode, batch), strict=True):
+                self._feedback(picture is not None)
+                if picture:
+                    see(picture, frame.captured_at)
+            await asyncio.sleep(rest_until - time.monotonic())
+
+    def _add(self, codec: str, data: bytes, timestamp: int) -> None:
+        if len(self._waiting) < MAX_UNDECODED:
+            self._waiting.append(_Encoded(codec, data, self._clock.captured_at(timestamp, time.monotonic())))
+            self._arrived.set()
+        else:
+            self._feedback(False)
+
+    def _decode(self, batch: list[_Encoded]) -> list[VideoPicture | None]:
+        return [self._decoder.decode(frame.codec, frame.data) for frame in batch]

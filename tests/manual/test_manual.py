@@ -1,0 +1,113 @@
+"""The manual and the examples, held against the product."""
+
+import asyncio
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import get_args
+
+import httpx
+import pytest
+import typer
+
+from gateway.cli import app
+from gateway.dialects import minicpm, vllm_omni_wire
+from gateway.metrics import Metrics
+from tests.support.clients import client
+from tests.support.media import level, opened, rms, shape
+from tests.support.models import Answerer
+from tests.support.servers import free_port, gateway_for, run
+from tests.support.stores import wait_for_port
+
+ROOT = Path(__file__).parents[2]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_every_flag_metric_and_client_event_is_listed():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {
+        flag
+        for command in commands
+        for option in command.params
+        if not option.hidden
+        for flag in option.opts
+        if flag[0] == "-"
+    }
+    assert flags == set(re.findall(r"^\| `(--[\w-]+)", page("commands"), re.M))
+    metrics = set(re.findall(r"# TYPE (\w+)(?<!_created) ", Metrics().render({}).decode()))
+    assert metrics == set(re.findall(r"^\| `(duplex_\w+)", page("observability"), re.M))
+    events = [*get_args(vllm_omni_wire.Event), minicpm.Init, minicpm.Append]
+    assert not [kind for kind in events if f"`{kind.__struct_config__.tag}`" not in page("protocol")]
+
+
+def test_every_link_leads_somewhere():
+    for document in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", document.read_text()):
+            assert (document.parent / target).exists(), (document.name, target)
+    assert all(f"(docs/{path.name})" in (ROOT / "README.md").read_text() for path in ROOT.glob("docs/*.md"))
+
+
+def test_the_manuals_model_is_the_example():
+    assert (
+        re.search(r"```python\n(.*?)```", page("models"), re.S)[1]
+        in (ROOT / "examples/light_meter.py").read_text()
+    )
+
+
+def test_the_slicer_and_tiler_alone():
+    names = {"microphone": level(1), "camera": [shape("red")] * 5}
+    exec(re.findall(r"```python\n(.*?)```", page("python-api"), re.S)[-1], names)
+    assert (opened(names["base"]).size, opened(names["tiled"]).size) == ((480, 360), (643, 483))
+
+
+async def test_the_openai_sdk_example(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(shape("red"))
+    async with gateway_for(model := Answerer()) as server:
+        command = [sys.executable, ROOT / "examples/openai_sdk.py", "photo.jpg", server.http]
+        printed = await asyncio.to_thread(subprocess.check_output, command, cwd=tmp_path, timeout=60)
+    assert printed == b"First sentence. Second sentence.\n" and model.units[0].base
+    assert rms((tmp_path / "reply.wav").read_bytes()[44:]) > 1000
+
+
+async def test_the_gateway_mounted_in_another_app():
+    port = free_port()
+    command = [sys.executable, "-m", "uvicorn", "mounted:app", "--port", str(port)]
+    with subprocess.Popen(command, cwd=ROOT / "examples") as server:
+        try:
+            wait_for_port(port, 60)
+            async with client(SimpleNamespace(url=f"ws://127.0.0.1:{port}/voice")) as call:
+                await call.configure()
+                await call.append(level(5))
+                await call.finish()
+            assert (
+                call.audio() == level(5) and "Start call" in httpx.get(f"http://127.0.0.1:{port}/voice/").text
+            )
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "words"),
+    [
+        (["--prot", "1"], {}, "--port"),
+        ([], {"DUPLEX_PROT": "1"}, "did you mean DUPLEX_PORT"),
+        ([], {"DUPLEX_PORT": "eighty"}, "--port"),
+        (["--worker", "http://127.0.0.1:9"], {}, "chat+http"),
+        (["--worker", "echo", "--store", "redis://127.0.0.1:9"], {}, "worker --store"),
+        (["--store", "mysql://127.0.0.1:9"], {}, "redis://"),
+        (["--worker", "echo", "--tls-cert", "missing.pem"], {}, "No such file"),
+        (["--worker", "echo", "--record", "/dev/null/calls"], {}, "Not a directory"),
+        (["--worker", "echo", "--processes", "2", "--ice-port-range", "9"], {}, "FIRST-LAST"),
+    ],
+)
+def test_a_mistake_at_start_gets_one_line_that_says_what_to_do(arguments, variables, words, monkeypatch):
+    for name, value in ({"DUPLEX_PORT": "0"} | variables).items():
+        monkeypatch.setenv(name, value)
+    result = run("serve", *arguments)
+    (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
+    assert result.returncode and words in line

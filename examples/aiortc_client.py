@@ -1,4 +1,4 @@
-"""Plays a file into the gateway with plain aiortc, and records the first reply.
+"""Plays a file into the gateway with plain aiortc, and records the first reply to reply.wav.
 
 python examples/aiortc_client.py examples/question.mp4 [http://127.0.0.1:8000]
 """

@@ -1,7 +1,7 @@
-"""Asks about the camera through the official OpenAI SDK.
+"""Asks about the camera through the official OpenAI SDK, and writes the spoken answer to reply.wav.
 
 pip install openai
-python examples/openai_sdk.py photo.jpg [http://127.0.0.1:8000]
+python examples/openai_sdk.py examples/shape.jpg [http://127.0.0.1:8000]
 """
 
 import base64
@@ -12,6 +12,8 @@ from pathlib import Path
 
 from openai import OpenAI
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 picture, url = Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("DUPLEX_API_KEY", "none"))
 

@@ -1,3 +1,14 @@
-from gateway.cli import main
+import sys
 
-main()
+
+def main() -> None:
+    try:
+        from gateway import cli
+
+        cli.main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from gateway.errors import UserError
+from gateway.errors import AlreadySaid, UserError
 from gateway.links.base import LinkError, LinkOptions
 from gateway.links.native import CHILD_SCHEME, NativeBackend
 from gateway.spec import WorkerSpec
@@ -68,6 +68,8 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
             await child.wait()
         has_served |= socket.exists()
         if not has_served:
+            if child.returncode == 1:
+                raise AlreadySaid(f"the {spec.target} worker did not start; see its message")
             raise UserError(f"the {spec.target} worker did not start (exit status {child.returncode})")
         pause_s = 0 if socket.exists() else min(2 * pause_s + 1, LONGEST_PAUSE_S)
         log.warning("the %s worker stopped (exit status %s); restarting it", spec.target, child.returncode)

@@ -45,7 +45,8 @@ class Settings:
     worker_timeout_s: float = 30
 
     def __post_init__(self) -> None:
-        if self.store and any(parse_spec(text).is_child for text in self.workers):
+        children = [text for text in self.workers if parse_spec(text).is_child]
+        if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
 
     @property

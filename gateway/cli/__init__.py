@@ -14,7 +14,7 @@ from gateway.cli.serve import serve
 from gateway.cli.terminal import plain
 from gateway.cli.units import units
 from gateway.cli.worker import worker
-from gateway.errors import UserError
+from gateway.errors import AlreadySaid, UserError
 
 app = typer.Typer(
     help="The front door for realtime voice-and-video models.",
@@ -31,8 +31,10 @@ def main() -> None:
         _check_variables()
         sys.exit(app(sys.argv[1:] or ["--help"], "duplex-gateway", standalone_mode=False))
     except typer.TyperException as error:
-        typer.echo(f"error: {plain(error.format_message())} See --help.", err=True)
+        typer.echo(f"error: {plain(error.format_message()).rstrip('.')}. See --help.", err=True)
         sys.exit(error.exit_code)
+    except AlreadySaid:
+        sys.exit(1)
     except (UserError, MediaError) as error:
         sys.exit(f"error: {plain(str(error))}")
     except OSError as error:

@@ -9,7 +9,7 @@ import httpx
 import typer
 import uvloop
 
-from gateway.cli.terminal import API_KEY, TRANSPORT, URL, plain
+from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.caller import Caller
 from gateway.client.line import REPLY_RATE, Line, websocket_line
 from gateway.client.script import read_script
@@ -32,6 +32,7 @@ def call(
     """Play a file into a gateway and print the conversation."""
     if fast and transport == "webrtc":
         raise UserError("WebRTC runs in real time; leave out --fast or use --transport ws")
+    check_output(out, file)
     script = read_script(file)
     steps = itertools.chain(
         list(itertools.islice(script, 1)), script

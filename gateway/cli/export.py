@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.terminal import plain
-from gateway.errors import UserError
+from gateway.cli.terminal import check_output, plain
 from gateway.recording import export as video
 
 
@@ -16,6 +15,5 @@ def export(
     ] = None,
 ) -> None:
     """Turn a recording into a video with both voices and captions."""
-    if out.exists() and out.samefile(recording):
-        raise UserError("--out names the recording itself; choose another file")
+    check_output(out, recording)
     typer.echo(plain(f"{video.export(recording, out, font):.1f} s of video in {out}"))

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gateway.cli.terminal import API_KEY, TRANSPORT, URL, plain
+from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.line import endpoint
 from gateway.client.talkers import TALKERS
 from gateway.dialects.openai_session import read_reference
@@ -54,12 +54,11 @@ def replay(
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Write it as a page with plots.")] = None,
 ) -> None:
-    """Replay files as many calls at once, and report where the time went."""
+    """Load a server with many calls, and report the times."""
     if transport == "webrtc" and (dialect != "openai" or speed != 1):
         raise UserError("WebRTC runs in real time in the openai dialect; leave out --speed and --dialect")
     for out in (json, html):
-        if out and not out.parent.is_dir():
-            raise UserError(f"cannot write {out}: there is no folder {out.parent}")
+        check_output(out, *files)
     asked = reports.parse_thresholds(threshold or ())
     defaults = reports.ALWAYS | (reports.FOR_CAPACITY if capacity else {})
     talker = TALKERS[dialect](read_reference(reference_audio))
@@ -86,7 +85,7 @@ def replay(
                 tally, count, defaults, asked, tally.abandoned > 0 or tally.started < count
             )
             if capacity:
-                progress.print(f"{count} sessions: {plain(reports.findings(report)[0])}")
+                progress.print(f"At {count}: {plain(reports.findings(report)[0])}")
             return report
 
         return await find_capacity(run, sessions) if capacity else await run(sessions)
@@ -124,6 +123,7 @@ def _print(report: Report, console: Console) -> None:
         table = Table(heads[0], *(Column(head, justify="right") for head in heads[1:]), box=None)
         for row in rows:
             table.add_row(*(Text(plain(cell)) for cell in row))
-        console.print(table, "")
+        if report["latency_ms"]["connect"]:
+            console.print(table, "")
     for line in reports.findings(report):
         console.print(Text(plain(line)), soft_wrap=True)

@@ -1,9 +1,12 @@
 """What the commands share: options that are also variables, and printing other people's text."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import typer
+
+from gateway.errors import UserError
 
 
 def setting(flag: str, description: str, **options: Any) -> Any:
@@ -15,6 +18,13 @@ def setting(flag: str, description: str, **options: Any) -> Any:
 def plain(text: str) -> str:
     """One line that cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def check_output(out: Path | None, *inputs: Path) -> None:
+    if out and not out.parent.is_dir():
+        raise UserError(f"cannot write {out}: there is no folder {out.parent}")
+    if out and out.exists() and any(out.samefile(file) for file in inputs):
+        raise UserError(f"{out} is the input itself; choose another file to write")
 
 
 STACK_FRAMES = setting("--stack-frames", "Frames per unit: a base and the composite's cells.", min=1, max=30)

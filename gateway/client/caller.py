@@ -121,7 +121,7 @@ class Caller:
             case "gateway.warning":
                 self._show("warning", message["message"])
             case "error":
-                self._last_error = f"{message['error']['message']} ({message['error']['code']})"
-                self._show("error", self._last_error)
-            case "session.closed" if message["reason"] not in self._last_error:
+                self._last_error = message["error"]["code"]
+                self._show("error", message["error"]["message"])
+            case "session.closed":
                 self._last_error = message["reason"]

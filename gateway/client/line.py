@@ -83,7 +83,7 @@ async def websocket_line(url: str, api_key: str | None, talker: OpenAITalker) ->
             close_timeout=1,
         )
     except InvalidStatus as error:
-        hint = "; check --api-key" if error.response.status_code in (401, 403) else ""
+        hint = "; check --api-key" if error.response.status_code == 401 else "; check --url"
         raise UserError(
             f"{shown(endpoint(url, 'ws', ''))} answered HTTP {error.response.status_code}{hint}"
         ) from error

@@ -32,6 +32,7 @@ class OpenAITalker:
     # The events after which the opening is sent, and after which media may be.
     greeting: str | None = "session.created"
     ready = "session.updated"
+    sends_units = False
     reply_format = pcm.AudioFormat("pcm16", RATE)
 
     def __init__(self, reference_audio: bytes | None = None) -> None:
@@ -117,6 +118,7 @@ class BetaTalker(OpenAITalker):
 class _UnitTalker(OpenAITalker):
     """These servers take no camera stream, so the client tiles. Their models choose their own turns."""
 
+    sends_units = True
     reply_format = pcm.AudioFormat("pcm16", 24_000)
 
     def script(self, steps: Iterable[Step]) -> Iterator[tuple[Step, list[Message]]]:

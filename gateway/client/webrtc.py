@@ -159,7 +159,7 @@ async def webrtc_line(
         except httpx.HTTPError as error:
             raise UserError(unreachable) from error
         if response.status_code != 201:
-            raise UserError(f"the call was refused with HTTP {response.status_code}: {response.text[:300]}")
+            raise UserError(f"the call was refused with HTTP {response.status_code}: {_cause(response)}")
         line.location = response.headers.get("Location", "")
         await line.connection.setRemoteDescription(RTCSessionDescription(response.text, "answer"))
         try:
@@ -172,3 +172,10 @@ async def webrtc_line(
         yield line
     finally:
         await line.connection.close()
+
+
+def _cause(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])[:300]
+    except (ValueError, KeyError, TypeError):
+        return "it is not a gateway; check --url"

@@ -173,7 +173,9 @@ class ChatBackend(Backend):
         try:
             names = completions.model_names(response)
         except ValueError as error:
-            raise LinkError(self.name, "it lists no models; does the URL end in /v1?") from error
+            raise LinkError(
+                self.name, "it lists no models, as an OpenAI-compatible server does under /v1"
+            ) from error
         # The gateway's name for the model may be its own, if the server has only one.
         self.served_model = names[0] if names and (len(names) == 1 or not self.model) else self.model
         return CAPABILITIES

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
 
 from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, Backend, LinkError
 from gateway.worker.wire import MAX_MESSAGE_BYTES
@@ -24,6 +24,8 @@ def link_errors(backend: Backend) -> Iterator[None]:
         raise LinkError(backend.name, "it did not answer in time") from error
     except ConnectionClosed as error:
         raise LinkError(backend.name, "the connection was lost") from error
+    except InvalidMessage as error:
+        raise LinkError(backend.name, "what answers there is no WebSocket server") from error
     except (OSError, WebSocketException) as error:
         raise LinkError(backend.name, f"it cannot be reached ({type(error).__name__})") from error
 

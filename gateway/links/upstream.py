@@ -176,8 +176,10 @@ class UpstreamBackend(Backend):
     def socket_url(self) -> str: ...
 
     async def probe(self) -> Capabilities:
-        await check_reachable(self, self.options.http, self.http_url("/health"))
-        return self.link_type.capabilities
+        for path in ("/health", "/readyz"):  # The second is another gateway's.
+            if (await check_reachable(self, self.options.http, self.http_url(path))).status_code != 404:
+                return self.link_type.capabilities
+        raise LinkError(self.name, "what answers there has no /health, so it is no model server")
 
     def http_url(self, path: str) -> str:
         return self.parts._replace(

@@ -141,7 +141,7 @@ class Pool:
                     was_up = True
                 except LinkError as error:
                     if was_up or (was_up is None and not backend.starts_late):
-                        log.warning("%s; check that it is running there. Retrying.", error)
+                        log.warning("%s. Check --worker and that it is running. Retrying.", error)
                         await self.store.withdraw(spec.identity)
                         self._changed.set()
                     was_up = False

@@ -15,6 +15,7 @@ from gateway.client.script import Act, Hear, See, Step, read_script
 from gateway.client.talkers import OpenAITalker
 from gateway.client.webrtc import Packetiser, Rtp
 from gateway.errors import UserError
+from gateway.recording.reader import is_recording
 
 MAX_BYTES = 1 << 30
 # Speech is told from silence by loudness: -40 dB, and half a second below it ends a turn.
@@ -39,14 +40,15 @@ class Beat(NamedTuple):
 
 
 class Track:
-    """It lasts whole seconds, so that it can be looped with its units intact."""
-
     def __init__(self, path: Path, talker: OpenAITalker, webrtc: bool, longest_s: float | None) -> None:
         steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), read_script(path))
         packetiser = Packetiser()
         self.beats: list[Beat] = []
         size, last_loud = 0, None
-        for step, messages in talker.script(_padded(steps)):
+        recorded = is_recording(path)
+        # Played once, a recording is left as it is, so that it gives its call's own units.
+        exact = recorded and not longest_s and not talker.sends_units
+        for step, messages in talker.script(steps if exact else _padded(steps, ends_turn=not recorded)):
             if webrtc and not isinstance(step, Act):
                 payloads: tuple[bytes | Stamped | Rtp, ...] = tuple(packetiser.packets(step))
             else:
@@ -85,15 +87,15 @@ def _is_loud(pcm: bytes) -> bool:
     return bool(np.mean(to_floats(pcm) ** 2) > LOUD**2)
 
 
-def _padded(steps: Iterable[Step]) -> Iterator[Step]:
-    """With silence up to a whole second, and enough of it for a last question to be heard as over."""
+def _padded(steps: Iterable[Step], ends_turn: bool) -> Iterator[Step]:
+    """With silence up to a whole second. `ends_turn` adds enough for a last question to be heard as over."""
     due_s, samples, loud_at = 0.0, 0, -RATE
     for step in steps:
         yield step
         due_s = step.due_s
         if isinstance(step, Hear):
             samples += len(step.pcm) // 2
-            loud_at = samples if _is_loud(step.pcm) else loud_at
+            loud_at = samples if ends_turn and _is_loud(step.pcm) else loud_at
     missing = -(-max(samples, loud_at + RATE * 3 // 4) // RATE) * RATE - samples
     for sent in range(0, missing, RATE // 50):
         length = min(RATE // 50, missing - sent)

@@ -109,7 +109,8 @@ class Tether:
                     return
                 await asyncio.sleep(0.1)
         if self._generation == generation:
-            self.call.end("connection_lost")
+            said_goodbye = getattr(socket.state, "close_code", None) in (1000, 1001)
+            self.call.end("hung_up" if said_goodbye else "connection_lost")
 
     async def _until_replaced(self) -> None:
         await self._replaced.wait()
@@ -162,9 +163,10 @@ class Tether:
 
 async def receive(socket: WebSocket) -> str | bytes | None:
     message = await socket.receive()
-    return (
-        message.get("text") or message.get("bytes") or "" if message["type"] == "websocket.receive" else None
-    )
+    if message["type"] == "websocket.receive":
+        return message.get("text") or message.get("bytes") or ""
+    socket.state.close_code = message.get("code")
+    return None
 
 
 def close_code(ended: fx.Ended) -> int:

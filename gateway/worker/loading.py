@@ -46,7 +46,9 @@ def load_model(name: str, options: Mapping[str, str], device: str | None = None)
     try:
         kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"cannot import the model {name}: {error}") from error
+        raise UserError(
+            f"cannot import the model {name}: {error}; install it or start in its folder"
+        ) from error
     if not (isinstance(kind, type) and issubclass(kind, Model)):
         raise UserError(f"{name} must be a class that extends duplex.Model")
     if device and "device" in inspect.signature(kind).parameters:

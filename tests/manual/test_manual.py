@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -99,6 +100,8 @@ async def test_the_gateway_mounted_in_another_app():
         ([], {"DUPLEX_PORT": "eighty"}, "--port"),
         (["--worker", "http://127.0.0.1:9"], {}, "chat+http"),
         (["--worker", "echo", "--store", "redis://127.0.0.1:9"], {}, "worker --store"),
+        (["--worker", "nowhere:Model"], {}, "start in its folder"),
+        ([], {"HF_HUB_OFFLINE": "1", "HF_HOME": "/dev/null"}, "local copy"),
         (["--store", "mysql://127.0.0.1:9"], {}, "redis://"),
         (["--worker", "echo", "--tls-cert", "missing.pem"], {}, "No such file"),
         (["--worker", "echo", "--record", "/dev/null/calls"], {}, "Not a directory"),
@@ -111,3 +114,9 @@ def test_a_mistake_at_start_gets_one_line_that_says_what_to_do(arguments, variab
     result = run("serve", *arguments)
     (line,) = (line for line in result.stderr.splitlines() if " INFO " not in line)
     assert result.returncode and words in line
+
+
+@pytest.mark.parametrize(("name", "flag"), [("call", "--out"), ("export", "--out"), ("replay", "--html")])
+def test_no_command_writes_over_its_input(tmp_path, name, flag):
+    file = Path(shutil.copy(ROOT / "tests/data/version-1.mcap", tmp_path))
+    assert "input itself" in run(name, file, flag, file).stderr and file.read_bytes().startswith(b"\x89MCAP")

@@ -41,7 +41,7 @@ def written_units(folder):
 
 
 @pytest.mark.parametrize("kind", [Witness, Answerer])
-async def test_units_and_call_give_the_units_of_the_original_call(tmp_path, kind):
+async def test_units_call_and_replay_give_the_units_of_the_original_call(tmp_path, kind):
     model, again, chance = kind(), kind(), random.Random(1)
     sound = silence(0.7) + speech("colour") + silence(1.3) + speech("see") + silence(0.9)
     async with gateway_for(model, record=tmp_path / "calls") as server, client(server) as call:
@@ -60,7 +60,10 @@ async def test_units_and_call_give_the_units_of_the_original_call(tmp_path, kind
     assert written_units(tmp_path / "units") == contents(model.units) and len(model.units) > 6
     async with gateway_for(again) as server:
         result = await asyncio.to_thread(run, "call", recording, "--url", server.url)
-    assert result.returncode == 0 and contents(again.units) == contents(model.units)
+        assert result.returncode == 0 and contents(again.units) == contents(model.units)
+        again.units.clear()
+        result = await asyncio.to_thread(run, "replay", recording, "--url", server.url)
+        assert result.returncode == 0 and contents(again.units) == contents(model.units)
 
 
 async def test_a_webrtc_call_is_recorded_too(tmp_path):

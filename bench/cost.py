@@ -36,8 +36,9 @@ async def compare(name, opener, count):
     """In turns, so that a change in the machine's speed hits both."""
     pairs = [[(await cost(start, opener, count)).cpu_ms for start in (ours, pipecat)] for _ in range(ROUNDS)]
     mine, theirs = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(b / a for a, b in pairs)
     ratios = ", ".join(f"{b / a:.1f}" for a, b in pairs)
-    print(f"{name}, {count} calls: {mine:.1f} ms against {theirs:.1f} ms, {theirs / mine:.1f}x ({ratios})")
+    print(f"{name}, {count} calls: {mine:.1f} ms against {theirs:.1f} ms, {ratio:.1f}x ({ratios})")
 
 
 async def websocket():
@@ -62,9 +63,10 @@ async def most_calls(start, count):
 
 
 async def capacity():
-    mine, theirs = await most_calls(ours, 200), await most_calls(pipecat, 40)
+    mine, theirs = await most_calls(ours, 250), await most_calls(pipecat, 80)
     print(f"calls on one core with none late: {mine} against {theirs}, {mine / theirs:.1f}x")
-    await delay(mine // 2)
+    for share in (2, 4):
+        await delay(mine // share)
 
 
 async def extras():

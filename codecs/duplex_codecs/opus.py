@@ -11,7 +11,7 @@ class OpusEncoder:
         self._codec = av.CodecContext.create("libopus", "w")
         self._codec.sample_rate, self._codec.layout, self._codec.format = rate, "mono", "s16"
         self._codec.bit_rate = BIT_RATE
-        # At this bit rate the low-delay mode is as clear as the speech mode, for a third of the work.
+        # The low-delay mode is the cheapest. `scripts/bench opus` checks that it costs no words.
         self._codec.options = {
             "application": "lowdelay",
             "compression_level": "5",

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 WRITE_TIMEOUT_S = 10
 RESUME_GRACE_S = 30
-# Most messages only add a little sound to a buffer, and waking a task for each would add a quarter to a call's cost.
+# Most messages only add a little sound to a buffer, and waking a task for each would cost a quarter more.
 # Under this ASGI extension, our own server finds a function to offer them to first.
 ABSORB = "duplex-gateway.absorb"
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-import pybase64
-
 from duplex import Capabilities, Slicer
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, pcm
 from duplex_codecs.resample import LiveResampler
 from gateway.client.script import Act, Hear, See, Step
+from gateway.models.completions import data_url
 from gateway.render import render
 from gateway.settings import DialectName
 
@@ -62,9 +61,8 @@ class OpenAITalker:
             ]
         match step.kind:
             case "commit":
-                return [{"type": "input_audio_buffer.commit"}] + [{"type": "response.create"}] * step.fields[
-                    "answered"
-                ]
+                answer = [{"type": "response.create"}] if step.fields["answered"] else []
+                return [{"type": "input_audio_buffer.commit"}, *answer]
             case "clear":
                 return [{"type": "input_audio_buffer.clear"}]
             case "respond":
@@ -152,8 +150,7 @@ class VllmOmniTalker(_UnitTalker):
     def opening(self) -> Message:
         session: Message = {"sample_rate_hz": RATE, "extra_body": {"auto_response": True}, **_TIMINGS}
         if self._reference:
-            wav = pybase64.b64encode_as_string(pcm.to_wav(self._reference, RATE))
-            session["ref_audio"] = f"data:audio/wav;base64,{wav}"
+            session["ref_audio"] = data_url("audio/wav", pcm.to_wav(self._reference, RATE))
         return {"type": "session.update", "session": session}
 
 
@@ -184,7 +181,7 @@ TALKERS: dict[DialectName, type[OpenAITalker]] = {
 def _item(fields: Message) -> Message:
     kind = "output_text" if fields["role"] == "assistant" else "input_text"
     content = [{"type": kind, "text": fields["text"]}] if fields["text"] else []
-    for image in fields["images"]:
-        url = f"data:image/jpeg;base64,{pybase64.b64encode_as_string(image)}"
-        content.append({"type": "input_image", "image_url": url})
+    content += [
+        {"type": "input_image", "image_url": data_url("image/jpeg", image)} for image in fields["images"]
+    ]
     return {"type": "message", "role": fields["role"], "content": content}

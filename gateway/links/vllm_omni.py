@@ -11,6 +11,7 @@ from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.models.completions import data_url
 from gateway.models.persona import MINICPM_CONTEXT_TOKENS, MINICPM_INSTRUCTIONS, plain_word, system_prompt
 
 
@@ -50,8 +51,7 @@ class VllmOmniLink(UpstreamLink):
         optional = {
             "model": self.backend.model or None,
             "instructions": system_prompt(call, MINICPM_INSTRUCTIONS),
-            "ref_audio": reference
-            and "data:audio/wav;base64," + pybase64.b64encode_as_string(to_wav(reference, RATE)),
+            "ref_audio": reference and data_url("audio/wav", to_wav(reference, RATE)),
             "voice": persona.voice and plain_word(persona.voice, "the voice"),
             "speed": persona.speed,
             "temperature": persona.temperature,

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from duplex import Turn, Unit
 from gateway.models.cascade.brain import as_shown
 from gateway.models.cascade.clauses import Clauses
+from gateway.models.cascade.voice import Voice
 from gateway.models.tape import Tape
-from tests.support.media import level, silence
+from tests.support.media import level, rms, silence
 
 
 def split(tokens, max_sentences=None):
@@ -33,6 +34,12 @@ def test_sentences_are_capped():
 @given(st.lists(st.text("ab 1.,!\n", max_size=6), max_size=30))
 def test_no_text_is_lost(tokens):
     assert "".join(split(tokens)).strip() == "".join(tokens).strip()
+
+
+def test_a_sentence_always_sounds_the_same():
+    voice = Voice("en_US-ljspeech-medium")
+    first, second = (voice.speak("The shape is blue.", None) for _ in range(2))
+    assert first == second and rms(first) > 1000
 
 
 def test_recent_questions_keep_what_the_camera_saw():

@@ -25,7 +25,13 @@ class Voice:
         self.rate: int = config.sample_rate
 
     def speak(self, text: str, speed: float | None) -> bytes:
-        config = SynthesisConfig(length_scale=self._piper.config.length_scale / (speed or 1), volume=0.8)
+        # Piper's random variation slurs a word now and then: "blue" becomes "below".
+        config = SynthesisConfig(
+            length_scale=self._piper.config.length_scale / (speed or 1),
+            noise_scale=0,
+            noise_w_scale=0,
+            volume=0.8,
+        )
         return b"".join(chunk.audio_int16_bytes for chunk in self._piper.synthesize(text, config))
 
 

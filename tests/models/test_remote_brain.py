@@ -1,5 +1,6 @@
 """The cascade around a real OpenAI-compatible server."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -51,6 +52,9 @@ def llm_url(tmp_path):
                 time.sleep(0.2)
             yield f"http://127.0.0.1:{port}/v1", folder
         finally:
+            server.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(15)
             server.kill()
 
 

@@ -22,11 +22,17 @@ from gateway.recording.reader import is_recording
 def call(
     file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
     url: Annotated[str, URL] = "ws://127.0.0.1:8000",
-    out: Annotated[Path | None, typer.Option(help="Write the model's speech to this WAV file.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the model's speech to this WAV file.")
+    ] = None,
     transport: Annotated[Literal["ws", "webrtc"], TRANSPORT] = "ws",
     api_key: Annotated[str | None, API_KEY] = None,
-    text: Annotated[str | None, typer.Option(help="A question to type once the file has played.")] = None,
-    instructions: Annotated[str | None, typer.Option(help="The model's instructions.")] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A question to type once the file has played.")
+    ] = None,
+    instructions: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The model's instructions.")
+    ] = None,
     fast: Annotated[bool, typer.Option("--fast", help="Send as fast as the gateway reads.")] = False,
 ) -> None:
     """Play a file into a gateway and print the conversation."""

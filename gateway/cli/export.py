@@ -9,9 +9,9 @@ from gateway.recording import export as video
 
 def export(
     recording: Annotated[Path, typer.Argument(help="A file written by `serve --record`.")],
-    out: Annotated[Path, typer.Option(help="The MP4 file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The MP4 file to write.")],
     font: Annotated[
-        Path | None, typer.Option(help="A font for captions that are not in Latin script.")
+        Path | None, typer.Option(metavar="FILE", help="A font for captions that are not in Latin script.")
     ] = None,
 ) -> None:
     """Turn a recording into a video with both voices and captions."""

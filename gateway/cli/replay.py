@@ -35,24 +35,34 @@ def replay(
     api_key: Annotated[str | None, API_KEY] = None,
     transport: Annotated[Literal["ws", "webrtc"], TRANSPORT] = "ws",
     dialect: Annotated[DialectName, typer.Option(help="What the server speaks.")] = "openai",
-    reference_audio: Annotated[Path | None, typer.Option(help="A voice, for servers that need one.")] = None,
-    sessions: Annotated[int, typer.Option(help="Calls at once.", min=1, max=MAX_SESSIONS)] = 1,
-    ramp: Annotated[float, typer.Option(help="Seconds over which they start.", min=0)] = 1,
-    duration: Annotated[
-        float | None, typer.Option(help="Seconds of media in each call, looped. [default: the file's]", min=1)
+    reference_audio: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A voice, for servers that need one.")
     ] = None,
-    speed: Annotated[float, typer.Option(help="2 sends twice as fast.", min=0.1, max=1000)] = 1,
-    jitter: Annotated[float, typer.Option(help="Delay each send by up to this many ms.", min=0)] = 0,
+    sessions: Annotated[int, typer.Option(metavar="N", help="Calls at once.", min=1, max=MAX_SESSIONS)] = 1,
+    ramp: Annotated[float, typer.Option(metavar="SECONDS", help="Seconds over which they start.", min=0)] = 1,
+    duration: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Seconds of media in each call, looped. [default: the file's]", min=1
+        ),
+    ] = None,
+    speed: Annotated[
+        float, typer.Option(metavar="FACTOR", help="2 sends twice as fast.", min=0.1, max=1000)
+    ] = 1,
+    jitter: Annotated[
+        float, typer.Option(metavar="MS", help="Delay each send by up to this many ms.", min=0)
+    ] = 0,
     threshold: Annotated[
-        list[str] | None, typer.Option(help="Fail above NAME=MOST, such as round_trip.p95=500. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME=MOST", help="Fail above this, such as round_trip.p95=500. Repeatable."),
     ] = None,
     capacity: Annotated[
         bool, typer.Option("--find-capacity", help="Raise --sessions until a threshold breaks.")
     ] = False,
     json: Annotated[
-        Path | None, typer.Option(help="Write the report to this file; - is standard output.")
+        Path | None, typer.Option(metavar="FILE", help="Write the report to this file; - is standard output.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(help="Write it as a page with plots.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page with plots.")] = None,
 ) -> None:
     """Load a server with many calls, and report the times."""
     if transport == "webrtc" and (dialect != "openai" or speed != 1):

@@ -27,52 +27,66 @@ Texts = list[str] | None
 
 
 def serve(
-    host: Annotated[str, setting("--host", "Address to listen on.")] = Settings.host,
-    port: Annotated[int, setting("--port", "Port; 0 picks a free one.", min=0, max=65535)] = 8000,
+    host: Annotated[str, setting("--host ADDRESS", "Address to listen on.")] = Settings.host,
+    port: Annotated[int, setting("--port PORT", "Port; 0 picks a free one.", min=0, max=65535)] = 8000,
     workers: Annotated[
-        Texts, setting("--worker", "cascade, echo, module:Class or a URL. Repeatable. [default: cascade]")
+        Texts,
+        setting("--worker WORKER", "cascade, echo, module:Class or a URL. Repeatable. [default: cascade]"),
     ] = None,
     worker_secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     device: Annotated[str | None, shared.DEVICE] = None,
     llm_url: Annotated[str | None, shared.LLM_URL] = None,
     llm_model: Annotated[str | None, shared.LLM_MODEL] = None,
     reference_audio: Annotated[
-        Path | None, setting("--reference-audio", "The voice for model servers, if a client brings none.")
+        Path | None,
+        setting("--reference-audio FILE", "The voice for model servers, if a client brings none."),
     ] = None,
     stack_frames: Annotated[int, shared.STACK_FRAMES] = Settings.stack_frames,
     image_budget: Annotated[int | None, shared.IMAGE_BUDGET] = None,
-    vad_model: Annotated[Path | None, setting("--vad-model", "Silero's ONNX file.")] = None,
+    vad_model: Annotated[Path | None, setting("--vad-model FILE", "Silero's ONNX file.")] = None,
     default_dialect: Annotated[
         DialectName, setting("--default-dialect", "What a bare /v1/realtime speaks.")
     ] = Settings.default_dialect,
-    api_keys: Annotated[Texts, setting("--api-key", "A key that clients must give. Repeatable.")] = None,
-    calls_per_key: Annotated[int | None, setting("--calls-per-key", "Calls at once.", min=1)] = None,
+    api_keys: Annotated[Texts, setting("--api-key KEY", "A key that clients must give. Repeatable.")] = None,
+    calls_per_key: Annotated[int | None, setting("--calls-per-key N", "Calls at once.", min=1)] = None,
     allowed_origins: Annotated[
-        Texts, setting("--allow-origin", "Another site whose pages may call, or *. Repeatable.")
+        Texts, setting("--allow-origin ORIGIN", "Another site whose pages may call, or *. Repeatable.")
     ] = None,
     allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
-    tls_cert: Annotated[Path | None, setting("--tls-cert", "A PEM certificate chain.")] = None,
-    tls_key: Annotated[Path | None, setting("--tls-key", "Its key, if in a file of its own.")] = None,
+    tls_cert: Annotated[Path | None, setting("--tls-cert FILE", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, setting("--tls-key FILE", "Its key, if in a file of its own.")] = None,
     self_signed: Annotated[bool, setting("--self-signed", "Serve TLS with a made-up certificate.")] = False,
-    ice_port_range: Annotated[str | None, setting("--ice-port-range", "UDP ports, as FIRST-LAST.")] = None,
-    ice_public_ip: Annotated[str | None, setting("--ice-public-ip", "The address outside the NAT.")] = None,
+    ice_port_range: Annotated[
+        str | None, setting("--ice-port-range FIRST-LAST", "UDP ports for WebRTC.")
+    ] = None,
+    ice_public_ip: Annotated[
+        str | None, setting("--ice-public-ip ADDRESS", "The address outside the NAT.")
+    ] = None,
     ice_servers: Annotated[
-        Texts, setting("--ice-server", "stun:HOST:PORT or turn:USER:PASSWORD@HOST:PORT. Repeatable.")
+        Texts, setting("--ice-server URL", "stun:HOST:PORT or turn:USER:PASSWORD@HOST:PORT. Repeatable.")
     ] = None,
-    max_waiting: Annotated[int, setting("--max-waiting", "Callers in line.", min=0)] = Settings.max_waiting,
-    max_wait_s: Annotated[float, setting("--max-wait", "Seconds in line.", min=0)] = Settings.max_wait_s,
+    max_waiting: Annotated[int, setting("--max-waiting N", "Callers in line.", min=0)] = Settings.max_waiting,
+    max_wait_s: Annotated[
+        float, setting("--max-wait SECONDS", "The longest wait in line.", min=0)
+    ] = Settings.max_wait_s,
     idle_timeout_s: Annotated[
-        float, setting("--idle-timeout", "Seconds that a client may send nothing.", min=1)
+        float, setting("--idle-timeout SECONDS", "How long a client may send nothing.", min=1)
     ] = Settings.idle_timeout_s,
-    max_duration_s: Annotated[float | None, setting("--max-duration", "Seconds in a call.", min=1)] = None,
-    worker_timeout_s: Annotated[
-        float, setting("--worker-timeout", "Seconds that a worker may take over a unit.", min=0.1)
-    ] = Settings.worker_timeout_s,
-    record: Annotated[Path | None, setting("--record", "Write each call to a file in this folder.")] = None,
-    record_max_mb: Annotated[
-        int | None, setting("--record-max-mb", "Delete the oldest recordings beyond this size.", min=1)
+    max_duration_s: Annotated[
+        float | None, setting("--max-duration SECONDS", "The longest call.", min=1)
     ] = None,
-    processes: Annotated[int, setting("--processes", "Gateway processes on this port.", min=1, max=256)] = 1,
+    worker_timeout_s: Annotated[
+        float, setting("--worker-timeout SECONDS", "How long a worker may take over a unit.", min=0.1)
+    ] = Settings.worker_timeout_s,
+    record: Annotated[
+        Path | None, setting("--record FOLDER", "Write each call to a file in this folder.")
+    ] = None,
+    record_max_mb: Annotated[
+        int | None, setting("--record-max-mb MB", "Delete the oldest recordings beyond this size.", min=1)
+    ] = None,
+    processes: Annotated[
+        int, setting("--processes N", "Gateway processes on this port.", min=1, max=256)
+    ] = 1,
     store: Annotated[str | None, shared.STORE] = None,
     advertised_host: Annotated[str | None, shared.ADVERTISE_HOST] = None,
     drain_s: Annotated[float, shared.DRAIN_TIMEOUT] = 60,

@@ -9,10 +9,11 @@ import typer
 from gateway.errors import UserError
 
 
-def setting(flag: str, description: str, **options: Any) -> Any:
-    """An option that can also be given as DUPLEX_FLAG in the environment."""
+def setting(usage: str, description: str, **options: Any) -> Any:
+    """An option such as "--max-wait SECONDS", which can also be given as DUPLEX_MAX_WAIT."""
+    flag, _, value = usage.partition(" ")
     variable = "DUPLEX_" + flag.removeprefix("--").upper().replace("-", "_")
-    return typer.Option(flag, help=description, envvar=variable, **options)
+    return typer.Option(flag, metavar=value or None, help=description, envvar=variable, **options)
 
 
 def plain(text: str) -> str:
@@ -27,23 +28,25 @@ def check_output(out: Path | None, *inputs: Path) -> None:
         raise UserError(f"{out} is the input itself; choose another file to write")
 
 
-STACK_FRAMES = setting("--stack-frames", "Frames per unit: a base and the composite's cells.", min=1, max=30)
+STACK_FRAMES = setting(
+    "--stack-frames N", "Frames per unit: a base and the composite's cells.", min=1, max=30
+)
 IMAGE_BUDGET = setting(
-    "--image-budget",
+    "--image-budget PIXELS",
     "Pixels in a base frame; twice that in a composite. 0 keeps sizes. [default: the model's]",
     min=0,
 )
-URL = typer.Option("--url", help="The gateway.")
+URL = typer.Option("--url", metavar="URL", help="The gateway.")
 TRANSPORT = typer.Option("--transport", help="How to reach it.")
-API_KEY = setting("--api-key", "Its API key.")
-WORKER_SECRET = setting("--worker-secret", "The secret that gateways and native workers share.")
+API_KEY = setting("--api-key KEY", "Its API key.")
+WORKER_SECRET = setting("--worker-secret SECRET", "The secret that gateways and native workers share.")
 ALLOW_ANYONE = setting("--allow-anyone", "Listen beyond loopback with no key or secret.")
-LLM_URL = setting("--llm-url", "An OpenAI-compatible vision model for the cascade to think with.")
-LLM_MODEL = setting("--llm-model", "Its name. [default: the first that it lists]")
-DEVICE = setting("--device", "cpu, cuda, cuda:1 or mps. [default: the best here]")
-DRAIN_TIMEOUT = setting("--drain-timeout", "Seconds that calls get to finish after SIGTERM.", min=0)
+LLM_URL = setting("--llm-url URL", "An OpenAI-compatible vision model for the cascade to think with.")
+LLM_MODEL = setting("--llm-model NAME", "Its name. [default: the first that it lists]")
+DEVICE = setting("--device DEVICE", "cpu, cuda, cuda:1 or mps. [default: the best here]")
+DRAIN_TIMEOUT = setting("--drain-timeout SECONDS", "Seconds that calls get to finish after SIGTERM.", min=0)
 LOG_FORMAT = setting("--log-format", "Lines for people, or one JSON object a line.")
-STORE = setting("--store", "Share workers through Valkey or Redis: redis://host:6379.")
+STORE = setting("--store URL", "Share workers through Valkey or Redis: redis://host:6379.")
 ADVERTISE_HOST = setting(
-    "--advertise-host", "Where gateways reach this process. [default: its address towards the store]"
+    "--advertise-host ADDRESS", "Where gateways reach this process. [default: its address towards the store]"
 )

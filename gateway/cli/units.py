@@ -22,7 +22,10 @@ _OUR_FILES = (
 
 def units(
     file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
-    out: Annotated[Path, typer.Option(help="Folder to write to. An earlier run's files in it are replaced.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FOLDER", help="Folder to write to. An earlier run's files in it are replaced."),
+    ],
     stack_frames: Annotated[int | None, STACK_FRAMES] = None,
     image_budget: Annotated[int | None, IMAGE_BUDGET] = None,
 ) -> None:

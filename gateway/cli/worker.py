@@ -24,21 +24,29 @@ log = logging.getLogger(__name__)
 
 
 def worker(
-    model: Annotated[str, typer.Option(help="echo, cascade, minicpm-o or package.module:Class.")] = "cascade",
-    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="Port; 0 picks a free one.", min=0, max=65535)] = 9000,
-    slots: Annotated[int | None, typer.Option(help="Calls at once. [default: the model's]", min=1)] = None,
+    model: Annotated[
+        str, typer.Option(metavar="MODEL", help="echo, cascade, minicpm-o or package.module:Class.")
+    ] = "cascade",
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="PORT", help="Port; 0 picks a free one.", min=0, max=65535)
+    ] = 9000,
+    slots: Annotated[
+        int | None, typer.Option(metavar="N", help="Calls at once. [default: the model's]", min=1)
+    ] = None,
     device: Annotated[str | None, shared.DEVICE] = None,
     option: Annotated[
-        list[str] | None, typer.Option(help="NAME=VALUE for the model's constructor. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the model's constructor. Repeatable.")
     ] = None,
-    llm_url: Annotated[str | None, typer.Option(help=shared.LLM_URL.help)] = None,
-    llm_model: Annotated[str | None, typer.Option(help=shared.LLM_MODEL.help)] = None,
+    llm_url: Annotated[str | None, typer.Option(metavar="URL", help=shared.LLM_URL.help)] = None,
+    llm_model: Annotated[str | None, typer.Option(metavar="NAME", help=shared.LLM_MODEL.help)] = None,
     secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
     store: Annotated[str | None, shared.STORE] = None,
     advertised_host: Annotated[str | None, shared.ADVERTISE_HOST] = None,
-    name: Annotated[str, typer.Option(help="With --store, the `model` by which clients choose it.")] = "",
+    name: Annotated[
+        str, typer.Option(metavar="NAME", help="With --store, the `model` by which clients choose it.")
+    ] = "",
     drain_s: Annotated[float, shared.DRAIN_TIMEOUT] = 60,
     log_format: Annotated[LogFormat, shared.LOG_FORMAT] = "text",
     child_socket: Annotated[Path | None, typer.Option(hidden=True)] = None,

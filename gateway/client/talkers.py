@@ -8,6 +8,7 @@ from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, pcm
 from duplex_codecs.resample import LiveResampler
 from gateway.client.script import Act, Hear, See, Step
+from gateway.dialects.openai_wire import DETECTION_FIELDS
 from gateway.models.completions import data_url
 from gateway.render import render
 from gateway.settings import DialectName
@@ -15,14 +16,6 @@ from gateway.settings import DialectName
 Message = dict[str, Any]
 
 _TIMINGS: Message = {"gateway": {"unit_reports": "timings"}}
-_DETECTION_FIELDS = {
-    "threshold": "threshold",
-    "prefix_ms": "prefix_padding_ms",
-    "silence_ms": "silence_duration_ms",
-    "min_speech_ms": "min_speech_duration_ms",
-    "responds": "create_response",
-    "interrupts": "interrupt_response",
-}
 
 
 class OpenAITalker:
@@ -84,7 +77,7 @@ class OpenAITalker:
         if "speaks" in fields:
             session["output_modalities"] = ["audio" if fields["speaks"] else "text"]
         if (detection := fields.get("turn_detection", "auto")) != "auto":
-            named = detection and {_DETECTION_FIELDS[name]: value for name, value in detection.items()}
+            named = detection and {DETECTION_FIELDS[name]: value for name, value in detection.items()}
             session |= self._detecting(named and {"type": "server_vad", **named})
         return session
 

@@ -130,14 +130,7 @@ def describe(settings: Settings, source: AudioFormat, target: AudioFormat) -> Me
 
 
 def voice_detection(given: wire.TurnDetection) -> VoiceDetection:
-    options: dict[str, Any] = {
-        "threshold": given.threshold,
-        "prefix_ms": given.prefix_padding_ms,
-        "silence_ms": given.silence_duration_ms,
-        "min_speech_ms": given.min_speech_duration_ms,
-        "responds": given.create_response,
-        "interrupts": given.interrupt_response,
-    }
+    options = {ours: getattr(given, theirs) for ours, theirs in wire.DETECTION_FIELDS.items()}
     return VoiceDetection(**{name: value for name, value in options.items() if value is not None})
 
 

@@ -37,6 +37,17 @@ class TurnDetection(Struct):
     idle_timeout_ms: Any = None
 
 
+# What `TurnDetection` calls each field of `VoiceDetection`.
+DETECTION_FIELDS = {
+    "threshold": "threshold",
+    "prefix_ms": "prefix_padding_ms",
+    "silence_ms": "silence_duration_ms",
+    "min_speech_ms": "min_speech_duration_ms",
+    "responds": "create_response",
+    "interrupts": "interrupt_response",
+}
+
+
 class Transcription(Struct):
     language: Name | None = None
 

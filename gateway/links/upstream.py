@@ -20,7 +20,8 @@ from gateway.links.sockets import link_errors, open_socket
 Message = dict[str, Any]
 
 OPEN_TIMEOUT_S = 25
-# These servers do not answer every unit. One that nothing accounts for counts as done after this long.
+# These servers do not answer every unit. One that nothing accounts for counts as done after this long,
+# which runs from the answer to the unit before it if that came later.
 UNANSWERED_S = 1.5
 # After an interrupt, output is stale until the model listens again, or for at most this long.
 STALE_S = 5
@@ -49,7 +50,7 @@ class UpstreamLink:
         self._answers: deque[Answer] = deque()
         self._outgoing: list[Message] = []
         self._unanswered: deque[tuple[int, float]] = deque()
-        self._accounted_s = 0.0
+        self._accounted_s = self._accounted_at = 0.0
         self._created = asyncio.Event()
         self._epoch = 0
         self._stale_until = 0.0
@@ -73,7 +74,8 @@ class UpstreamLink:
     def spoke(self, pcm: bytes = b"", rate: int = 24_000, text: str = "") -> None:
         if (pcm or text) and time.monotonic() >= self._stale_until:
             self._speaking = True
-            self._answers.append(Output(self._epoch, pcm, rate, text))
+            unit = self._unanswered[0][0] if pcm and self._unanswered else None
+            self._answers.append(Output(self._epoch, pcm, rate, text, unit=unit))
         self._account(len(pcm) / 2 / rate)
 
     def finished_speaking(self) -> None:
@@ -140,9 +142,9 @@ class UpstreamLink:
             ) from None
 
     def _patience_s(self) -> float | None:
-        return (
-            max(0.0, self._unanswered[0][1] + UNANSWERED_S - time.monotonic()) if self._unanswered else None
-        )
+        if not self._unanswered:
+            return None
+        return max(0.0, max(self._unanswered[0][1], self._accounted_at) + UNANSWERED_S - time.monotonic())
 
     def _wake(self) -> None:
         if self._deadline and self._deadline.when() is None:
@@ -152,6 +154,7 @@ class UpstreamLink:
         self._accounted_s += seconds
         while self._unanswered and self._accounted_s > 0.95:
             self._accounted_s -= 1
+            self._accounted_at = time.monotonic()
             self._done()
         if not self._unanswered:
             self._accounted_s = 0

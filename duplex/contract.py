@@ -36,6 +36,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     tokens_per_unit: int = 13
     tokens_per_image: int = 66
     features: frozenset[Feature] = frozenset()
+    sampling_keys: frozenset[str] | None = None  # None takes any
 
 
 class Persona(Struct, frozen=True, kw_only=True):
@@ -128,7 +129,7 @@ class Output(Message, frozen=True):
     rate: int = 24_000
     text: str = ""
     end_of_turn: bool = False
-    unit: int | None = None
+    unit: int | None = None  # the newest that the model has heard; None in the reply to a prompt
     attachments: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
 

@@ -40,6 +40,9 @@ def changed_persona(
     accepted, refused = {}, []
     for name, value in changes.items():
         feature = "transcription" if name == "language" else name
+        if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
+            refused += [Unsupported(key, lacks(capabilities, key)) for key in value if key not in known]
+            value = {key: setting for key, setting in value.items() if key in known}
         if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
             refused.append(
                 Unsupported(

@@ -29,7 +29,15 @@ _ENCODINGS: dict[str, Encoding] = {
     "audio/float32": "float32",
 }
 # What a client sends back from `session.created`, or sets to what happens anyway.
-_HARMLESS_KEYS = ("id", "object", "expires_at", "tool_choice", "parallel_tool_calls", "truncation")
+_HARMLESS_KEYS = (
+    "id",
+    "object",
+    "expires_at",
+    "capabilities",
+    "tool_choice",
+    "parallel_tool_calls",
+    "truncation",
+)
 
 
 def parsed(fields: dict[str, Any], kind: type[T], param: str) -> T:

@@ -27,15 +27,6 @@ from gateway.worker.host import Host
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
 FRAMES_PER_TURN = 4
-SAMPLING_KEYS = (
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 CAPABILITIES = Capabilities(
     name="chat",
@@ -45,6 +36,9 @@ CAPABILITIES = Capabilities(
     composites=False,
     features=frozenset(
         {"instructions", "voice", "temperature", "max_output_tokens", "sampling", "text_input", "image_input"}
+    ),
+    sampling_keys=frozenset(
+        {"top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
     ),
 )
 
@@ -105,10 +99,8 @@ class ChatModel(Model):
             )
         body = completions.request_body(self._backend.served_model, list(map(self._message, turns)), persona)
         for name, value in (persona.sampling or {}).items():
-            if name not in SAMPLING_KEYS or isinstance(value, str):
-                raise Refusal(
-                    "unsupported_feature", f"this model has no numeric sampling setting {name[:64]!r}"
-                )
+            if isinstance(value, str):
+                raise Refusal("invalid_value", f"the sampling setting {name} must be a number")
             body[name] = value
         if persona.voice:
             body["voice"] = plain_word(persona.voice, "the voice")

@@ -11,7 +11,7 @@ from duplex.contract import Capabilities, Open, Unit
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
-from gateway.models.persona import MINICPM_CONTEXT_TOKENS, sampling_config, system_prompt
+from gateway.models.persona import MINICPM_CONTEXT_TOKENS, SAMPLING_KEYS, sampling_config, system_prompt
 
 
 class _Metrics(msgspec.Struct):
@@ -37,6 +37,7 @@ class MiniCpmLink(UpstreamLink):
         name="minicpm-o",
         context_tokens=MINICPM_CONTEXT_TOKENS,
         features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+        sampling_keys=SAMPLING_KEYS,
     )
     session_id: str | None = None
 

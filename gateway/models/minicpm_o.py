@@ -22,6 +22,7 @@ from gateway.errors import UserError
 from gateway.models.persona import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
+    SAMPLING_KEYS,
     sampling_config,
     system_prompt,
 )
@@ -35,6 +36,7 @@ class MiniCpmO(Model):
         name="minicpm-o",
         context_tokens=MINICPM_CONTEXT_TOKENS,
         features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+        sampling_keys=SAMPLING_KEYS - {"length_penalty", "force_listen_count"},
     )
 
     def __init__(
@@ -61,8 +63,6 @@ class MiniCpmO(Model):
         if self._callers:
             raise Refusal("worker_busy", "MiniCPM-o serves one call per worker")
         self._sampling = sampling_config(call.persona)
-        for name in {"length_penalty", "force_listen_count"} & self._sampling.keys():
-            raise Refusal("unsupported_feature", f"MiniCPM-o in process has no sampling setting {name!r}")
         self._callers.append(self)
         voice = call.persona.reference_audio or self._default_voice
         # The model takes its voice only as a path. This one is ours, never a client's.

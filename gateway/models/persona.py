@@ -10,17 +10,19 @@ MINICPM_INSTRUCTIONS = "Streaming Omni Conversation."
 MINICPM_CONTEXT_TOKENS = 8192
 _PLAIN_WORD = re.compile(r"[\w -]+(?:\.\d+)?")
 # MiniCPM-o's config takes other keys too, and some of those name files.
-SAMPLING_KEYS = (
-    "decode_mode",
-    "top_k",
-    "top_p",
-    "listen_prob_scale",
-    "listen_top_k",
-    "text_repetition_penalty",
-    "text_repetition_window_size",
-    "length_penalty",
-    "max_new_speak_tokens_per_chunk",
-    "force_listen_count",
+SAMPLING_KEYS = frozenset(
+    {
+        "decode_mode",
+        "top_k",
+        "top_p",
+        "listen_prob_scale",
+        "listen_top_k",
+        "text_repetition_penalty",
+        "text_repetition_window_size",
+        "length_penalty",
+        "max_new_speak_tokens_per_chunk",
+        "force_listen_count",
+    }
 )
 
 
@@ -41,8 +43,6 @@ def system_prompt(call: Open, default: str | None = None) -> str | None:
 def sampling_config(persona: Persona) -> dict[str, float | int | str]:
     config = dict(persona.sampling or {})
     for name, value in config.items():
-        if name not in SAMPLING_KEYS:
-            raise Refusal("unsupported_feature", f"MiniCPM-o has no sampling setting {name[:64]!r}")
         if isinstance(value, str):
             plain_word(value, name)
     return config if persona.temperature is None else config | {"temperature": persona.temperature}

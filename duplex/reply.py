@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from duplex.effects import ReplyRef
 
-# A duplex reply may last for hours. Only its end is remembered.
+# A duplex reply may last for hours. Its oldest phrases are merged, and only the end of their text is kept.
 MAX_PHRASES = 256
 MAX_TEXT = 65_536
+# Characters a second. Text that would be spoken faster than the first is still waiting for its audio.
+FASTEST_SPEECH, USUAL_SPEECH = 40, 15
 
 
 class _Phrase(NamedTuple):
@@ -25,7 +27,7 @@ class Reply:
         self.sent_s = 0.0
         self.ends_at = -math.inf
         self.progressed_at = now
-        self._phrases: deque[_Phrase] = deque(maxlen=MAX_PHRASES)
+        self._phrases: deque[_Phrase] = deque()
         self._unspoken = ""
         self._cut_s: float | None = None
 
@@ -38,9 +40,21 @@ class Reply:
             self._phrases.append(_Phrase(self.sent_s, self.sent_s + duration_s, self._unspoken))
         else:
             self._phrases[-1] = self._phrases[-1]._replace(end_s=self.sent_s + duration_s)
+        if len(self._phrases) > MAX_PHRASES:
+            first, second = self._phrases.popleft(), self._phrases.popleft()
+            self._phrases.appendleft(
+                _Phrase(first.start_s, second.end_s, (first.text + second.text)[-MAX_TEXT:])
+            )
         self._unspoken = ""
         self.sent_s += duration_s
         self.ends_at = starts_at + duration_s
+
+    def break_off(self) -> None:
+        """The rest of the audio will never come."""
+        if self._phrases:
+            start_s, end_s, text = self._phrases[-1]
+            if len(text) > FASTEST_SPEECH * (end_s - start_s):
+                self._phrases[-1] = _Phrase(start_s, start_s + len(text) / USUAL_SPEECH, text)
 
     def played_s(self, now: float) -> float:
         return max(0.0, self.sent_s - max(0.0, self.ends_at - now))

@@ -1,6 +1,9 @@
 """The model's side of a call: replies, epochs and the playout position."""
 
 from collections import deque
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from duplex.contract import Output, Turn
 from duplex.conversation import Conversation
@@ -25,6 +28,8 @@ REMEMBERED_REPLIES = 32
 UNDERRUN_S = 0.2
 # A client's idea of a reply's length differs from ours by its rounding.
 ROUNDING_S = 0.005
+# Many WebSocket clients refuse a message of over 1 MiB.
+LONGEST_DELTA_S = 2
 
 
 class Speaker:
@@ -58,11 +63,10 @@ class Speaker:
         if pcm and self.echo_guard:
             self.echo_guard.will_play(pcm, output.rate, starts_at)
         if pcm or output.text:
-            self._out.append(
-                Speech(
-                    reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
-                )
+            speech = Speech(
+                reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
             )
+            self._out.extend(_in_pieces(speech))
         if output.attachments or (output.metadata and not pcm and not output.text):
             self._out.append(Attached(reply.ref, output.attachments, output.metadata))
 
@@ -74,6 +78,8 @@ class Speaker:
 
     def interrupt(self, reason: str, now: float) -> None:
         self.epoch += 1
+        if self.active:
+            self.active.break_off()
         audible = self.audible(now)
         for reply in audible:
             if not reply.is_cut:
@@ -112,3 +118,10 @@ class Speaker:
 
     def _remember(self, reply: Reply) -> None:
         self._conversation.set_text(reply.ref.item_id, reply.text)
+
+
+def _in_pieces(speech: Speech) -> Iterator[Speech]:
+    pcm, step = speech.pcm, 2 * speech.rate * LONGEST_DELTA_S
+    for at in range(0, len(pcm) or 1, step):
+        piece = Speech(speech.reply, b"", speech.rate) if at else speech
+        yield replace(piece, pcm=pcm[at : at + step], last=speech.last and at + step >= len(pcm))

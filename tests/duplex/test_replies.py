@@ -155,3 +155,26 @@ def test_a_duplex_model_is_given_time_to_answer_a_client_that_commits_and_waits(
         call(ev.Tick(), at=second)
     assert [unit.filler for unit in call.all(Slice)] == [False] + [True] * 8
     assert call.codes(fx.Notice) == ["model_kept_listening"] and len(call.all(fx.ReplyEnded)) == 1
+
+
+def test_text_that_ran_ahead_of_its_audio_is_not_counted_as_heard():
+    call = Stepped()
+    call(Output(0, text="word " * 40))
+    call(Output(0, tone(2.5), 16_000))
+    call(ev.Interrupt(), at=2)
+    assert call.all(fx.ReplyEnded)[0].text.split() == ["word"] * 6
+
+
+def test_a_reply_of_many_pieces_keeps_its_whole_transcript():
+    call = Stepped()
+    for number in range(600):
+        call(Output(0, tone(0.01), 16_000, f"{number} ", end_of_turn=number == 599))
+    assert call.all(fx.ReplyEnded)[0].text.split() == [*map(str, range(600))]
+
+
+def test_long_speech_leaves_in_pieces_that_any_client_takes():
+    call = Stepped()
+    call(Output(0, tone(5), 16_000, "Hello.", end_of_turn=True))
+    pieces = call.all(fx.Speech)
+    assert b"".join(piece.pcm for piece in pieces) == tone(5)
+    assert [(piece.text, piece.last) for piece in pieces] == [("Hello.", False), ("", False), ("", True)]

@@ -101,6 +101,16 @@ class Backlog:
         for entry in seen[:-1]:
             entry.shed(base_too=True)
 
+    @property
+    def kept(self) -> list[Slice]:
+        return [entry.unit for entry in self._kept if isinstance(entry, Entry)]
+
+    def keep_from(self, index: int) -> None:
+        self._kept = deque(
+            (entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index),
+            MAX_WAITING,
+        )
+
     def drop_prompts(self) -> None:
         self.waiting = deque(request for request in self.waiting if not isinstance(request, Prompt))
 

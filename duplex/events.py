@@ -10,6 +10,7 @@ from duplex.settings import TurnDetection, UnitReports
 
 class Audio(Struct, frozen=True):
     pcm: bytes  # whole PCM16 samples at 16 kHz
+    of_item: bool = False  # part of a ready-made turn, which a `Commit` follows
 
 
 class Frame(Struct, frozen=True):

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from msgspec.structs import replace
 
 from duplex.backlog import WINDOW, Backlog, Entry
 from duplex.contract import Capabilities, Cue, Done, Open, Prompt, Stop, Turn
+from duplex.echo_guard import AUDIBLE
 from duplex.effects import Effect, Notice, Reconnect, UnitReport
 from duplex.settings import Rules
 from duplex.slicer import Slice
@@ -13,6 +15,10 @@ from duplex.timeline import RATE
 
 # From this share of its free context on, a model is reopened at the first quiet moment.
 ROLLOVER_SHARE = 0.75
+# A duplex model may still be about to answer until it has heard this many quiet units in a row.
+QUIET_UNITS = 3
+# The most of a free context that a turn-based model's open turn may take when it is sent again.
+RESENT_SHARE = 0.5
 # The most of a fresh context that the transcript may take.
 TRANSCRIPT_SHARE = 0.2
 CHARACTERS_PER_TOKEN = 3
@@ -41,6 +47,7 @@ class Feeder:
         self._force_listen = False
         self._shedding = 0
         self._context_tokens = self._fresh_tokens = 0
+        self._quiet_units = QUIET_UNITS
         self._answered_at = 0.0
         self._losses = 0
         self._suspect_index = -1
@@ -48,6 +55,10 @@ class Feeder:
     @property
     def idle(self) -> bool:
         return not self.backlog.waiting and not self.backlog.in_flight
+
+    @property
+    def asking(self) -> bool:
+        return self.prompted or any(isinstance(request, Prompt) for request in self.backlog.waiting)
 
     def connect(self, capabilities: Capabilities, now: float) -> None:
         self.capabilities, self.connected, self.connected_at = capabilities, True, now
@@ -96,12 +107,11 @@ class Feeder:
 
     def spoke(self, index: int | None) -> None:
         for entry in self.backlog.in_flight:
-            entry.spoke |= index in (None, entry.unit.index)
+            entry.spoke |= index == entry.unit.index
 
     def done(self, done: Done, now: float, replying: bool) -> None:
         self._answered_at = now
-        asking = self.prompted or any(isinstance(request, Prompt) for request in self.backlog.waiting)
-        if done.index >= self._suspect_index and not asking:  # A prompt may be what kills workers.
+        if done.index >= self._suspect_index and not self.asking:  # A prompt may be what kills workers.
             self._losses = 0
         for entry in self.backlog.acknowledge(done.index):
             tokens = self._tokens(entry.unit)
@@ -134,6 +144,11 @@ class Feeder:
                 "The model's context was nearly full. It goes on from the instructions and recent transcript."
             )
             self._out.append(Notice("context_rollover", message))
+            if excess := self._too_much_to_resend():
+                self.backlog.keep_from(excess[-1].index + 1)
+                self._out.append(
+                    Notice("turn_too_long", "The start of the turn does not fit the model's context.")
+                )
         self._disconnect(now, same_slot=True)
 
     def _disconnect(self, now: float, same_slot: bool) -> None:
@@ -150,7 +165,23 @@ class Feeder:
         if used == self._fresh_tokens:
             return False  # Reopening would gain nothing.
         share = (used - self._fresh_tokens) / max(1, limit - self._fresh_tokens)
-        return used + self._tokens(unit) > limit or (quiet and share >= ROLLOVER_SHARE)
+        return used + self._tokens(unit) > limit or (
+            quiet and share >= ROLLOVER_SHARE and self._at_rest(unit)
+        )
+
+    def _at_rest(self, unit: Slice) -> bool:
+        """Whether a reopening before `unit` would cost the model none of what the user is saying."""
+        if self.capabilities.duplex:
+            return self._quiet_units >= QUIET_UNITS and not _has_sound(unit)
+        return not self._too_much_to_resend()
+
+    def _too_much_to_resend(self) -> list[Slice]:
+        """The oldest units of the open turn. With them, a fresh context would soon be full again."""
+        room = ((self.capabilities.context_tokens or 0) - self._fresh_tokens) * RESENT_SHARE
+        excess = self.backlog.kept
+        while excess and (room := room - self._tokens(excess[-1])) >= 0:
+            excess.pop()
+        return excess
 
     def _fitting(self, history: tuple[Turn, ...]) -> tuple[Turn, ...]:
         if self.capabilities.context_tokens is None:
@@ -170,6 +201,8 @@ class Feeder:
         if not isinstance(request, Entry):
             self.prompted |= isinstance(request, Prompt)
             return replace(request, epoch=self._epoch)
+        if self.capabilities.duplex and self.capabilities.context_tokens:
+            self._quiet_units = 0 if _has_sound(request.unit) else self._quiet_units + 1
         force_listen, self._force_listen = self._force_listen, False
         return replace(request.unit, epoch=self._epoch, force_listen=force_listen)
 
@@ -198,3 +231,8 @@ class Feeder:
             context_tokens=self._context_tokens,
             context_left_s=left_s,
         )
+
+
+def _has_sound(unit: Slice) -> bool:
+    samples = np.frombuffer(unit.pcm, "<i2").astype(np.float32)
+    return bool(samples @ samples > AUDIBLE**2 * len(samples))

@@ -77,6 +77,14 @@ class Listener:
                 self._cross(edge, detector.options)
         self._floor.forward(*self.slicer.add_audio(pcm))
 
+    def hear_item(self, pcm: bytes) -> None:
+        """Pauses in a ready-made turn do not end it."""
+        if self._detector:
+            if not self.speaking:
+                self._turn_start, self._speech_id = self.slicer.position, self._conversation.new_id("item")
+            self._detector.skip(len(pcm) // 2)
+        self._floor.forward(*self.slicer.add_audio(pcm))
+
     def see(self, frame: Frame) -> None:
         fitted = self.slicer.add_frame(frame.picture, frame.at, frame.composite, frame.byte_count)
         if not fitted and not self._warned_of_frames:
@@ -98,6 +106,11 @@ class Listener:
         """Show a model that takes short units what the camera sees right now."""
         if self._floor.capabilities.short_units:
             self._floor.forward(*self.slicer.cut(pad=False), *self.slicer.snapshot())
+
+    def show_camera(self) -> None:
+        """With the microphone off, a model that takes only whole units needs a silent one to see anything."""
+        if not self._floor.capabilities.short_units and self.slicer.has_only_a_frame:
+            self._floor.forward(self.slicer.filler())
 
     def clear(self) -> None:
         self.slicer.clear()

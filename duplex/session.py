@@ -49,17 +49,23 @@ class Session:
         self._deadlines = Deadlines(rules, now, self._out)
         self._announced = False
         self._unanswered: dict[str, Cue] = {}
+        self._transcript_due: str | None = None
         self._prompt: Prompt | None = None
         self._reply_owed = False
         self._typed = False
         self._fillers: int | None = None
-        self._replied = False
+        self._replied = False  # unasked, and since the client last said anything
         self._closing: tuple[str, float] | None = None
 
     @property
     def missing_samples(self) -> int:
         """Audio shorter than this has no effect yet, so the caller may gather it."""
         return self._listener.missing if self._fillers is None else 0
+
+    @property
+    def _filling(self) -> bool:
+        """A duplex model is being given silence until it has answered."""
+        return self._reply_owed and self._fillers is not None
 
     def saturated(self, now: float) -> bool:
         """The client is ahead of both the wall clock and the worker: stop reading it."""
@@ -78,7 +84,9 @@ class Session:
         except Refusal as refusal:
             self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.ended:
-            self._feeder.pump(now, quiet=not self._listener.speaking and not self._speaker.active)
+            self._feeder.pump(
+                now, quiet=not (self._listener.speaking or self._speaker.active or self._filling)
+            )
             self._finish_closing()
         effects = self._out.copy()
         self._out.clear()
@@ -88,7 +96,7 @@ class Session:
         match event:
             case ev.Audio():
                 self._fillers, self._replied, self._heard_at = None, False, self._now
-                self._listener.hear(event.pcm)
+                (self._listener.hear_item if event.of_item else self._listener.hear)(event.pcm)
             case ev.Frame():
                 self._listener.see(event)
             case ev.Configure():
@@ -143,6 +151,8 @@ class Session:
         for request in requests:
             if isinstance(request, Cue) and request.kind == "committed" and not self.capabilities.duplex:
                 self._unanswered = dict([*self._unanswered.items(), (request.item_id, request)][-8:])
+                if "transcription" in self.capabilities.features:
+                    self._transcript_due = request.item_id
             elif isinstance(request, Slice):
                 if request.end - request.start != RATE:
                     self._out.append(_cut(request))
@@ -209,17 +219,20 @@ class Session:
             self._listener.see(ev.Frame(image, byte_count=len(image)))
 
     def _respond(self, request: ev.Respond) -> None:
-        if not self.capabilities.duplex:
-            if self._speaker.active:
-                message = (
-                    f"{self._speaker.active.ref.id} is still being written; cancel it or wait for its end"
-                )
-                raise Refusal("conversation_already_has_active_response", message)
+        reply, duplex = self._speaker.active, self.capabilities.duplex
+        if reply and (self._feeder.asking or not duplex):
+            message = f"{reply.ref.id} is still being written; cancel it or wait for its end"
+            raise Refusal("conversation_already_has_active_response", message)
+        if not duplex:
             self._listener.glance()
+            if self._typed:
+                self._listener.show_camera()
             self._ask(request)
         elif self._typed:
             self._ask(request)
-        elif not self._replied:
+        elif self._replied:
+            self._replied = False  # The model was quicker than the request.
+        else:
             self._reply_owed, self._fillers = True, self._fillers or 0
 
     def _ask(self, request: ev.Respond) -> None:
@@ -255,7 +268,7 @@ class Session:
         reason, since = self._closing
         reply = self._speaker.active
         deadline = max(since, reply.progressed_at if reply else since) + self._rules.close_timeout_s
-        if self._feeder.idle and not self._feeder.prompted:
+        if self._feeder.idle and not (self._feeder.prompted or self._filling or self._transcript_due):
             self._speaker.end()
             self._end(reason)
         elif self._now > deadline:
@@ -285,6 +298,8 @@ class Session:
 
     def _output(self, output: Output) -> None:
         reply = self._speaker.active
+        if output.unit is not None and self._feeder.asking:  # Only `respond` ends the reply to a prompt.
+            output = replace(output, end_of_turn=False)
         if output.pcm or output.text or output.attachments:
             self._feeder.spoke(output.unit)
             reply = reply or self._speaker.begin(self.settings.speaks, self._now)
@@ -292,13 +307,14 @@ class Session:
         if reply:
             self._speaker.say(reply, output, self._now)
         if output.end_of_turn:
-            self._feeder.prompted = False
+            asked, self._feeder.prompted = self._feeder.prompted or self._reply_owed, False
             if reply:
                 self._end_reply("completed")
+                self._replied = not asked
 
     def _end_reply(self, status: fx.ReplyStatus, reason: str | None = None) -> None:
         self._speaker.end(status, reason)
-        self._prompt, self._fillers, self._replied = None, None, True
+        self._prompt = self._fillers = None
         if self._reply_owed and not self.capabilities.duplex:
             self._ask(ev.Respond())
         else:
@@ -306,6 +322,8 @@ class Session:
             self._unanswered.clear()
 
     def _transcript(self, transcript: Transcript) -> None:
+        if transcript.item_id == self._transcript_due:
+            self._transcript_due = None
         turn = self._conversation.get(transcript.item_id)
         if turn and not turn.text:
             cue = self._unanswered.get(turn.id)
@@ -355,7 +373,7 @@ class Session:
                 "worker_overloaded", f"the model is more than {rules.max_backlog_s:g} s behind the call"
             )
         elif feeder.prompted and reply and now - reply.progressed_at > 2 * rules.worker_timeout_s:
-            self._fail_reply("worker_timeout", f"the reply stalled for {2 * rules.worker_timeout_s:g} s")
+            self._worker_lost(f"its reply stalled for {2 * rules.worker_timeout_s:g} s")
         elif self._fillers is not None and feeder.idle and now - self._heard_at > MICROPHONE_OFF_S:
             self._fill(self._fillers)
         elif now - feeder.connected_at > OPEN_WITHIN_S:
@@ -376,6 +394,7 @@ class Session:
                 fx.Notice("model_kept_listening", "This model decides when to speak, and did not.")
             )
             self._speaker.begin(self.settings.speaks, self._now)
+        self._replied = bool(self._speaker.active) and not self._reply_owed
         self._end_reply("completed")
 
     def _fail(self, code: str, message: str) -> None:

@@ -67,6 +67,10 @@ class Slicer:
         """The samples that the open unit still needs."""
         return UNIT_SAMPLES - len(self._pcm) // 2
 
+    @property
+    def has_only_a_frame(self) -> bool:
+        return not self._pcm and self._newest() is not None
+
     def add_audio(self, pcm: bytes) -> list[Slice]:
         self._pcm += pcm
         return [self._close(UNIT_SAMPLES) for _ in range(len(self._pcm) // (2 * UNIT_SAMPLES))]
@@ -91,17 +95,14 @@ class Slicer:
 
     def snapshot(self) -> list[Slice]:
         """After a cut: a unit with no audio that carries the newest frame, if that is unsent."""
-        # With no audio at all there is no timeline for a frame to be ahead of.
-        due = bisect_right(self._frames, self.position, key=_time) if self.position else len(self._frames)
-        if not due or self._start - self._frames[due - 1].at >= UNIT_SAMPLES:
-            return []
-        newest = self._frames[due - 1]
-        self._mark_sent(due - 1)
-        return [Slice(self._next_index(), self._start, self._start, b"", newest.picture)]
+        newest = self._take_newest()
+        return [Slice(self._next_index(), self._start, self._start, b"", newest.picture)] if newest else []
 
     def filler(self) -> Slice:
-        """A silent unit that takes no time on the client's timeline."""
-        return Slice(self._next_index(), self._start, self._start, bytes(2 * UNIT_SAMPLES), filler=True)
+        """A silent unit that takes no time on the client's timeline. It carries the same frame."""
+        newest, silence = self._take_newest(), bytes(2 * UNIT_SAMPLES)
+        picture = newest.picture if newest else None
+        return Slice(self._next_index(), self._start, self._start, silence, picture, filler=True)
 
     def clear(self) -> None:
         self._start = self.position
@@ -112,7 +113,8 @@ class Slicer:
         pcm = bytes(self._pcm[: 2 * samples]).ljust(2 * UNIT_SAMPLES if pad else 0, b"\0")
         del self._pcm[: 2 * samples]
         self._frames = [frame for frame in self._frames if start - frame.at < UNIT_SAMPLES]
-        places = self._choose(start, end)
+        # A picture that is sent between the last audio and the commit belongs to that turn.
+        places = self._choose(start, end) or (self._choose(start, end + 1) if pad else [])
         chosen = [self._frames[place] for place in places]
         self._start = end
         if not chosen:
@@ -130,6 +132,19 @@ class Slicer:
         slots = (start + slot * UNIT_SAMPLES // self.stack_frames for slot in range(self.stack_frames))
         # A slot with no frame at or before it falls on place 0: the unit's first frame.
         return sorted({max(0, bisect_right(self._frames, at, key=_time) - 1) for at in slots if at < end})
+
+    def _newest(self) -> int | None:
+        """The place of the newest frame that is due, unless it is stale."""
+        # With no audio at all there is no timeline for a frame to be ahead of.
+        due = bisect_right(self._frames, self.position, key=_time) if self.position else len(self._frames)
+        return due - 1 if due and self._start - self._frames[due - 1].at < UNIT_SAMPLES else None
+
+    def _take_newest(self) -> _Held | None:
+        if (place := self._newest()) is None:
+            return None
+        newest = self._frames[place]
+        self._mark_sent(place)
+        return newest
 
     def _mark_sent(self, place: int) -> None:
         self._last_sent_at = self._frames[place].at

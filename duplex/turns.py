@@ -39,6 +39,10 @@ class TurnDetector:
         self._start: int | None = None
         self._voiced = self._silent = 0
 
+    def skip(self, samples: int) -> None:
+        self._position += len(self._spare) // 2 + samples
+        self._spare = b""
+
     @property
     def missing(self) -> int:
         """The fewest further samples that could bring an edge."""

@@ -1,6 +1,7 @@
 """The OpenAI Realtime GA dialect."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -139,8 +140,8 @@ class OpenAI(Dialect):
             turn = Turn("" if audio else item.id or "", item.role, text, tuple(images))
             yield ev.AddItem(turn, event.previous_item_id)
         if audio:
-            yield from self.microphone.feed(audio)
-            yield from self.microphone.flush()
+            for piece in chain(self.microphone.feed(audio), self.microphone.flush()):
+                yield ev.Audio(piece.pcm, of_item=True)
             yield ev.Commit(item.id)
 
     def encode(self, news: fx.News) -> Iterable[Message]:

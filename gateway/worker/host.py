@@ -50,7 +50,7 @@ class Host:
         self._listening, self._replying = Lane(), Lane()
         self._normaliser = Normaliser(capabilities)
         self._reply: asyncio.Task[None] | None = None
-        self._epoch = 0
+        self._epoch = self._unit = 0
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
 
@@ -89,7 +89,7 @@ class Host:
             case Open():
                 await self._hook("open", request)
             case Unit():
-                started = time.monotonic()
+                self._unit, started = request.index, time.monotonic()
                 if request.force_listen:
                     self._normaliser.new_reply()
                 await self._relay(self._listening, self._model.listen, request, self._normaliser)
@@ -117,7 +117,7 @@ class Host:
     async def _relay(
         self, lane: Lane, method: Callable[..., object], request: Unit | Cue | Prompt, normaliser: Normaliser
     ) -> None:
-        unit = request.index if isinstance(request, Unit) else None
+        unit = None if isinstance(request, Prompt) else self._unit
         convert = partial(normaliser.normalise, epoch=request.epoch, unit=unit)
         async with aclosing(lane.stream(method, request, convert)) as outputs:
             async for output, transcript in outputs:

@@ -8,7 +8,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output, Transcript
 from duplex.lobby import Lobby
-from tests.support.media import level, silence, tone
+from tests.support.media import level, pieces, silence, tone
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
 
 
@@ -167,3 +167,48 @@ def test_a_turn_based_model_gets_new_instructions_without_losing_what_it_heard()
     call(ev.Configure({"instructions": "Be brief."}))
     call.stream(tone(1) + silence(1))
     assert not call.all(fx.Reconnect) and call.all(Prompt)[1].persona.instructions == "Be brief."
+
+
+def test_speech_that_names_no_unit_does_not_count_as_an_answer_to_any():
+    call = Stepped()
+    call(ev.Audio(level(1) + level(2)))
+    call(Output(0, text="Typed, so"))
+    call(ev.WorkerLost("killed"))
+    assert [unit.index for unit in kinds(call(ev.WorkerReady(DUPLEX)), Slice)] == [0, 1]
+
+
+def test_a_reply_that_stalls_is_asked_of_another_worker():
+    call = Stepped(TURN_BASED, worker_timeout_s=5)
+    call(ev.AddItem(Turn("", "user", "Hello")))
+    call(ev.Respond())
+    assert not call(ev.Tick(), at=9)
+    assert fx.Reconnect(same_slot=False) in call(ev.Tick(), at=11)
+    assert len(kinds(call(ev.WorkerReady(TURN_BASED)), Prompt)) == 1 and not call.all(fx.ReplyEnded)
+
+
+def through_rollovers(call, pcm):
+    """The indexes of the units that each of the model's sessions gets."""
+    for second in pieces(pcm, 32_000):
+        call.stream(second, 32_000)
+        while len(call.all(fx.Reconnect)) == len(call.all(Open)):
+            assert len(call.all(Open)) < 50, "it rolls over for ever"
+            call(ev.WorkerReady(call.capabilities))
+            call.acknowledge()
+    sessions = []
+    for effect in call.all(Open | Slice):
+        sessions.append([]) if isinstance(effect, Open) else sessions[-1].append(effect.index)
+    return sessions
+
+
+def test_a_duplex_model_is_not_reopened_in_mid_sentence_or_just_after_it():
+    call = Stepped(replace(DUPLEX, context_tokens=20 * 13))
+    assert through_rollovers(call, silence(13) + tone(3) + silence(5)) == [[*range(19)], [19, 20]]
+
+
+@pytest.mark.parametrize(("seconds", "warned"), [(19, False), (60, True)])
+def test_a_turn_is_kept_whole_if_it_fits_the_context_and_else_loses_its_start(seconds, warned):
+    call = Stepped(replace(TURN_BASED, context_tokens=20 * 13))
+    call(ev.Configure(turn_detection=None))
+    sessions = through_rollovers(call, tone(seconds))
+    assert max(map(len, sessions)) <= 20 and sessions[-1][-10:] == [*range(seconds - 10, seconds)]
+    assert ("turn_too_long" in call.codes(fx.Notice)) == warned

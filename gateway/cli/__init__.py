@@ -44,10 +44,10 @@ def main() -> None:
 def _check_variables() -> None:
     commands = getattr(typer.main.get_command(app), "commands", {}).values()
     known = {option.envvar for command in commands for option in command.params if option.envvar}
-    for name in os.environ:
-        if (
-            name.startswith("DUPLEX_")
-            and name not in known
-            and (near := difflib.get_close_matches(name, known, 1, 0.8))
-        ):
-            raise UserError(f"there is no variable {name}; did you mean {near[0]}?")
+    for name in os.environ.keys() - known:
+        if name.startswith("DUPLEX_") and (near := difflib.get_close_matches(name, known, 1, 0.8)):
+            message = f"there is no variable {name}; did you mean {near[0]}?"
+            # A mistyped key would leave a gateway open. A distant name may be someone else's variable.
+            if difflib.get_close_matches(name, near, 1, 0.9):
+                raise UserError(message)
+            typer.echo(f"warning: {plain(message)}", err=True)

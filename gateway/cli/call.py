@@ -2,6 +2,7 @@ import itertools
 import wave
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -52,7 +53,8 @@ def call(
                 line = await stack.enter_async_context(webrtc_line(url, api_key, http))
             else:
                 line = await stack.enter_async_context(websocket_line(url, api_key, OpenAITalker()))
-            caller = Caller(line, _show, _wav_writer(out, stack) if out else lambda _: None)
+            write = _wav_writer(out, stack) if out else lambda _: None
+            caller = Caller(line, _show, write)
             await caller.run(
                 steps,
                 {"instructions": instructions},
@@ -60,6 +62,7 @@ def call(
                 real_time=not fast,
                 ends_turn=not is_recording(file),
             )
+            write(b"")  # A silent model still gives a file.
         if not caller.replies:
             _show("warning", "The model said nothing. If the file has no speech, ask with --text.")
 
@@ -67,9 +70,13 @@ def call(
 
 
 def _wav_writer(path: Path, stack: AsyncExitStack) -> Callable[[bytes], None]:
-    wav = stack.enter_context(wave.open(stack.enter_context(path.open("wb")), "wb"))  # noqa: SIM115
-    wav.setparams((1, 2, REPLY_RATE, 0, "NONE", ""))
-    return wav.writeframes
+    @cache  # Opened at the first sound, so that a refused call leaves an earlier file as it was.
+    def opened() -> wave.Wave_write:
+        wav = stack.enter_context(wave.open(stack.enter_context(path.open("wb")), "wb"))  # noqa: SIM115
+        wav.setparams((1, 2, REPLY_RATE, 0, "NONE", ""))
+        return wav
+
+    return lambda pcm: opened().writeframes(pcm)
 
 
 def _show(who: str, text: str) -> None:

@@ -11,7 +11,8 @@ def export(
     recording: Annotated[Path, typer.Argument(help="A file written by `serve --record`.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The MP4 file to write.")],
     font: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A font for captions that are not in Latin script.")
+        Path | None,
+        typer.Option(metavar="FILE", help="For the captions. [default: DejaVu Sans, Noto Sans or Arial]"),
     ] = None,
 ) -> None:
     """Turn a recording into a video with both voices and captions."""

@@ -69,6 +69,8 @@ def replay(
         raise UserError("WebRTC runs in real time in the openai dialect; leave out --speed and --dialect")
     for out in (json, html):
         check_output(out, *files)
+        if out and out.is_file() and out.suffix in {file.suffix for file in files}:
+            raise UserError(f"{out} looks like one more input; --json and --html each take a file to write")
     asked = reports.parse_thresholds(threshold or ())
     defaults = reports.ALWAYS | (reports.FOR_CAPACITY if capacity else {})
     talker = TALKERS[dialect](read_reference(reference_audio))

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from gateway.errors import UserError
+from gateway.recording.reader import is_recording
 
 
 def setting(usage: str, description: str, **options: Any) -> Any:
@@ -26,6 +27,11 @@ def check_output(out: Path | None, *inputs: Path) -> None:
         raise UserError(f"cannot write {out}: there is no folder {out.parent}")
     if out and out.exists() and any(out.samefile(file) for file in inputs):
         raise UserError(f"{out} is the input itself; choose another file to write")
+    if out and out.is_dir():
+        raise UserError(f"{out} is a folder; name a file to write")
+    # Only plain files are looked into: reading a pipe would block.
+    if out and out.is_file() and is_recording(out):
+        raise UserError(f"{out} is a recording; choose another file to write")
 
 
 STACK_FRAMES = setting(

@@ -1,3 +1,5 @@
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -10,14 +12,12 @@ from duplex_codecs.files import Sound, read_media
 from duplex_codecs.pcm import to_wav
 from gateway.cli.contact_sheet import ContactSheets
 from gateway.cli.terminal import IMAGE_BUDGET, STACK_FRAMES, plain
+from gateway.errors import UserError
 from gateway.recording.reader import is_recording
 from gateway.recording.slices import recorded_slices, recorded_slicing
 from gateway.render import render
 
-_OUR_FILES = (
-    "contact-sheet*.jpg",
-    *(f"[0-9][0-9][0-9][0-9].{end}" for end in ("wav", "base.jpg", "composite.jpg")),
-)
+_UNIT_FILE = re.compile(r"(\d{4,})\.(wav|base\.jpg|composite\.jpg)")
 
 
 def units(
@@ -37,7 +37,7 @@ def units(
     sheets, count = ContactSheets(out), 0
     for count, chosen in enumerate(slices, 1):
         if count == 1:
-            _prepare(out)
+            _prepare(out, file)
         unit, errors = render(chosen, budget)
         for error in errors:
             typer.echo(f"warning: unit {unit.index}: {error}", err=True)
@@ -63,9 +63,14 @@ def _slices(file: Path, stack_frames: int) -> Iterator[Slice]:
     yield from slicer.cut()
 
 
-def _prepare(out: Path) -> None:
+def _prepare(out: Path, source: Path) -> None:
+    """Clear away nothing but an earlier run: a contact sheet and an unbroken count from 0000."""
     out.mkdir(parents=True, exist_ok=True)
-    if (out / "contact-sheet.jpg").exists():
-        for pattern in _OUR_FILES:
-            for stale in out.glob(pattern):
-                stale.unlink()
+    numbers = {file: int(named[1]) for file in out.iterdir() if (named := _UNIT_FILE.fullmatch(file.name))}
+    taken = set(numbers.values()) if (out / "contact-sheet.jpg").exists() else set()
+    earlier_count = next(number for number in itertools.count() if number not in taken)
+    for file, number in numbers.items():
+        if number >= earlier_count or file.samefile(source):
+            raise UserError(f"{file} has a name that a unit could take; choose another folder for --out")
+    for stale in (*numbers, *out.glob("contact-sheet-[0-9]*.jpg")):
+        stale.unlink()

@@ -43,6 +43,13 @@ def endpoint(url: str, scheme: str, path: str) -> str:
     return parts._replace(scheme=scheme + secure, path=base + path).geturl()
 
 
+def unreachable(url: str, error: Exception) -> UserError:
+    untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+    hint = "name a certificate to trust in SSL_CERT_FILE" if untrusted else "is the gateway running there?"
+    address = shown(url if "://" in url else f"ws://{url}")
+    return UserError(f"cannot reach {address} ({str(error).replace(url, address)}); {hint}")
+
+
 class WebSocketLine:
     media_lag_s = 0.0
 
@@ -88,8 +95,6 @@ async def websocket_line(url: str, api_key: str | None, talker: OpenAITalker) ->
             f"{shown(endpoint(url, 'ws', ''))} answered HTTP {error.response.status_code}{hint}"
         ) from error
     except (OSError, WebSocketException, ValueError) as error:
-        raise UserError(
-            f"cannot reach {url.partition('?')[0]} ({error}); is the gateway running there?"
-        ) from error
+        raise unreachable(url, error) from error
     async with socket:
         yield WebSocketLine(socket)

@@ -19,7 +19,7 @@ from duplex_codecs import EncodedPicture
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, OpusEncoder, duration_s
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.client.line import REPLY_RATE, endpoint
+from gateway.client.line import REPLY_RATE, endpoint, unreachable
 from gateway.client.script import Act, Hear, See, Step
 from gateway.client.talkers import Message, OpenAITalker
 from gateway.errors import UserError
@@ -145,11 +145,10 @@ async def webrtc_line(
     headers = {"Content-Type": "application/sdp"} | (
         {"Authorization": f"Bearer {api_key}"} if api_key else {}
     )
-    unreachable = f"cannot reach {url.partition('?')[0]}; is the gateway running there?"
     try:
         ice = Ice(address_towards(urlsplit(url).hostname or ""))
     except OSError as error:
-        raise UserError(unreachable) from error
+        raise unreachable(url, error) from error
     line = WebRtcLine(ice, decodes)
     try:
         ice.bind(line.connection)
@@ -157,7 +156,7 @@ async def webrtc_line(
         try:
             response = await http.post(url, content=line.connection.localDescription.sdp, headers=headers)
         except httpx.HTTPError as error:
-            raise UserError(unreachable) from error
+            raise unreachable(url, error) from error
         if response.status_code != 201:
             raise UserError(f"the call was refused with HTTP {response.status_code}: {_cause(response)}")
         line.location = response.headers.get("Location", "")

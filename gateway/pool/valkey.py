@@ -32,9 +32,11 @@ class ValkeyStore:
                 socket_timeout=None,  # Its own deadline can swallow a cancellation on Python 3.11.
                 retry=Retry(NoBackoff(), 1),  # Every request may be repeated.
             )
-        except ValueError as error:
+            # Only this checks the URL's options.
+            self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError) as error:
             raise UserError(
-                "--store takes redis://[:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS"
+                "--store takes redis://[:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS and the ssl_ options"
             ) from error
         self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
         self._clock = clock

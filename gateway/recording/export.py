@@ -23,6 +23,8 @@ LINE_HEIGHT = 28
 MARGIN = 16
 SIZE = (CAMERA[0], CAMERA[1] + 4 * LINE_HEIGHT + 2 * MARGIN)
 LINGER_S = 3
+# Pillow's own font has no accented letters.
+SYSTEM_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial.ttf")
 BACKGROUND = "#14171c"
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
@@ -31,7 +33,7 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 def export(path: Path, out: Path, font_file: Path | None = None) -> float:
     """Returns the video's length in seconds."""
     try:
-        font = ImageFont.truetype(font_file, FONT_SIZE) if font_file else ImageFont.load_default(FONT_SIZE)
+        font = ImageFont.truetype(font_file, FONT_SIZE) if font_file else _system_font()
     except OSError as error:
         raise UserError(f"--font {font_file}: not a TrueType or OpenType file") from error
     timeline = Timeline(path)
@@ -45,6 +47,13 @@ def export(path: Path, out: Path, font_file: Path | None = None) -> float:
             container.mux(audio.encode(_sound(timeline, tick)))
         container.mux([*video.encode(), *audio.encode()])
     return timeline.duration_s
+
+
+def _system_font() -> Font:
+    for name in SYSTEM_FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, FONT_SIZE)
+    return ImageFont.load_default(FONT_SIZE)
 
 
 def _sound(timeline: Timeline, tick: int) -> av.AudioFrame:

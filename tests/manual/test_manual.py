@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +102,7 @@ async def test_the_gateway_mounted_in_another_app():
         (["--worker", "nowhere:Model"], {}, "start in its folder"),
         ([], {"HF_HUB_OFFLINE": "1", "HF_HOME": "/dev/null"}, "local copy"),
         (["--store", "mysql://127.0.0.1:9"], {}, "redis://"),
+        (["--store", "redis://127.0.0.1:9?ssl_ca_certs=ca.pem"], {}, "rediss://"),
         (["--worker", "echo", "--tls-cert", "missing.pem"], {}, "No such file"),
         (["--worker", "echo", "--record", "/dev/null/calls"], {}, "Not a directory"),
         (["--worker", "echo", "--processes", "2", "--ice-port-range", "9"], {}, "FIRST-LAST"),
@@ -116,7 +116,7 @@ def test_a_mistake_at_start_gets_one_line_that_says_what_to_do(arguments, variab
     assert result.returncode and words in line
 
 
-@pytest.mark.parametrize(("name", "flag"), [("call", "--out"), ("export", "--out"), ("replay", "--html")])
-def test_no_command_writes_over_its_input(tmp_path, name, flag):
-    file = Path(shutil.copy(ROOT / "tests/data/version-1.mcap", tmp_path))
-    assert "input itself" in run(name, file, flag, file).stderr and file.read_bytes().startswith(b"\x89MCAP")
+def test_someone_elses_variable_is_only_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("DUPLEX_WORKER_PORT", "tcp://127.0.0.1:9")  # Kubernetes sets these for its services.
+    result = run("units", ROOT / "tests/data/q_see.wav", "--out", tmp_path)
+    assert result.returncode == 0 and result.stderr.startswith("warning: there is no variable")

@@ -16,6 +16,7 @@ from duplex.errors import Refusal
 from duplex.lobby import Lobby
 from duplex.session import Session
 from duplex.slicer import Slice
+from duplex.timeline import RATE
 from duplex.turns import VoiceMeter
 from duplex_codecs import EncodedPicture, MediaError, fit
 from gateway.account import Account
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 TICK_S = 1.0
 RETRY_S = 0.2
 FIRST_LINK_ATTEMPTS = 3
+# Audio is timed when it reaches the recorder, so a recorded call gathers no more than this.
+RECORDED_PIECE = RATE // 10
 
 
 def new_call_id() -> str:
@@ -86,7 +89,7 @@ class Call:
             raise self._refusal
 
     def missing_samples(self) -> int:
-        return self._missing_samples
+        return min(self._missing_samples, RECORDED_PIECE) if self._recorder else self._missing_samples
 
     async def submit(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
         """Waits only to slow down a client that is faster than real time."""

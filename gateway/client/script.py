@@ -10,6 +10,7 @@ from duplex_codecs import fit
 from duplex_codecs.files import Sight, read_media
 from gateway.recording.reader import is_recording, read_recording
 from gateway.recording.records import Control, Heard, Seen
+from gateway.recording.timeline import PAUSE_S
 
 FRAMES_PER_S = 5
 LARGEST_FRAME = 1280 * 720
@@ -45,17 +46,25 @@ def read_script(path: Path) -> Iterator[Step]:
 
 
 def recorded_script(path: Path) -> Iterator[Step]:
-    """The gateway gathers audio before it records it, so each piece is spread back over its own time."""
-    due_s, chunk_bytes = 0.0, 2 * RATE // 50
+    """The gateway gathers audio before it records it, so each piece is spread back over its own time.
+
+    A burst, as after a wait in line, is spread forwards and delays all that follows.
+    """
+    due_s = spoken_s = delay_s = 0.0
+    chunk_bytes = 2 * RATE // 50
     for time_s, record in read_recording(path):
         if isinstance(record, Heard):
+            start_s = time_s + delay_s - len(record.pcm) / 2 / RATE
+            spoken_s = start_s if start_s > spoken_s + PAUSE_S else spoken_s
             for at in range(0, len(record.pcm), chunk_bytes):
-                due_s = max(due_s, time_s - max(0, len(record.pcm) - at - chunk_bytes) / 2 / RATE)
-                yield Hear(due_s, record.pcm[at : at + chunk_bytes])
+                chunk = record.pcm[at : at + chunk_bytes]
+                spoken_s += len(chunk) / 2 / RATE
+                yield Hear(due_s := max(due_s, spoken_s, start_s + (at + len(chunk)) / 2 / RATE), chunk)
+            delay_s = max(delay_s, spoken_s - time_s)
         elif isinstance(record, Seen):
-            yield See(due_s := max(due_s, time_s), record.image, record.at, record.composite)
+            yield See(due_s := max(due_s, time_s + delay_s), record.image, record.at, record.composite)
         elif isinstance(record, Control):
-            yield Act(due_s := max(due_s, time_s), record.kind, record.fields)
+            yield Act(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
 
 
 def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:

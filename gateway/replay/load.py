@@ -142,7 +142,7 @@ class _Session:
         plan, started_at, due_at = self._plan, time.monotonic(), 0.0
         for beat in self._track.play(plan.duration_s):
             due_at = max(due_at, started_at + beat.due_s / plan.speed + self._random.random() * plan.jitter_s)
-            if beat.payloads:
+            if beat.payloads or beat.mark:
                 await asyncio.sleep(due_at - time.monotonic())
             self._meter.sent(beat, due_at)
             for payload in beat.payloads:
@@ -152,6 +152,7 @@ class _Session:
                     await line.send(payload)
         await asyncio.sleep(line.media_lag_s)
         self._closing = True
+        self._meter.flushed(due_at + line.media_lag_s)
         await line.send({"type": "session.close", "reason": "load_test"})
         # A server that reads slowly still has all that was sent early ahead of it.
         await asyncio.sleep(CLOSE_TIMEOUT_S + max(0, (due_at - started_at) * (plan.speed - 1)))

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import dataclass
 
 from duplex.timeline import RATE
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
@@ -16,6 +17,13 @@ PLAYER_BUFFER_S = 0.2
 MAX_UNANSWERED_BEATS = 50_000
 
 
+@dataclass(slots=True)
+class _Sent:
+    end: int
+    due_at: float
+    flushed_at: float | None = None
+
+
 class Meter:
     def __init__(self, tally: Tally, reply_format: AudioFormat, speed: float, on_track: bool) -> None:
         self.audit = Audit()
@@ -24,7 +32,7 @@ class Meter:
         self._format = reply_format
         self._speed = speed
         self._on_track = on_track
-        self._unanswered: deque[tuple[int, float]] = deque(maxlen=MAX_UNANSWERED_BEATS)
+        self._unanswered: deque[_Sent] = deque(maxlen=MAX_UNANSWERED_BEATS)
         self._asked_at: float | None = None
         self._interrupted_at: float | None = None
         self._replying = False
@@ -34,14 +42,21 @@ class Meter:
     def sent(self, beat: Beat, due_at: float) -> None:
         if beat.samples:
             self.audit.sent += beat.samples
-            self._unanswered.append((self.audit.sent, due_at))
+            self._unanswered.append(_Sent(self.audit.sent, due_at))
+        if beat.mark == "asked":
+            self.flushed(due_at)
         if beat.mark == "interrupted":
-            self.audit.interrupted(self.audit.sent - self._unanswered[0][0] if self._unanswered else 0)
+            self.audit.interrupted(self.audit.sent - self._unanswered[0].end if self._unanswered else 0)
         if beat.mark in ("interrupted", "speech_started"):
             self._asked_at = None
             self._interrupted_at = due_at if self._replying or due_at < self._plays_until else None
         elif beat.mark:
             self._asked_at, self._interrupted_at = self._asked_at or due_at, None
+
+    def flushed(self, due_at: float) -> None:
+        """A commit or a close. A unit that was not full could not leave before it."""
+        if self._unanswered and self._unanswered[-1].flushed_at is None:
+            self._unanswered[-1].flushed_at = due_at
 
     def received(self, message: Message, now: float) -> None:
         kind = message.get("type", "")
@@ -109,10 +124,12 @@ class Meter:
             self._track_underruns = underruns
         if start == end:
             return
-        while unanswered and unanswered[0][0] < end:
+        while unanswered and unanswered[0].end < end:
             unanswered.popleft()
+        last = unanswered[0] if unanswered else _Sent(end, now)
+        closed_at = last.flushed_at if last.flushed_at and end - start < RATE else last.due_at
         # Over WebRTC the gateway's timeline may lead ours by silence that it filled in.
-        round_trip_s = max(now - unanswered[0][1] if unanswered else 0, report["round_trip_ms"] / 1000)
+        round_trip_s = max(now - closed_at, report["round_trip_ms"] / 1000)
         tally.counts.update(units=1, late_units=int(round_trip_s > LATE_S))
         tally.time("round_trip", round_trip_s, now)
         tally.time("queue", report["queue_ms"] / 1000, now)

@@ -9,6 +9,7 @@ import pytest
 from mcap.reader import make_reader
 
 from duplex_codecs import MediaError
+from gateway.client import script
 from gateway.models.echo import Echo
 from gateway.recording import archive, records
 from gateway.recording.reader import read_recording
@@ -45,7 +46,8 @@ async def test_units_call_and_replay_give_the_units_of_the_original_call(tmp_pat
     model, again, chance = kind(), kind(), random.Random(1)
     sound = silence(0.7) + speech("colour") + silence(1.3) + speech("see") + silence(0.9)
     async with gateway_for(model, record=tmp_path / "calls") as server, client(server) as call:
-        await call.configure()
+        # A spoken reply would make the start of the next turn depend on the clock, through the echo guard.
+        await call.configure(output_modalities=["audio" if kind is Witness else "text"])
         for at in range(0, len(sound), 4000):
             extra = {"composite": b64(solid("blue"))} if at == 40_000 else {}
             await call.frame(solid((chance.randrange(255), 0, 0)), **extra)
@@ -205,3 +207,20 @@ def test_export_refuses_other_files_in_one_line(tmp_path):
         and result.stderr.count("\n") == 1
         and not (tmp_path / "out.mp4").exists()
     )
+
+
+def test_a_burst_is_replayed_in_real_time_and_a_pause_is_kept(monkeypatch):
+    second, commit = records.Heard(level(1)), records.Control("commit")
+    recorded = [(0, second), (0, second), (0, second), (1, second), (1.5, commit), (7, second)]
+    monkeypatch.setattr(script, "read_recording", lambda _: recorded)
+    steps = list(script.recorded_script(None))
+    assert [round(steps[at].due_s, 2) for at in (49, 149, 199, 200, 201, 250)] == [1, 3, 4, 4.5, 9.02, 10]
+
+
+async def test_audio_is_recorded_as_it_comes_and_not_when_its_unit_closes(tmp_path):
+    async with gateway_for(Echo(), record=tmp_path) as server, client(server) as call:
+        await call.configure()
+        await call.append(level(1, 1.5), 640)
+        await call.finish()
+    (recording,) = tmp_path.iterdir()
+    assert [len(heard.pcm) for heard in of_kind(recording, records.Heard)] == [3200] * 15

@@ -12,7 +12,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
-from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.pcm import AudioFormat, to_wav
 from gateway.models.echo import Echo
 from gateway.replay.capacity import find_capacity
 from gateway.replay.meter import Meter
@@ -207,3 +207,20 @@ def test_times_count_from_the_schedule():
     }
     assert (report["shed_frames"], report["broken"]) == (2, ["waiting.p50 is unknown"])
     assert "<script>" not in render_page(report, tally, "<script>")
+
+
+def test_a_unit_cut_short_is_timed_from_the_commit_and_not_from_its_last_sample():
+    meter = Meter(tally := Tally(), AudioFormat("pcm16", 24_000), 1, False)
+    meter.sent(Beat(0.5, (), 8000, None), 0.5)
+    meter.sent(Beat(2, (), 0, "asked"), 2)
+    times = {"round_trip_ms": 1, "queue_ms": 0, "worker_ms": 1, "start_ms": 0, "end_ms": 500}
+    meter.received({"type": "gateway.unit", "index": 0, "shed_frames": 0, **times}, 2.25)
+    assert (tally.timings["round_trip"][1], tally.counts["late_units"]) == (250, 0)
+
+
+async def test_first_audio_is_timed_in_a_dialect_that_sends_whole_units(tmp_path):
+    file = tmp_path / "word.wav"
+    file.write_bytes(to_wav(level(5000, 0.2) + level(0, 1.3) + level(5000, 0.4), 16_000))
+    async with gateway_for(Echo()) as server:
+        report = await replay(server, "--dialect", "vllm-omni", file=file)
+    assert report["latency_ms"]["first_audio"]["p50"] >= 790  # The rest of the word's unit.

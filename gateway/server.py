@@ -13,6 +13,8 @@ from gateway.settings import MAX_MESSAGE_BYTES
 from gateway.tls import Certificate
 
 PING_S = 10.0
+# Clients such as httpx reuse a connection for 5 s. Closing it at the same moment would lose their request.
+KEEP_ALIVE_S = 15
 
 
 class _Server(uvicorn.Server):
@@ -35,6 +37,7 @@ async def serving(
         ws_max_size=2 * MAX_MESSAGE_BYTES,
         ws_ping_interval=PING_S,
         ws_ping_timeout=3 * PING_S,
+        timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=1,
         log_config=None,
         log_level="error",  # Below this uvicorn logs URLs, which may hold a token.

@@ -160,7 +160,9 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
         await asyncio.sleep(0.3)
         baseline, endings = held(), ["clean", "vanished", "never completed"] * 34
         for at in range(0, len(endings), 17):
-            await asyncio.gather(*(cycle(server, http, ending) for ending in endings[at : at + 17]))
+            async with asyncio.TaskGroup() as cycles:
+                for ending in endings[at : at + 17]:
+                    cycles.create_task(cycle(server, http, ending))
         await until(lambda: not server.board.calls and server.worker.calls == 0)
         await until(lambda: all(now <= before for now, before in zip(held(), baseline, strict=True)))
         assert (await server.board.pool.store.groups())[""].busy == 0

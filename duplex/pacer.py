@@ -66,6 +66,11 @@ class Pacer:
             self._replies[-1].pcm += tail
             self._replies[-1].complete = True
 
+    def drop(self, reply_id: str) -> bool:
+        """Returns whether any of that reply was left."""
+        count, self._replies = len(self._replies), deque(r for r in self._replies if r.reply_id != reply_id)
+        return len(self._replies) < count
+
     def clear(self) -> None:
         self._replies.clear()
 

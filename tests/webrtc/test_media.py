@@ -114,6 +114,17 @@ async def test_an_interrupt_silences_a_finished_reply_and_cuts_it_where_it_was_w
     assert abs(len(heard.split()) - played_s / 0.5) <= 1.2
 
 
+async def test_truncating_a_reply_that_is_still_playing_clears_it_once():
+    async with gateway_for(LongWinded()) as server, rtc_client(server) as call:
+        await call.send("response.create")
+        item = (await call.next("response.done"))["response"]["output"][0]
+        await call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=100)
+        await call.next("output_audio_buffer.cleared")
+        await call.send("output_audio_buffer.clear")
+        await call.finish()
+    assert len(call.all("output_audio_buffer.cleared")) == 1 and len(call.audio()) < 10 * 48_000
+
+
 async def test_video_is_drained_while_waiting_in_line():
     model = Witness()
     async with (

@@ -41,6 +41,7 @@ class Outbound:
         self._opus = OpusEncoder(RATE, PACKET_MS)
         self._arrived = asyncio.Event()
         self._reported_at = 0.0
+        self._cleared_id: str | None = None
 
     def take(self, news: fx.News) -> None:
         match news:
@@ -57,8 +58,10 @@ class Outbound:
                 self._pacer.end(news.reply.id, self._resampler.finish())
             case fx.Silenced():
                 self._pacer.clear()
-                if news.reply_id:
-                    self._announce("cleared", news.reply_id)
+                self._cleared(news.reply_id)
+            case fx.PlaybackNoted(truncated=True):
+                if self._pacer.drop(reply_id := news.item_id.removeprefix("item_")):
+                    self._cleared(reply_id)
 
     def completed(self, report: fx.UnitReport) -> fx.UnitReport:
         wait_s, self._last_wait_s = self._last_wait_s, None
@@ -91,6 +94,11 @@ class Outbound:
                 slot = max(slot, int((time.monotonic() - origin) / PACKET_S))
             # Against a fixed origin, so that one late wake-up does not delay all the rest.
             await asyncio.sleep(origin + slot * PACKET_S - time.monotonic())
+
+    def _cleared(self, reply_id: str | None) -> None:
+        if reply_id and reply_id != self._cleared_id:
+            self._cleared_id = reply_id
+            self._announce("cleared", reply_id)
 
     def _note(self, packet: Packet, now: float) -> None:
         if not packet.played_s:

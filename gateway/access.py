@@ -23,6 +23,12 @@ class Permit(NamedTuple):
 
     key_id: str = ""
     session: dict[str, Any] | None = None
+    expired: bool = False
+
+    def unexpired(self) -> "Permit":
+        if self.expired:
+            raise Refusal("invalid_api_key", "the client secret has expired")
+        return self
 
 
 class Access:
@@ -31,11 +37,12 @@ class Access:
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._any_host = bool(self._keys) or not is_loopback(settings.host)
 
-    def admit(self, request: HTTPConnection, key_only: bool = False) -> Permit:
+    def admit(self, request: HTTPConnection, key_only: bool = False, resuming: bool = False) -> Permit:
+        """A call may outlive its secret, so for `resuming` one the permit may have expired."""
         self._check_origin(request)
         token = token_of(request)
         if token.startswith("ek_") and not key_only and token not in self._keys.values():
-            return self._redeem(token)
+            return self._redeem(token) if resuming else self._redeem(token).unexpired()
         for key_id, key in self._keys.items():
             if hmac.compare_digest(token.encode(errors="replace"), key.encode()):
                 return Permit(key_id)
@@ -61,9 +68,7 @@ class Access:
             expired = time() >= expires_at
         except (BadData, ValueError, TypeError):
             raise Refusal("invalid_api_key", "the client secret is not valid") from None
-        if expired:
-            raise Refusal("invalid_api_key", "the client secret has expired")
-        return Permit(key_id, session if isinstance(session, dict) else None)
+        return Permit(key_id, session if isinstance(session, dict) else None, expired)
 
     def _signer(self, key_id: str) -> URLSafeSerializer:
         options = {"digest_method": hashlib.sha256, "key_derivation": "hmac"}

@@ -60,7 +60,9 @@ class Routes:
 
     async def _websocket(self, socket: WebSocket) -> None:
         try:
-            permit = self._access.admit(socket)
+            permit = self._access.admit(
+                socket, resuming=bool({"resume", "resume_call"} & socket.query_params.keys())
+            )
         except Refusal as refusal:
             await socket.send_denial_response(refusal_response(refusal))
             return
@@ -111,5 +113,6 @@ class Routes:
 
     async def _readiness(self, _: Request) -> Response:
         board = self._board
-        status = "ready" if board.ready else "draining" if board.draining else "no worker is ready"
+        lack = "no worker is ready" if board.pool.store_reachable else "the store is unreachable"
+        status = "ready" if board.ready else "draining" if board.draining else lack
         return JSONResponse({"status": status}, 200 if board.ready else 503)

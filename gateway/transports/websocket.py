@@ -50,7 +50,7 @@ class WebSockets:
                     await self._resume(socket, first, permit)
             elif text is not None or not dialect.client_speaks_first:
                 dialect.model = dialect.model or (first.session or _Session()).model
-                await self._begin(socket, dialect, permit, text)
+                await self._begin(socket, dialect, permit.unexpired(), text)
         except Refusal as refusal:
             await send_last(
                 socket, dialect.encode(fx.Problem(refusal.code, refusal.message)), (1008, refusal.code)

@@ -72,6 +72,10 @@ async def test_a_client_secret_opens_calls_until_it_expires_and_nothing_else(mon
         assert await refusal(server, f"/v1/realtime?token={secret[:20]}x{secret[21:]}y") == 401
         monkeypatch.setattr(access, "time", lambda: time.time() + 61)
         assert await refusal(server, f"/v1/realtime?token={secret}") == 401
+        async with client(server, f"/v1/realtime?resume_call=1&token={secret}", first=None) as call:
+            await call.send("session.update", session={})
+            await call.rest()
+        assert call.errors() == ["invalid_api_key"] and not server.board.calls
 
 
 async def test_each_key_has_its_own_limit():

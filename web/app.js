@@ -95,7 +95,8 @@ function start() {
 }
 
 async function watchReadiness() {
-  const ready = (await fetch("readyz").catch(() => null))?.status !== 503;
+  const { status } = await fetch("readyz").then((response) => response.json()).catch(() => ({}));
+  const ready = status !== "no worker is ready";
   if (!ready && !noticeCode) showNotice({ code: "no_worker_ready" });
   if (ready && noticeCode === "no_worker_ready") showNotice(null);
   if (!ready) setTimeout(watchReadiness, 1000);
@@ -105,7 +106,7 @@ element("start").onclick = () => (call ? call.hangUp() : start());
 element("mute").onclick = () => { press("mute", !pressed("mute")); call.setMuted(pressed("mute")); };
 element("camera-off").onclick = () => call.setVideo(pressed("camera-off") ? "camera" : "off");
 element("switch").onclick = () => call.setVideo("next-camera");
-element("share").onclick = () => call.setVideo(pressed("share") ? "camera" : "screen");
+element("share").onclick = () => call.setVideo(pressed("share") ? "unshare" : "screen");
 element("share").hidden = !navigator.mediaDevices?.getDisplayMedia;
 element("interrupt").onclick = () => call.interrupt();
 element("answer").onclick = () => call.finishTurn();

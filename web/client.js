@@ -31,11 +31,14 @@ const loudness = (peak) => Math.max(0, 1 + Math.log10(peak) / 2.5);
 
 export class DuplexCall extends EventTarget {
   #options; #link; #context; #meter; #microphone; #cameraId;
+  // Stands for the call under way, so that the leftovers of an earlier one can tell that it is over.
+  #run = null;
+  #videoRequests = 0;
+  #besideScreen = "off";
   #caption = { id: null, text: "" };
   #hearing = false;
   #thinking = false;
   #lastError = null;
-  #ended = false;
   state = "idle";
   /** The gateway's session object, once the call is open. */
   session = null;
@@ -50,16 +53,22 @@ export class DuplexCall extends EventTarget {
 
   get echoCancelled() { return Boolean(this.#microphone?.getSettings().echoCancellation); }
 
-  /** Never throws: a failure arrives as an `ended` event. */
+  /** Never throws: a failure arrives as an `ended` event. During a call it does nothing. */
   async start() {
+    if (this.#run) return;
+    const run = this.#run = {};
+    this.session = this.#link = this.#lastError = null;
+    this.#hearing = this.#thinking = false;
     this.#setState("connecting");
     try {
       this.#context = new AudioContext();
-      this.#microphone = await openMicrophone();
-      if (!this.#ended) await this.setVideo("camera");
-      if (this.#ended) return this.#microphone.stop();
-      await this.#connect();
+      const microphone = await openMicrophone();
+      if (run !== this.#run) return microphone.stop();
+      this.#microphone = microphone;
+      await this.setVideo("camera");
+      if (run === this.#run) await this.#connect(run);
     } catch (error) {
+      if (run !== this.#run) return;
       this.#end(error instanceof CallError ? error : new CallError("failed", `The call could not start: ${error.message}`));
     }
   }
@@ -70,7 +79,7 @@ export class DuplexCall extends EventTarget {
   send(event) { this.#link?.send(event); }
 
   say(text) {
-    if (this.#thinking || this.#link.playing) this.interrupt();
+    if (this.#thinking || this.#link?.playing) this.interrupt();
     this.send({ type: "conversation.item.create", item: { type: "message", role: "user", content: [{ type: "input_text", text }] } });
     this.send({ type: "response.create" });
   }
@@ -93,34 +102,40 @@ export class DuplexCall extends EventTarget {
     if (this.session) this.send({ type: "session.update", session: { type: "realtime", instructions } });
   }
 
-  /** `source` is "camera", "next-camera", "screen" or "off". */
+  /** `source` is "camera", "next-camera", "screen", "off", or "unshare" for what came before the screen. */
   async setVideo(source) {
     const { video } = this.#options;
+    const run = this.#run;
+    if (!run) return;
+    if (source === "unshare") source = this.#besideScreen;
     let track = source === "screen" ? await openScreen().catch(() => null) : null;
     if (source === "screen" && !track) return; // The user changed their mind.
+    if (run !== this.#run) return track?.stop();
+    if (source !== "screen") this.#besideScreen = source.replace("next-", "");
+    const asked = ++this.#videoRequests;
     video.srcObject?.getTracks().forEach((old) => old.stop()); // Phones open one camera at a time.
     if (source.endsWith("camera")) {
       track = await openCamera(this.#cameraId, { next: source === "next-camera" }).catch(() => null);
+      if (asked !== this.#videoRequests || run !== this.#run) return track?.stop();
       this.#cameraId = track?.getSettings().deviceId;
       if (!track) this.#emit("notice", { code: "no_camera", message: "No camera is available. The call goes on with sound only." });
     }
-    if (this.#ended) return track?.stop();
-    if (track) track.onended = () => this.setVideo(source === "screen" ? "camera" : "off");
+    if (track) track.onended = () => this.setVideo(source === "screen" ? "unshare" : "off");
     video.srcObject = track && new MediaStream([track]);
     if (track) video.play().catch(() => {}); // Only a newer source can interrupt a muted video.
     await this.#link?.setVideoTrack(track);
-    this.#emit("video", track ? source.replace("next-", "") : "off");
+    if (run === this.#run) this.#emit("video", track ? source.replace("next-", "") : "off");
   }
 
   /** After an `autoplay_blocked` notice, call this from a click. */
   async resumeSound() { await Promise.all([this.#context.resume(), this.#link?.resume?.()]); }
 
-  async #connect() {
+  async #connect(run) {
     const { url, transport, video, model } = this.#options;
     const context = this.#context;
     const key = await this.#clientSecret();
     await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url));
-    if (this.#ended) return;
+    if (run !== this.#run) return;
     const capture = new AudioWorkletNode(context, "capture", { channelCount: 1, channelCountMode: "explicit" });
     context.createMediaStreamSource(new MediaStream([this.#microphone])).connect(capture).connect(context.destination);
     const output = new GainNode(context);
@@ -132,11 +147,11 @@ export class DuplexCall extends EventTarget {
       url, key, model, video, context, output, onBlocked,
       meter: this.#meter,
       microphone: this.#microphone,
-      onEvent: (event) => this.#receive(event),
+      onEvent: (event) => run === this.#run && this.#receive(event),
       onLost: (error) => this.#end(this.session ? error : this.#lastError ?? error),
       onReconnecting: () => this.#setState("reconnecting"),
     });
-    capture.port.onmessage = ({ data }) => this.#tick(data);
+    capture.port.onmessage = ({ data }) => run === this.#run && this.#tick(data);
     context.resume();
     setTimeout(() => context.state === "suspended" && onBlocked(), 500);
     await this.#link.open();
@@ -145,14 +160,17 @@ export class DuplexCall extends EventTarget {
   /** A browser cannot see why a WebSocket was refused, so the key is tried over HTTP first. */
   async #clientSecret() {
     const { url, key } = this.#options;
-    if (key.startsWith("ek_")) return key;
+    if (key.startsWith("ek_")) {
+      await request(new URL("v1/realtime/ice_servers", url), key, { method: "POST" });
+      return key;
+    }
     const response = await request(new URL("v1/realtime/client_secrets", url), key, { method: "POST" });
     return key && (await response.json()).value;
   }
 
   #tick(samples) {
-    if (this.#ended) return;
     this.#link.capture(samples);
+    if (!this.#run) return;
     const played = new Float32Array(this.#meter.fftSize);
     this.#meter.getFloatTimeDomainData(played);
     const peak = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
@@ -238,8 +256,8 @@ export class DuplexCall extends EventTarget {
   }
 
   #end(error) {
-    if (this.#ended) return;
-    this.#ended = true;
+    if (!this.#run) return;
+    this.#run = null;
     this.#link?.close();
     this.#microphone?.stop();
     this.#options.video.srcObject?.getTracks().forEach((track) => track.stop());

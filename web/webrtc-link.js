@@ -4,7 +4,7 @@ import { CallError, request } from "./errors.js";
 const CONNECT_TIMEOUT_MS = 10000;
 
 export class WebRtcLink {
-  #call; #peer; #channel; #videoSender; #timer;
+  #call; #peer; #channel; #videoSender; #timer; #location;
   #speaker = new Audio();
   #connected = false;
   #closed = false;
@@ -47,7 +47,8 @@ export class WebRtcLink {
     if (model) calls.searchParams.set("model", model);
     const offer = { method: "POST", headers: { "Content-Type": "application/sdp" }, body: peer.localDescription.sdp };
     const response = await request(calls, key, offer);
-    created.resolve(new URL(response.headers.get("Location"), calls));
+    created.resolve(this.#location = new URL(response.headers.get("Location"), calls));
+    if (this.#closed) return this.#giveUpSlot();
     const sdp = await response.text();
     if (!this.#closed) await peer.setRemoteDescription({ type: "answer", sdp });
   }
@@ -69,6 +70,12 @@ export class WebRtcLink {
     clearTimeout(this.#timer);
     this.#speaker.srcObject = null;
     this.#peer?.close();
+    if (!this.#connected) this.#giveUpSlot();
+  }
+
+  /** Closing a peer that never connected tells the gateway nothing. */
+  #giveUpSlot() {
+    if (this.#location) request(this.#location, this.#call.key, { method: "DELETE", keepalive: true }).catch(() => {});
   }
 
   #play(stream) {

@@ -7,7 +7,12 @@ const FRAME_PIXELS = 640 * 480;
 // On a slow network frames are skipped, so that the sound is not held up.
 const CONGESTED_BYTES = 256 * 1024;
 const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
-const RESUME_DELAYS_MS = [200, 500, 1000, 2000, 4000, 4000, 4000];
+// As long as the gateway keeps the slot.
+const RESUME_FOR_MS = 30000;
+const MAX_HELD_EVENTS = 100;
+// A socket can die without closing. A quiet gateway is asked for a sign of life, and then given up.
+const HEARTBEAT_AFTER_S = 2;
+const DEAD_AFTER_S = 8;
 
 function toBase64(samples) {
   const bytes = new Uint8Array(samples.buffer);
@@ -27,6 +32,9 @@ export class WebSocketLink {
   #resume = null;
   #lastSeq = 0;
   #attempts = 0;
+  #giveUpAt = 0;
+  #quietSamples = 0;
+  #held = [];
   #stopped = new Set();
   #lastItemId = null;
   playbackMs = null;
@@ -50,28 +58,35 @@ export class WebSocketLink {
     url.search = this.#resume ? `resume_call=${this.#resume.session_id}` : "resumable=1";
     if (this.#call.model) url.searchParams.set("model", this.#call.model);
     const protocols = ["realtime", ...(this.#call.key ? [`openai-insecure-api-key.${this.#call.key}`] : [])];
+    this.#quietSamples = 0;
     const socket = this.#socket = new WebSocket(url, protocols);
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
     socket.onclose = () => this.#dropped();
     socket.onopen = () => {
-      if (this.#resume) this.send({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
+      if (this.#resume) this.#write({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
     };
   }
 
+  /** While reconnecting, events wait for the resume. */
   send(event) {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
+    if (!this.#attempts) this.#write(event);
+    else if (this.#held.length < MAX_HELD_EVENTS) this.#held.push(event);
   }
 
   /** Called with each chunk of the microphone. */
   capture(samples) {
+    const rate = this.#call.context.sampleRate;
+    this.#quietSamples += samples.length;
+    const awaited = this.#live || (this.#attempts && this.#socket);
+    if (awaited && this.#quietSamples > DEAD_AFTER_S * rate) this.#dropped();
     if (!this.#live) return;
     if (this.#socket.bufferedAmount > MAX_UNSENT_BYTES) {
       return this.#call.onLost(new CallError("connection_lost", "The connection is too slow for a call."));
     }
-    const rate = this.#call.context.sampleRate;
     const crosses = (period) => Math.ceil(this.#sentSamples / period) < Math.ceil((this.#sentSamples + samples.length) / period);
     if (crosses(rate / FRAMES_PER_SECOND)) this.#sendFrame();
     if (crosses(rate)) this.#report();
+    if (crosses(rate) && this.#quietSamples > HEARTBEAT_AFTER_S * rate) this.send({ type: "session.heartbeat" });
     this.send({ type: "input_audio_buffer.append", audio: toBase64(samples) });
     this.#sentSamples += samples.length;
   }
@@ -89,8 +104,12 @@ export class WebSocketLink {
   close() {
     this.#closed = true;
     this.#player.flush();
-    this.send({ type: "session.close" }); // Otherwise the gateway would hold the slot for a resume.
+    this.#write({ type: "session.close" }); // Otherwise the gateway would hold the slot for a resume.
     this.#socket?.close(1000);
+  }
+
+  #write(event) {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
   }
 
   #report() {
@@ -110,9 +129,14 @@ export class WebSocketLink {
   }
 
   #receive(event) {
+    this.#quietSamples = 0;
+    if (this.#attempts && event.error?.code === "store_unavailable") return; // The next try may reach the call's owner.
     this.#lastSeq = event.server_event_seq ?? this.#lastSeq;
     if (event.resume_token) this.#resume = { session_id: event.session.id, resume_token: event.resume_token };
-    if (event.type === "session.updated" || event.type === "session.resumed") [this.#live, this.#attempts] = [true, 0];
+    if (event.type === "session.updated" || event.type === "session.resumed") {
+      [this.#live, this.#attempts] = [true, 0];
+      for (const held of this.#held.splice(0)) this.#write(held);
+    }
     if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) this.#resume = null;
     if (event.type === "response.output_item.added") this.#lastItemId = event.item.id;
     if (event.type === "response.output_audio.delta" && !this.#stopped.has(event.item_id)) {
@@ -124,10 +148,13 @@ export class WebSocketLink {
   #dropped() {
     if (this.#closed) return;
     this.#live = false;
-    if (!this.#resume || this.#attempts === RESUME_DELAYS_MS.length) {
+    Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
+    this.#socket = null;
+    if (!this.#attempts) this.#giveUpAt = performance.now() + RESUME_FOR_MS;
+    if (!this.#resume || performance.now() > this.#giveUpAt) {
       return this.#call.onLost(new CallError("connection_lost", "The connection to the gateway was lost."));
     }
     this.#call.onReconnecting();
-    setTimeout(() => this.#closed || this.open(), RESUME_DELAYS_MS[this.#attempts++]);
+    setTimeout(() => this.#closed || this.open(), Math.min(2000, 200 * 2 ** this.#attempts++));
   }
 }

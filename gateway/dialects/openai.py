@@ -90,6 +90,9 @@ class OpenAI(Dialect):
                 yield ev.Played(
                     event.item_id or (event.response_id and f"item_{event.response_id}"), event.played_ms
                 )
+            case wire.Heartbeat():
+                yield ev.Heartbeat()
+                yield Direct({"type": "session.heartbeat_ack", "session_id": self.call_id})
             case wire.SessionClose():
                 yield ev.Close()
 

@@ -176,6 +176,10 @@ class EventAck(Wire, tag="session.event_ack"):
     server_event_seq: Annotated[int, Meta(ge=0)]
 
 
+class Heartbeat(Wire, tag="session.heartbeat"):
+    pass
+
+
 class SessionClose(Wire, tag="session.close"):
     pass
 
@@ -194,5 +198,6 @@ Shared = (
     | OutputClear
     | PlaybackAck
     | EventAck
+    | Heartbeat
     | SessionClose
 )

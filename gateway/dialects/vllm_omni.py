@@ -57,9 +57,6 @@ class VllmOmni(OpenAI):
         match event:
             case wire.Append():
                 yield from self._append(event)
-            case wire.Heartbeat():
-                yield ev.Heartbeat()
-                yield Direct({"type": "session.heartbeat_ack", "session_id": self.call_id})
             case wire.Commit():
                 yield from self.microphone.flush()
                 asked = event.create_response if event.response_create is None else event.response_create

@@ -76,10 +76,6 @@ class InputCancel(Wire, tag="input.cancel"):
     pass
 
 
-class Heartbeat(Wire, tag="session.heartbeat"):
-    pass
-
-
 class TurnSignal(Wire, tag="turn.signal"):
     event: str = ""
 
@@ -88,4 +84,4 @@ class TextAppend(Wire, tag="input.text.append"):
     pass
 
 
-Event = openai.Shared | Append | Commit | BargeIn | InputCancel | Heartbeat | TurnSignal | TextAppend
+Event = openai.Shared | Append | Commit | BargeIn | InputCancel | TurnSignal | TextAppend

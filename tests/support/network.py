@@ -26,6 +26,11 @@ class Relay:
             near.transport.abort()
             self._dead.add(far) if half_open else far.transport.abort()
 
+    def go_silent(self):
+        """Neither end is told, and what they send goes nowhere. New connections work."""
+        for pair in self._pairs:
+            self._dead.update(pair)
+
     async def _join(self, near_reader, near):
         self._tasks.add(asyncio.current_task())
         far_reader, far = await asyncio.open_connection(self._host, self._port)
@@ -34,7 +39,7 @@ class Relay:
         async def pump(reader, writer):
             with suppress(OSError):
                 while data := await reader.read(65536):
-                    if not writer.is_closing():
+                    if not writer.is_closing() and writer not in self._dead:
                         writer.write(data)
             if writer not in self._dead:
                 writer.close()

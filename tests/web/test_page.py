@@ -1,11 +1,14 @@
 import asyncio
 import re
+import time
 
 import numpy as np
 import pytest
 from playwright.async_api import expect
 
+from gateway import access
 from gateway.models.echo import Echo
+from gateway.transports.webrtc import peer
 from tests.support.clients import client
 from tests.support.media import near, opened, rms, samples, silence, speech, tone
 from tests.support.models import Answerer, Witness
@@ -221,3 +224,76 @@ async def test_nothing_overflows_a_phone(browser, echo):
     async with browser(echo.http, viewport={"width": 360, "height": 740}) as page:
         await start(page)
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_the_page_notices_a_silent_socket_and_resumes_with_an_expired_secret(browser, monkeypatch):
+    model = Answerer()
+    async with (
+        gateway_for(model, api_keys=["k"]) as server,
+        Relay(server.address) as relay,
+        browser(f"{relay.http}/#key=k") as page,
+    ):
+        await start(page)
+        (call,) = server.board.calls
+        monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
+        relay.go_silent()
+        heard = len(model.units)
+        await until(lambda: len(model.units) > heard + 1, 60)
+        assert list(server.board.calls) == [call]
+
+
+async def test_a_message_typed_while_reconnecting_is_sent_after_the_resume(browser):
+    offline = """WebSocket = class extends WebSocket {
+        constructor(url, protocols) { super(window.offline ? "ws://127.0.0.1:9" : url, protocols); }
+    };"""
+    async with (
+        gateway_for(Answerer()) as server,
+        Relay(server.address) as relay,
+        browser(relay.http, script=offline) as page,
+    ):
+        await start(page)
+        await page.evaluate("window.offline = true")
+        relay.cut()
+        await expect(page.locator("#state")).to_contain_text("Reconnecting")
+        await page.get_by_label("Type a message").fill("Still there?")
+        await page.keyboard.press("Enter")
+        await page.evaluate("window.offline = false")
+        await expect(page.locator("#captions .assistant")).to_contain_text("First sentence.")
+
+
+async def test_the_module_makes_one_call_at_a_time_and_leaves_no_device_on(browser, echo):
+    async with browser(echo.http) as page:
+        sources, left_on = await page.evaluate("""async () => {
+            const { DuplexCall } = await import("./client.js");
+            const tracks = [], sources = [], devices = navigator.mediaDevices;
+            const open = devices.getUserMedia.bind(devices);
+            devices.getUserMedia = devices.getDisplayMedia = async (asked) => {
+                const stream = await open(asked);
+                tracks.push(...stream.getTracks());
+                return stream;
+            };
+            const call = new DuplexCall();
+            call.addEventListener("video", ({ detail }) => sources.push(detail));
+            const abandoned = call.start();
+            call.hangUp();
+            for (let round = 0; round < 2; round++) {
+                await Promise.all([abandoned, call.start(), call.start()]);
+                while (!call.session) await new Promise((wake) => setTimeout(wake, 20));
+                await Promise.all([call.setVideo("next-camera"), call.setVideo("next-camera")]);
+                for (const source of ["off", "screen", "unshare"]) await call.setVideo(source);
+                call.hangUp();
+            }
+            return [sources, tracks.filter((track) => track.readyState === "live").length];
+        }""")
+        await until(lambda: not echo.board.calls)
+    assert (sources, left_on) == (["camera", "camera", "off", "screen", "off"] * 2, 0)
+
+
+async def test_hanging_up_before_webrtc_connects_gives_the_slot_back(browser, monkeypatch):
+    monkeypatch.setattr(peer, "CONNECT_TIMEOUT_S", 600)
+    never = "RTCPeerConnection.prototype.setRemoteDescription = () => new Promise(() => {});"
+    async with gateway_for(Echo()) as server, browser(server.http, script=never) as page:
+        await start(page, "WebRTC", None)
+        await until(lambda: server.board.calls)
+        await page.evaluate("dispatchEvent(new Event('pagehide'))")
+        await until(lambda: not server.board.calls)

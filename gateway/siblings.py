@@ -87,7 +87,7 @@ async def run_siblings(
                 front._replace(listener=stack.enter_context(listen(host, port, shared=True)))
                 for _ in range(count)
             ]
-            stop = signal.SIGINT
+            stop = signal.SIGTERM  # A child that is still importing would answer SIGINT with a traceback.
             try:
                 async with beside(announce(), *(keep(number, own) for number, own in enumerate(fronts))):
                     stop = await received.get()

@@ -105,6 +105,11 @@ class Backlog:
     def kept(self) -> list[Slice]:
         return [entry.unit for entry in self._kept if isinstance(entry, Entry)]
 
+    @property
+    def turn_start(self) -> int:
+        """Where the newest turn begins, as far as the kept cues tell."""
+        return max((cue.start for cue in self._kept if isinstance(cue, Cue)), default=0)
+
     def keep_from(self, index: int) -> None:
         self._kept = deque(
             (entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index),

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable
 
-import numpy as np
 from msgspec.structs import replace
 
 from duplex.backlog import WINDOW, Backlog, Entry
 from duplex.contract import Capabilities, Cue, Done, Open, Prompt, Stop, Turn
-from duplex.echo_guard import AUDIBLE
 from duplex.effects import Effect, Notice, Reconnect, UnitReport
+from duplex.lull import Lull
 from duplex.settings import Rules
 from duplex.slicer import Slice
 from duplex.timeline import RATE
 
 # From this share of its free context on, a model is reopened at the first quiet moment.
 ROLLOVER_SHARE = 0.75
-# A duplex model may still be about to answer until it has heard this many quiet units in a row.
-QUIET_UNITS = 3
 # The most of a free context that a turn-based model's open turn may take when it is sent again.
 RESENT_SHARE = 0.5
 # The most of a fresh context that the transcript may take.
@@ -47,7 +44,8 @@ class Feeder:
         self._force_listen = False
         self._shedding = 0
         self._context_tokens = self._fresh_tokens = 0
-        self._quiet_units = QUIET_UNITS
+        self._lull = Lull()
+        self._advanced = True  # past the units that the last rollover sent again
         self._answered_at = 0.0
         self._losses = 0
         self._suspect_index = -1
@@ -117,10 +115,15 @@ class Feeder:
             tokens = self._tokens(entry.unit)
             self._context_tokens = done.context_tokens or self._context_tokens + tokens
             if not entry.repeat:
+                self._advanced = True
                 self._out.append(
                     self._report(entry, done, now, tokens, listened=not (entry.spoke or replying))
                 )
             entry.repeat = True
+
+    def replied(self) -> None:
+        if self.prompted:
+            self.prompted, self._losses = False, 0
 
     def hung(self, now: float) -> bool:
         if not self.connected or not self.backlog.in_flight:
@@ -146,9 +149,11 @@ class Feeder:
             self._out.append(Notice("context_rollover", message))
             if excess := self._too_much_to_resend():
                 self.backlog.keep_from(excess[-1].index + 1)
-                self._out.append(
-                    Notice("turn_too_long", "The start of the turn does not fit the model's context.")
-                )
+                if excess[-1].end > self.backlog.turn_start:
+                    self._out.append(
+                        Notice("turn_too_long", "The start of the turn does not fit the context.")
+                    )
+            self._advanced = False
         self._disconnect(now, same_slot=True)
 
     def _disconnect(self, now: float, same_slot: bool) -> None:
@@ -172,13 +177,15 @@ class Feeder:
     def _at_rest(self, unit: Slice) -> bool:
         """Whether a reopening before `unit` would cost the model none of what the user is saying."""
         if self.capabilities.duplex:
-            return self._quiet_units >= QUIET_UNITS and not _has_sound(unit)
-        return not self._too_much_to_resend()
+            return self._lull.lasts_through(unit.pcm)
+        return self._advanced and not self._too_much_to_resend()
 
     def _too_much_to_resend(self) -> list[Slice]:
         """The oldest units of the open turn. With them, a fresh context would soon be full again."""
         room = ((self.capabilities.context_tokens or 0) - self._fresh_tokens) * RESENT_SHARE
         excess = self.backlog.kept
+        if not self._advanced:  # The worker counts more tokens than the estimate does.
+            return excess[: len(excess) // 2 + 1]
         while excess and (room := room - self._tokens(excess[-1])) >= 0:
             excess.pop()
         return excess
@@ -202,7 +209,7 @@ class Feeder:
             self.prompted |= isinstance(request, Prompt)
             return replace(request, epoch=self._epoch)
         if self.capabilities.duplex and self.capabilities.context_tokens:
-            self._quiet_units = 0 if _has_sound(request.unit) else self._quiet_units + 1
+            self._lull.hear(request.unit.pcm)
         force_listen, self._force_listen = self._force_listen, False
         return replace(request.unit, epoch=self._epoch, force_listen=force_listen)
 
@@ -231,8 +238,3 @@ class Feeder:
             context_tokens=self._context_tokens,
             context_left_s=left_s,
         )
-
-
-def _has_sound(unit: Slice) -> bool:
-    samples = np.frombuffer(unit.pcm, "<i2").astype(np.float32)
-    return bool(samples @ samples > AUDIBLE**2 * len(samples))

@@ -19,6 +19,7 @@ from duplex.slicer import Slice
 from duplex.speaker import Speaker
 from duplex.timeline import RATE
 from duplex.turns import VoiceMeter
+from duplex.unanswered import Unanswered
 
 # Silent units given to a duplex model whose client has committed and stopped sending:
 # this many to start speaking, and this many to finish.
@@ -48,8 +49,7 @@ class Session:
         self._feeder = Feeder(rules, self._opening, self._out)
         self._deadlines = Deadlines(rules, now, self._out)
         self._announced = False
-        self._unanswered: dict[str, Cue] = {}
-        self._transcript_due: str | None = None
+        self._unanswered = Unanswered()
         self._prompt: Prompt | None = None
         self._reply_owed = False
         self._typed = False
@@ -63,9 +63,12 @@ class Session:
         return self._listener.missing if self._fillers is None else 0
 
     @property
-    def _filling(self) -> bool:
-        """A duplex model is being given silence until it has answered."""
-        return self._reply_owed and self._fillers is not None
+    def _microphone_off(self) -> bool:
+        return self._now - self._heard_at > MICROPHONE_OFF_S
+
+    @property
+    def _awaits_duplex_reply(self) -> bool:
+        return self._fillers is not None or (self._reply_owed and self.capabilities.duplex)
 
     def saturated(self, now: float) -> bool:
         """The client is ahead of both the wall clock and the worker: stop reading it."""
@@ -84,9 +87,8 @@ class Session:
         except Refusal as refusal:
             self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.ended:
-            self._feeder.pump(
-                now, quiet=not (self._listener.speaking or self._speaker.active or self._filling)
-            )
+            busy = self._listener.speaking or self._speaker.active or self._unanswered.transcript_due
+            self._feeder.pump(now, quiet=not busy)
             self._finish_closing()
         effects = self._out.copy()
         self._out.clear()
@@ -130,8 +132,7 @@ class Session:
                 self._output(event)
             case Done():
                 self._feeder.done(event, self._now, replying=self._speaker.active is not None)
-                starts = (cue.start for cue in self._unanswered.values())
-                self._feeder.backlog.forget(before=min([self._listener.needed_from, *starts]))
+                self._forget_input()
             case Transcript():
                 self._transcript(event)
             case Failure(epoch=None):
@@ -150,9 +151,7 @@ class Session:
     def forward(self, *requests: Slice | Cue) -> None:
         for request in requests:
             if isinstance(request, Cue) and request.kind == "committed" and not self.capabilities.duplex:
-                self._unanswered = dict([*self._unanswered.items(), (request.item_id, request)][-8:])
-                if "transcription" in self.capabilities.features:
-                    self._transcript_due = request.item_id
+                self._unanswered.add(request, "transcription" in self.capabilities.features)
             elif isinstance(request, Slice):
                 if request.end - request.start != RATE:
                     self._out.append(_cut(request))
@@ -225,8 +224,9 @@ class Session:
             raise Refusal("conversation_already_has_active_response", message)
         if not duplex:
             self._listener.glance()
-            if self._typed:
-                self._listener.show_camera()
+            if self._microphone_off and not self.capabilities.short_units:
+                self._listener.flush()
+            self._listener.show_camera()
             self._ask(request)
         elif self._typed:
             self._ask(request)
@@ -268,7 +268,9 @@ class Session:
         reason, since = self._closing
         reply = self._speaker.active
         deadline = max(since, reply.progressed_at if reply else since) + self._rules.close_timeout_s
-        if self._feeder.idle and not (self._feeder.prompted or self._filling or self._transcript_due):
+        if self._feeder.idle and not (
+            self._feeder.prompted or self._reply_owed or self._unanswered.transcript_due
+        ):
             self._speaker.end()
             self._end(reason)
         elif self._now > deadline:
@@ -307,7 +309,8 @@ class Session:
         if reply:
             self._speaker.say(reply, output, self._now)
         if output.end_of_turn:
-            asked, self._feeder.prompted = self._feeder.prompted or self._reply_owed, False
+            asked = self._feeder.prompted or self._reply_owed
+            self._feeder.replied()
             if reply:
                 self._end_reply("completed")
                 self._replied = not asked
@@ -319,16 +322,20 @@ class Session:
             self._ask(ev.Respond())
         else:
             self._reply_owed = False
-            self._unanswered.clear()
+            self._unanswered.answered()
+            self._forget_input()
+
+    def _forget_input(self) -> None:
+        """Keep only what another worker would need, which includes the picture that came with a prompt."""
+        needed_from = min([self._listener.needed_from, *self._unanswered.starts])
+        self._feeder.backlog.forget(before=-1 if self._prompt else needed_from)
 
     def _transcript(self, transcript: Transcript) -> None:
-        if transcript.item_id == self._transcript_due:
-            self._transcript_due = None
+        samples = self._unanswered.transcribed(transcript.item_id)
         turn = self._conversation.get(transcript.item_id)
         if turn and not turn.text:
-            cue = self._unanswered.get(turn.id)
             self._conversation.set_text(turn.id, transcript.text)
-            self._out.append(fx.Transcribed(turn.id, transcript.text, cue.end - cue.start if cue else 0))
+            self._out.append(fx.Transcribed(turn.id, transcript.text, samples))
 
     def _fail_reply(self, code: str, message: str) -> None:
         self._out.append(fx.Problem(code, message, ours=True))
@@ -374,8 +381,8 @@ class Session:
             )
         elif feeder.prompted and reply and now - reply.progressed_at > 2 * rules.worker_timeout_s:
             self._worker_lost(f"its reply stalled for {2 * rules.worker_timeout_s:g} s")
-        elif self._fillers is not None and feeder.idle and now - self._heard_at > MICROPHONE_OFF_S:
-            self._fill(self._fillers)
+        elif self._awaits_duplex_reply and feeder.idle and self._microphone_off:
+            self._fill(self._fillers or 0)
         elif now - feeder.connected_at > OPEN_WITHIN_S:
             feeder.open()
 

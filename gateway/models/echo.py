@@ -24,7 +24,9 @@ class Echo(Model):
     async def listen(self, unit: Unit) -> AsyncIterator[Envelope]:
         if self._delay_ms or self._jitter_ms:
             await asyncio.sleep((self._delay_ms + random.uniform(-1, 1) * self._jitter_ms) / 1000)
-        if not unit.force_listen and not unit.filler:
+        if unit.filler:
+            yield {"end_of_turn": True}
+        elif not unit.force_listen:
             pictures = f"base {_size(unit.base)}, composite {_size(unit.composite)}"
             yield {
                 "audio": unit.pcm,

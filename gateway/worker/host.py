@@ -98,6 +98,9 @@ class Host:
                 )
             case Cue():
                 await self._relay(self._listening, self._model.cue, request, self._normaliser)
+                owed = request.kind == "committed" and "transcription" in self._capabilities.features
+                if owed and request.item_id not in self._transcripts:  # A closing call waits for it.
+                    await self._answer(Transcript(request.item_id, ""))
             case Prompt() if request.epoch >= self._epoch:
                 self._reply = tasks.create_task(self._respond(request))
 

@@ -1,5 +1,6 @@
 """What a client asks for by hand: ready-made turns, responses and a close."""
 
+import pytest
 from msgspec.structs import replace
 
 from duplex import Cue, Prompt, Slice, Turn
@@ -87,9 +88,20 @@ def test_a_picture_sent_after_the_last_audio_still_reaches_the_model():
         assert [unit.index for unit in call.all(Slice) if unit.base] == [int(seconds)]
 
 
-def test_a_typed_question_brings_the_camera_to_a_model_that_takes_only_whole_units():
+@pytest.mark.parametrize("heard_s", [0, 1.3, 2])
+def test_a_typed_question_brings_the_camera_to_a_model_that_takes_only_whole_units(heard_s):
     call = Stepped(replace(TURN_BASED, short_units=False))
+    call.stream(silence(heard_s))
+    wait(call, 5)
     call(ev.Frame("picture"))
     ask(call, "What is this?")
-    unit, prompt = call.all(Slice | Prompt)
+    *_, unit, prompt = call.all(Slice | Prompt)
     assert (unit.base, unit.pcm, type(prompt)) == ("picture", silence(1), Prompt)
+
+
+def test_a_request_is_answered_although_a_last_scrap_of_audio_followed_it():
+    call = Stepped()
+    for event in (ev.Audio(tone(1.5)), ev.Commit(), ev.Respond(), ev.Audio(silence(0.02))):
+        call(event)
+    wait(call, 12)
+    assert call.codes(fx.Notice) == ["model_kept_listening"] and call.all(fx.ReplyEnded)

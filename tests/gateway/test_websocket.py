@@ -11,7 +11,7 @@ from gateway import call as runner
 from gateway.settings import MAX_MESSAGE_BYTES
 from tests.support.clients import b64, client, said
 from tests.support.media import level, near, noise, opened, pieces, samples, shape, silence, solid, tone
-from tests.support.models import Witness
+from tests.support.models import Answerer, Witness
 from tests.support.servers import gateway_for, until
 
 FRAME = "input_video_frame.append"
@@ -231,3 +231,17 @@ async def test_appends_taken_without_a_task_keep_their_place_among_other_events(
             await asyncio.sleep(0.002 * (number % 3))  # Some arrive alone, and some in a burst.
         await call.finish()
     assert call.audio() == sound[:44_800].ljust(64_000, b"\0") + sound[44_800:].ljust(64_000, b"\0")
+
+
+async def test_a_model_that_owes_a_transcript_and_gives_none_does_not_hold_up_a_close():
+    class Deaf(Answerer):
+        def cue(self, cue):
+            return ()
+
+    async with gateway_for(Deaf()) as server, client(server) as call:
+        await call.configure(turn_detection=None)
+        await call.append(tone(1))
+        await call.send("input_audio_buffer.commit")
+        await call.finish()
+    (heard,) = call.all("conversation.item.input_audio_transcription.completed")
+    assert heard["transcript"] == "" and not call.warnings()

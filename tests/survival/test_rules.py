@@ -200,9 +200,10 @@ def through_rollovers(call, pcm):
     return sessions
 
 
-def test_a_duplex_model_is_not_reopened_in_mid_sentence_or_just_after_it():
+@pytest.mark.parametrize("room", [silence(1), tone(1, level=0.03)], ids=["silent", "humming"])
+def test_a_duplex_model_is_not_reopened_in_mid_sentence_or_just_after_it(room):
     call = Stepped(replace(DUPLEX, context_tokens=20 * 13))
-    assert through_rollovers(call, silence(13) + tone(3) + silence(5)) == [[*range(19)], [19, 20]]
+    assert through_rollovers(call, room * 13 + tone(3) + room * 5) == [[*range(19)], [19, 20]]
 
 
 @pytest.mark.parametrize(("seconds", "warned"), [(19, False), (60, True)])
@@ -212,3 +213,31 @@ def test_a_turn_is_kept_whole_if_it_fits_the_context_and_else_loses_its_start(se
     sessions = through_rollovers(call, tone(seconds))
     assert max(map(len, sessions)) <= 20 and sessions[-1][-10:] == [*range(seconds - 10, seconds)]
     assert ("turn_too_long" in call.codes(fx.Notice)) == warned
+
+
+@pytest.mark.parametrize(("hidden_prompt", "per_unit"), [(0, 25), (400, 13), (1000, 13)])
+def test_rollovers_end_when_the_worker_counts_more_than_it_declared(hidden_prompt, per_unit):
+    call, used = Stepped(replace(TURN_BASED, context_tokens=1000)), hidden_prompt
+    call(ev.Configure(turn_detection=None))
+    effects = call(ev.Audio(tone(100)))
+    for effect in effects:
+        assert len(effects) < 3000, "it rolls over for ever"
+        if isinstance(effect, fx.Reconnect):
+            effects += call(ev.WorkerReady(call.capabilities))
+            used = hidden_prompt
+        elif isinstance(effect, Slice):
+            effects += call(Done(effect.index, context_tokens=(used := used + per_unit)))
+    assert [report.index for report in call.all(fx.UnitReport)] == [*range(100)]
+
+
+def test_losses_with_good_replies_between_them_do_not_add_up_and_the_picture_goes_along():
+    call = Stepped(TURN_BASED)
+    for picture in range(1, 6):
+        for event in (ev.Frame(picture), ev.AddItem(Turn("", "user", "This?")), ev.Respond()):
+            call(event)
+        call.acknowledge()
+        call(ev.WorkerLost("killed"))
+        assert kinds(call(ev.WorkerReady(TURN_BASED)), Slice)[-1].base == picture
+        call.acknowledge()
+        call(Output(0, text="Yes.", end_of_turn=True))
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["completed"] * 5

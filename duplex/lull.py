@@ -1,0 +1,31 @@
+"""Tells, by loudness alone, when the user has said nothing for a while."""
+
+from collections import deque
+
+import numpy as np
+
+from duplex.echo_guard import AUDIBLE
+
+# A duplex model may still be about to answer until it has heard this many quiet units in a row.
+QUIET_UNITS = 3
+# The faintest of this many units is taken for the room's own noise.
+REMEMBERED_UNITS = 30
+ABOVE_NOISE = 1.5
+
+
+class Lull:
+    def __init__(self) -> None:
+        self._levels: deque[float] = deque(maxlen=REMEMBERED_UNITS)
+
+    def hear(self, pcm: bytes) -> None:
+        self._levels.append(_level(pcm))
+
+    def lasts_through(self, pcm: bytes) -> bool:
+        """Whether the last few units were quiet, and this next one is too."""
+        levels = [*self._levels, _level(pcm)]
+        return max(levels[-QUIET_UNITS - 1 :]) <= max(AUDIBLE, ABOVE_NOISE * min(levels))
+
+
+def _level(pcm: bytes) -> float:
+    samples = np.frombuffer(pcm, "<i2").astype(np.float32)
+    return float(np.sqrt(samples @ samples / max(1, len(samples))))

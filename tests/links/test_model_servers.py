@@ -162,7 +162,12 @@ async def test_missing_reference_audio_says_what_to_do():
 async def test_a_server_that_opens_no_session_times_out(monkeypatch):
     monkeypatch.setattr(upstream, "OPEN_TIMEOUT_S", 0.1)
     model = stand_ins.MiniCpm()
-    model.stream = lambda socket: asyncio.sleep(0.5)
+
+    async def only_read(socket):
+        while (await socket.receive_json())["type"] != "session.close":
+            pass
+
+    model.stream = only_read
     async with calling(model) as call:
         await call.configure()
         await call.rest()
@@ -218,10 +223,10 @@ async def test_an_interrupt_aborts_the_chat_request():
     ],
 )
 async def test_a_failed_chat_request_costs_one_reply(trouble, code, monkeypatch):
-    monkeypatch.setattr(completions, "TIMEOUT", httpx.Timeout(1))
     async with calling(model := stand_ins.Chat()) as call:
         for state in (trouble, {"status": 200, "fault": None, "quiet": False}):
             vars(model).update(state)
+            monkeypatch.setattr(completions, "TIMEOUT", httpx.Timeout(1 if model.quiet else 60))
             await call.type("Hello")
             await call.next("response.done")
     assert call.errors() == [code]

@@ -55,7 +55,9 @@ def nginx(folder, *upstreams):
 
 
 def metric(server, name):
-    return float(re.search(rf"^{name}(?:{{.*}})? (.+)$", httpx.get(f"{server.http}/metrics").text, re.M)[1])
+    return float(
+        re.search(rf"^{name}(?:{{.*}})? (.+)$", httpx.get(f"{server.http}/metrics", timeout=60).text, re.M)[1]
+    )
 
 
 async def test_20_callers_are_served_in_order_on_4_slots_through_a_kill_and_a_store_restart(tmp_path, store):
@@ -108,8 +110,9 @@ async def test_20_callers_are_served_in_order_on_4_slots_through_a_kill_and_a_st
                 callers.create_task(caller(number, front, placed := asyncio.Event(), turn))
                 await placed.wait()
             assert present == {0, 1, 2, 3}
-            await let_go(3)
-            await until(lambda: len(admitted) == 7)
+            for count in (5, 6, 7):
+                await let_go(1)
+                await until(lambda count=count: len(admitted) == count)
             store.kill()
             async with client(front, first=None) as refused:
                 await refused.rest()

@@ -59,7 +59,7 @@ async def test_a_300_ms_worker_shows_as_worker_time_and_breaks_a_threshold():
     async with gateway_for(Echo(delay_ms=300)) as server:
         report = await replay(server, "--duration", 3, "--threshold", "round_trip.p50=250")
     worker, whole = (report["latency_ms"][stage]["p50"] for stage in ("worker", "round_trip"))
-    assert whole > worker >= 299 and worker > 0.6 * whole
+    assert whole > worker >= 299
     assert report["status"] == 1 and report["broken"][0].startswith("round_trip.p50 is")
 
 

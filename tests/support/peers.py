@@ -49,7 +49,7 @@ class LineClient(Client):
 
 @asynccontextmanager
 async def rtc_client(server, api_key=None, first="session.created"):
-    async with httpx.AsyncClient() as http, webrtc_line(server.http, api_key, http) as line:
+    async with httpx.AsyncClient(timeout=30) as http, webrtc_line(server.http, api_key, http) as line:
         call = LineClient(line)
         if first:
             await call.next(first)

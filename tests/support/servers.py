@@ -1,6 +1,7 @@
 """Real servers on loopback: in this process, or as the installed command."""
 
 import asyncio
+import os
 import random
 import re
 import signal
@@ -90,7 +91,9 @@ def command(folder, *arguments, timeout_s=60, **options):
 
 def free_port(kind=socket.SOCK_STREAM, run=1):
     """The first of `run` free ports, below the range from which the system picks its own."""
-    for first in random.sample(range(20_000, 30_000), 100):
+    # Each test process has its own, because a port is let go of before it is used.
+    lowest = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12)
+    for first in random.sample(range(lowest, lowest + 900), 100):
         with suppress(OSError), ExitStack() as probes:
             for port in range(first, first + run):
                 probes.enter_context(socket.socket(type=kind)).bind(("127.0.0.1", port))

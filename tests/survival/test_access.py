@@ -131,14 +131,15 @@ async def test_tls_carries_a_call_and_no_token_reaches_the_log(tmp_path, own_fil
 
 async def test_connections_that_ask_for_nothing_are_bounded_and_keep_no_caller_out(echo, monkeypatch):
     monkeypatch.setattr(connections, "MAX_CONNECTIONS", 5)
-    monkeypatch.setattr(connections, "TIMEOUT_S", 2)
     async with client(echo) as earlier:
         idle = [await asyncio.open_connection(*echo.address.split(":")) for _ in range(8)]
-        idle[-1][1].write(b"GET / HTTP/1.1\r\nHost: never finished")
         async with client(echo):
             await until(lambda: idle[3][0].at_eof())
             assert not idle[4][0].at_eof()
-        await until(lambda: all(reader.at_eof() for reader, _ in idle))
+        monkeypatch.setattr(connections, "TIMEOUT_S", 0.5)
+        idle.append(await asyncio.open_connection(*echo.address.split(":")))
+        idle[-1][1].write(b"GET / HTTP/1.1\r\nHost: never finished")
+        await until(lambda: idle[-1][0].at_eof() or idle[-1][0].exception())
         await earlier.configure()
     for _, writer in idle:
         writer.close()

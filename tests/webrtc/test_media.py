@@ -23,7 +23,7 @@ from tests.support.servers import command, gateway_for, run, until
 
 
 async def connect(server, peer):
-    async with httpx.AsyncClient() as http:
+    async with httpx.AsyncClient(timeout=30) as http:
         await accept(
             peer,
             (
@@ -167,7 +167,7 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
         ]  # Those are a bounded pool.
         return len(asyncio.all_tasks()), len(threads), len(psutil.Process().net_connections("udp"))
 
-    async with gateway_for(Witness()) as server, httpx.AsyncClient() as http:
+    async with gateway_for(Witness()) as server, httpx.AsyncClient(timeout=30) as http:
         await asyncio.sleep(0.3)
         baseline, endings = held(), ["clean", "vanished", "never completed"] * 34
         for at in range(0, len(endings), 17):

@@ -24,7 +24,7 @@ def candidates(sdp):
 
 
 async def post(server, body, headers=SDP, path=CALLS, method="POST"):
-    async with httpx.AsyncClient() as http:
+    async with httpx.AsyncClient(timeout=30) as http:
         return await http.request(method, server.http + path, content=body, headers=headers)
 
 

@@ -18,6 +18,11 @@ UNTRUSTED_WINDOWS = 10
 FEWEST_WINDOWS = 30
 
 
+def loudness(pcm: bytes) -> float:
+    samples = np.frombuffer(pcm, "<i2").astype(np.float32)
+    return float(np.sqrt(samples @ samples / max(1, len(samples))))
+
+
 class EchoGuard:
     def __init__(self) -> None:
         self._levels: deque[tuple[float, float]] = deque(maxlen=int(300 / STEP_S))
@@ -45,7 +50,7 @@ class EchoGuard:
             played = max(played, level)
         if played < AUDIBLE:
             return False
-        leak = float(np.sqrt(np.mean(np.frombuffer(window, "<i2").astype(np.float32) ** 2))) / played
+        leak = loudness(window) / played
         self._leaks.append(leak)
         trusted = list(self._leaks)[:-UNTRUSTED_WINDOWS]
         expected = MARGIN * max(trusted) if len(trusted) >= FEWEST_WINDOWS else LOUDEST_LEAK

@@ -2,9 +2,7 @@
 
 from collections import deque
 
-import numpy as np
-
-from duplex.echo_guard import AUDIBLE
+from duplex.echo_guard import AUDIBLE, loudness
 
 # A duplex model may still be about to answer until it has heard this many quiet units in a row.
 QUIET_UNITS = 3
@@ -18,14 +16,9 @@ class Lull:
         self._levels: deque[float] = deque(maxlen=REMEMBERED_UNITS)
 
     def hear(self, pcm: bytes) -> None:
-        self._levels.append(_level(pcm))
+        self._levels.append(loudness(pcm))
 
     def lasts_through(self, pcm: bytes) -> bool:
         """Whether the last few units were quiet, and this next one is too."""
-        levels = [*self._levels, _level(pcm)]
+        levels = [*self._levels, loudness(pcm)]
         return max(levels[-QUIET_UNITS - 1 :]) <= max(AUDIBLE, ABOVE_NOISE * min(levels))
-
-
-def _level(pcm: bytes) -> float:
-    samples = np.frombuffer(pcm, "<i2").astype(np.float32)
-    return float(np.sqrt(samples @ samples / max(1, len(samples))))

@@ -107,9 +107,14 @@ class Listener:
         if self._floor.capabilities.short_units:
             self._floor.forward(*self.slicer.cut(pad=False), *self.slicer.snapshot())
 
-    def show_camera(self) -> None:
+    def show_camera(self, microphone_off: bool) -> None:
         """With the microphone off, a model that takes only whole units needs a silent one to see anything."""
-        if not self._floor.capabilities.short_units and self.slicer.has_only_a_frame:
+        if self._floor.capabilities.short_units:
+            self.glance()
+            return
+        if microphone_off:
+            self.flush()
+        if self.slicer.has_only_a_frame:
             self._floor.forward(self.slicer.filler())
 
     def clear(self) -> None:

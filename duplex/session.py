@@ -223,10 +223,7 @@ class Session:
             message = f"{reply.ref.id} is still being written; cancel it or wait for its end"
             raise Refusal("conversation_already_has_active_response", message)
         if not duplex:
-            self._listener.glance()
-            if self._microphone_off and not self.capabilities.short_units:
-                self._listener.flush()
-            self._listener.show_camera()
+            self._listener.show_camera(self._microphone_off)
             self._ask(request)
         elif self._typed:
             self._ask(request)

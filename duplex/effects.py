@@ -62,12 +62,6 @@ class Transcribed(News, frozen=True):
     samples: int
 
 
-class PlaybackNoted(News, frozen=True):
-    item_id: str
-    ms: int
-    truncated: bool
-
-
 class ReplyRef(Struct, frozen=True):
     id: str
     epoch: int = 0
@@ -77,6 +71,12 @@ class ReplyRef(Struct, frozen=True):
     @property
     def item_id(self) -> str:
         return f"item_{self.id}"
+
+
+class PlaybackNoted(News, frozen=True):
+    reply: ReplyRef
+    ms: int
+    truncated: bool
 
 
 class ReplyStarted(News, frozen=True):

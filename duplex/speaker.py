@@ -108,7 +108,7 @@ class Speaker:
         else:
             reply.cut(played_s)
             self._remember(reply)
-        self._out.append(PlaybackNoted(reply.ref.item_id, int(event.ms), event.truncate))
+        self._out.append(PlaybackNoted(reply.ref, int(event.ms), event.truncate))
         return reply if event.truncate else None
 
     def note_progress(self) -> None:

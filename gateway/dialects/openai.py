@@ -241,10 +241,10 @@ def _conversation_messages(news: fx.News) -> Iterator[Message]:
                 "transcript": text,
                 "usage": {"type": "duration", "seconds": samples / RATE},
             }
-        case fx.PlaybackNoted(item_id, ms, truncated=True):
+        case fx.PlaybackNoted(reply, ms, truncated=True):
             yield {
                 "type": "conversation.item.truncated",
-                "item_id": item_id,
+                "item_id": reply.item_id,
                 "content_index": 0,
                 "audio_end_ms": ms,
             }

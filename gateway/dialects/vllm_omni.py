@@ -154,7 +154,7 @@ class VllmOmni(OpenAI):
             case fx.Silenced():
                 self._epoch += 1
             case fx.PlaybackNoted(truncated=False):
-                played = {"item_id": news.item_id, "played_ms": news.ms, "committed_ms": news.ms}
+                played = {"item_id": news.reply.item_id, "played_ms": news.ms, "committed_ms": news.ms}
                 yield {"type": "playback.acknowledged", "event": played | {"history_committed": True}}
             case fx.UnitReport(listened=True) if ends_a_second(news):
                 response = {"status": "listening", "metadata": {"reason": "model_listen"}}

@@ -60,8 +60,8 @@ class Outbound:
                 self._pacer.clear()
                 self._cleared(news.reply_id)
             case fx.PlaybackNoted(truncated=True):
-                if self._pacer.drop(reply_id := news.item_id.removeprefix("item_")):
-                    self._cleared(reply_id)
+                if self._pacer.drop(news.reply.id):
+                    self._cleared(news.reply.id)
 
     def completed(self, report: fx.UnitReport) -> fx.UnitReport:
         wait_s, self._last_wait_s = self._last_wait_s, None

@@ -33,10 +33,17 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     composites: bool = True
     image_budget: int = 448 * 448
     context_tokens: int | None = None
+    # The model drops its oldest units by itself, so it is never reopened for a full context.
+    sliding_window: bool = False
     tokens_per_unit: int = 13
     tokens_per_image: int = 66
     features: frozenset[Feature] = frozenset()
     sampling_keys: frozenset[str] | None = None  # None takes any
+    voices: frozenset[str] | None = None  # in lower case; None takes any
+
+    def tokens_for(self, images: int) -> int:
+        """What a unit with that many images adds to the context."""
+        return self.tokens_per_unit + images * self.tokens_per_image
 
 
 class Persona(Struct, frozen=True, kw_only=True):

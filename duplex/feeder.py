@@ -164,7 +164,7 @@ class Feeder:
 
     def _must_roll_over(self, unit: Slice, quiet: bool) -> bool:
         limit = self.capabilities.context_tokens
-        if limit is None or not self._opened:
+        if limit is None or self.capabilities.sliding_window or not self._opened:
             return False
         used = self._context_tokens + sum(self._tokens(entry.unit) for entry in self.backlog.in_flight)
         if used == self._fresh_tokens:
@@ -202,7 +202,7 @@ class Feeder:
         return tuple(reversed(recent))
 
     def _tokens(self, unit: Slice) -> int:
-        return self.capabilities.tokens_per_unit + unit.image_count * self.capabilities.tokens_per_image
+        return self.capabilities.tokens_for(unit.image_count)
 
     def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
         if not isinstance(request, Entry):
@@ -221,6 +221,8 @@ class Feeder:
 
     def _report(self, entry: Entry, done: Done, now: float, tokens: int, listened: bool) -> UnitReport:
         unit, limit = entry.unit, self.capabilities.context_tokens
+        if limit and self.capabilities.sliding_window:
+            self._context_tokens, limit = min(self._context_tokens, limit), None
         left_s = None if limit is None or not tokens else max(0, limit - self._context_tokens) / tokens
         return UnitReport(
             index=unit.index,

@@ -49,6 +49,9 @@ def changed_persona(
                     name, f"this model's context leaves room for {most:.0f} characters of instructions"
                 )
             )
+        elif name == "voice" and value and (voices := capabilities.voices) and value.lower() not in voices:
+            message = f"{lacks(capabilities, f'the voice {value!r}')}; it has {', '.join(sorted(voices))}"
+            refused.append(Unsupported(name, message))
         elif value is None or feature in capabilities.features:
             accepted[name] = value or (0 if value == 0 else None)
         elif value not in ("", {}):

@@ -108,7 +108,7 @@ async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
         if not spec.is_child:
             backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(options.close)
+        stack.push_async_callback(options.aclose)
         store = await stack.enter_async_context(aclosing(open_store(settings.store)))
         archive = None
         if settings.record:

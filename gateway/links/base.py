@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
-from urllib.parse import unquote, urlsplit
+from typing import Annotated, Protocol
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import httpx
+import msgspec
 
 from duplex.contract import Answer, Capabilities, Request
+from gateway.errors import UserError
+from gateway.models.completions import ServedModel
 from gateway.spec import shown
 
 CONNECT_TIMEOUT_S = 3
@@ -49,9 +52,21 @@ class LinkOptions:
             timeout=CONNECT_TIMEOUT_S, limits=httpx.Limits(max_connections=None), mounts={"all://": None}
         )
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if "http" in vars(self):
             await self.http.aclose()
+
+
+class Overrides(msgspec.Struct, frozen=True):
+    """The keys of a worker's URL that tell the gateway what the server itself cannot."""
+
+    context: Annotated[int, msgspec.Meta(ge=1024)] | None = None
+    window: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    composites: bool = True
+
+    def __post_init__(self) -> None:
+        if 0 < (self.window or 0) < 1024:
+            raise ValueError("window must be 0 or at least 1024")
 
 
 class Backend(ABC):
@@ -68,7 +83,16 @@ class Backend(ABC):
         self.model = unquote(parts.fragment)
         self.headers = {"Authorization": f"Bearer {unquote(parts.password)}"} if parts.password else {}
         scheme, netloc = parts.scheme.rpartition("+")[2], parts.netloc.rpartition("@")[2]
-        self.parts = parts._replace(scheme=scheme, netloc=netloc, fragment="")
+        query = dict(parse_qsl(parts.query, keep_blank_values=True))
+        ours = {key: query.pop(key) for key in Overrides.__struct_fields__ if key in query}
+        try:
+            self.overrides = msgspec.convert(ours, Overrides, strict=False)
+        except msgspec.ValidationError as error:
+            raise UserError(f"--worker {self.name}: {error}".replace("$.", "?")) from error
+        self.parts = parts._replace(scheme=scheme, netloc=netloc, query=urlencode(query), fragment="")
+        # The server's own name for its model.
+        self.served_model = self.model or None
+        self._context_note = ""
 
     @abstractmethod
     async def probe(self) -> Capabilities:
@@ -77,3 +101,43 @@ class Backend(ABC):
     @abstractmethod
     def connect(self) -> AbstractAsyncContextManager[Link]:
         """Leaving the context waits until the worker has really finished with the call."""
+
+    def adjusted(self, capabilities: Capabilities) -> Capabilities:
+        composites = capabilities.composites and self.overrides.composites
+        return msgspec.structs.replace(capabilities, composites=composites)
+
+    def context_size(self, reported: int | None, assumed: int) -> int:
+        size = self.overrides.context or reported or assumed
+        source = "from ?context=" if self.overrides.context else "from the server" if reported else "assumed"
+        self._context_note = f"a context of {size:,} tokens ({source})"
+        return size
+
+    def choose_model(self, models: list[ServedModel]) -> ServedModel | None:
+        """The gateway's name for a model may be its own, if the server has only one."""
+        only = models[0] if models and (len(models) == 1 or not self.model) else None
+        served = only or next((model for model in models if model.id == self.model), None)
+        self.served_model = served.id if served else self.model or None
+        return served
+
+    def describe(self, capabilities: Capabilities) -> str:
+        """What `probe` found, for an operator."""
+        size = capabilities.context_tokens
+        facts = [
+            capabilities.name,
+            "duplex" if capabilities.duplex else "turn-based",
+            self._context_note
+            or (size and not capabilities.sliding_window and f"a context of {size:,} tokens"),
+            size
+            and (f"a sliding window of {size:,}" if capabilities.sliding_window else "rolled over when full"),
+            "with composites" if capabilities.composites else "no composites",
+        ]
+        return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
+
+    async def get(self, url: str) -> httpx.Response:
+        try:
+            response = await self.options.http.get(url, headers=self.headers)
+        except httpx.HTTPError as error:
+            raise LinkError(self.name, f"it cannot be reached ({type(error).__name__})") from error
+        if response.status_code >= 500 or response.status_code in (401, 403):
+            raise LinkError(self.name, f"it answered HTTP {response.status_code}")
+        return response

@@ -2,9 +2,10 @@
 
 import asyncio
 import io
+import re
 import wave
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from msgspec.structs import replace
 from duplex import Capabilities, Cue, Model, Prompt, Turn, Unit
 from duplex.contract import Answer, Request
 from duplex.errors import Refusal
+from duplex.feeder import CHARACTERS_PER_TOKEN
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import Backend, LinkError
-from gateway.links.upstream import check_reachable
 from gateway.models import completions
 from gateway.models.persona import plain_word
 from gateway.models.tape import Tape
@@ -27,6 +28,15 @@ from gateway.worker.host import Host
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
 FRAMES_PER_TURN = 4
+ASSUMED_CONTEXT_TOKENS = 32_768
+# The rest of the context is for the reply.
+PROMPT_SHARE = 0.75
+# Qwen2.5-Omni's figures, which are higher than Qwen3-Omni's.
+TOKENS_PER_S = 25
+TOKENS_PER_IMAGE = 256
+# The server fails a request for any other voice, and lists its own only then.
+KNOWN_VOICES = {"qwen3-omni": {"aiden", "chelsie", "ethan"}, "qwen2.5-omni": {"chelsie", "ethan"}}
+_WRONG_VOICE = re.compile(r"Invalid speaker .*Supported: ([\w ,-]+)")
 
 CAPABILITIES = Capabilities(
     name="chat",
@@ -68,6 +78,19 @@ class ChatModel(Model):
         yield {}
 
     async def respond(self, prompt: Prompt) -> AsyncIterator[Envelope]:
+        try:
+            async with aclosing(self._complete(prompt)) as envelopes:
+                async for envelope in envelopes:
+                    yield envelope
+        except Refusal as refusal:
+            if not (listed := _WRONG_VOICE.search(refusal.message)):
+                raise
+            self._backend.voices = frozenset(listed[1].split(", "))
+            async with aclosing(self._complete(prompt)) as envelopes:
+                async for envelope in envelopes:
+                    yield envelope
+
+    async def _complete(self, prompt: Prompt) -> AsyncGenerator[Envelope, None]:
         backend, reader = self._backend, completions.StreamReader()
         options: dict[str, Any] = {
             "json": self._body(prompt),
@@ -89,25 +112,37 @@ class ChatModel(Model):
             reader.finish()
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
-        persona = prompt.persona
-        turns = [Turn("", "system", persona.instructions)] if persona.instructions else []
-        turns += prompt.history
+        persona, backend, turns = prompt.persona, self._backend, list(prompt.history)
         if turns and turns[-1].role == "user" and not turns[-1].images:
             frames = self._frames if turns[-1].spoken else []
             turns[-1] = replace(
                 turns[-1], images=tuple(frames or filter(None, [self._tape.latest_picture()]))
             )
-        body = completions.request_body(self._backend.served_model, list(map(self._message, turns)), persona)
+        system = [Turn("", "system", persona.instructions)] if persona.instructions else []
+        while (
+            len(turns) > 1 and sum(map(self._tokens, system + turns)) > PROMPT_SHARE * backend.context_tokens
+        ):
+            del turns[0]
+        messages = list(map(self._message, system + turns))
+        body = completions.request_body(backend.served_model or "", messages, persona)
         for name, value in (persona.sampling or {}).items():
             if isinstance(value, str):
                 raise Refusal("invalid_value", f"the sampling setting {name} must be a number")
             body[name] = value
-        if persona.voice:
+        if persona.voice and (backend.voices is None or persona.voice.lower() in backend.voices):
             body["voice"] = plain_word(persona.voice, "the voice")
         return body | (
             {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
             if prompt.speaks
             else {"modalities": ["text"]}
+        )
+
+    def _tokens(self, turn: Turn) -> float:
+        seconds = len(self._sounds.get(turn.id, b"")) / 2 / RATE
+        return (
+            len(turn.text) / CHARACTERS_PER_TOKEN
+            + seconds * TOKENS_PER_S
+            + len(turn.images) * TOKENS_PER_IMAGE
         )
 
     def _message(self, turn: Turn) -> dict[str, Any]:
@@ -141,9 +176,8 @@ def _envelope(piece: completions.Piece) -> Envelope:
 class ChatLink:
     """The model's host runs right here: all that it does is wait for the server."""
 
-    capabilities = CAPABILITIES
-
     def __init__(self, backend: "ChatBackend") -> None:
+        self.capabilities = backend.capabilities
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
         self.host = Host(ChatModel(backend), CAPABILITIES, self._answers.put)
 
@@ -155,26 +189,37 @@ class ChatLink:
 
 
 class ChatBackend(Backend):
-    served_model = ""
+    context_tokens = ASSUMED_CONTEXT_TOKENS
+    voices: frozenset[str] | None = None
+    _probed = False
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(CAPABILITIES, name=self.served_model or CAPABILITIES.name, voices=self.voices)
 
     def endpoint(self, name: str) -> str:
         return self.parts._replace(path=f"{self.parts.path.rstrip('/') or '/v1'}/{name}").geturl()
 
     async def probe(self) -> Capabilities:
-        response = await check_reachable(self, self.options.http, self.endpoint("models"))
+        response = await self.get(self.endpoint("models"))
         try:
-            names = completions.model_names(response)
+            served = self.choose_model(completions.models(response))
         except ValueError as error:
             raise LinkError(
                 self.name, "it lists no models, as an OpenAI-compatible server does under /v1"
             ) from error
-        # The gateway's name for the model may be its own, if the server has only one.
-        self.served_model = names[0] if names and (len(names) == 1 or not self.model) else self.model
-        return CAPABILITIES
+        self.context_tokens = self.context_size(
+            served.max_model_len if served else None, ASSUMED_CONTEXT_TOKENS
+        )
+        for family, voices in KNOWN_VOICES.items():
+            if served and self.voices is None and family in f"{served.id} {served.root}".lower():
+                self.voices = frozenset(voices)
+        self._probed = True
+        return self.capabilities
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[ChatLink]:
-        if not self.served_model:
+        if not self._probed:
             await self.probe()
         link = ChatLink(self)
         try:

@@ -1,90 +1,186 @@
-"""The link to a MiniCPM-o demo backend."""
+"""The link to a MiniCPM-o demo backend, or to a server that speaks its protocol, such as llama.cpp-omni."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
 from duplex.contract import Capabilities, Open, Unit
+from duplex.errors import Refusal
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
+from gateway.links.tracker import SentUnit
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
-from gateway.models.persona import MINICPM_CONTEXT_TOKENS, SAMPLING_KEYS, sampling_config, system_prompt
+from gateway.models.persona import (
+    MINICPM_CONTEXT_TOKENS,
+    MINICPM_INSTRUCTIONS,
+    SAMPLING_DEFAULTS,
+    SAMPLING_KEYS,
+    sampling_config,
+    system_prompt,
+)
+
+log = logging.getLogger(__name__)
+
+# The backend frees its slot some time after a session's socket has gone.
+SLOT_WAIT_S = 5.0
+SLOT_POLL_S = 0.1
+
+
+class _Health(msgspec.Struct):
+    status: Any = None
+    backend: Any = None
+    active_session_id: Any = None
 
 
 class _Metrics(msgspec.Struct):
     kv_cache_length: int | None = None
+    wall_clock_ms: float | None = None
+
+
+class _Diagnostic(msgspec.Struct):
+    message: str = ""
 
 
 class _Event(msgspec.Struct):
     type: str
     kind: str = ""
     text: str = ""
-    audio: bytes = b""
+    audio: bytes | None = None
+    input_id: str | None = None
     metrics: _Metrics | None = None
     session_id: str | None = None
     reason: str | None = None
+    diagnostic: _Diagnostic | str | None = None
     error: dict[str, object] | str | None = None
 
 
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class MiniCpmLink(UpstreamLink):
-    capabilities = Capabilities(
-        name="minicpm-o",
-        context_tokens=MINICPM_CONTEXT_TOKENS,
-        features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
-        sampling_keys=SAMPLING_KEYS,
-    )
-    session_id: str | None = None
+def _health(response: httpx.Response) -> _Health:
+    with suppress(ValueError):
+        return msgspec.json.decode(response.content, type=_Health)
+    return _Health()
 
-    def opening(self, call: Open) -> Message:
+
+class MiniCpmLink(UpstreamLink):
+    """The demo names the unit of each event. Other servers' events are counted."""
+
+    _session_id: str | None = None
+    # llama.cpp-omni ends each spoken unit with `response.done`. Its audio comes later, from another thread.
+    _audio_trails = False
+    _speaker: SentUnit | None = None
+
+    @property
+    def _is_backend(self) -> bool:
+        """The other kind is a public endpoint, which has a waiting line and takes `session.close`."""
+        return self.backend.socket_url.partition("?")[0].endswith("/backend")
+
+    async def opening(self, call: Open) -> Message:
         reference = call.persona.reference_audio or self.backend.options.reference_audio
         samples = reference and pcm.encode(reference, "float32")
         payload = {
             "mode": "full_duplex",
-            "system_prompt": system_prompt(call),
-            "config": sampling_config(call.persona),
+            "system_prompt": system_prompt(call, MINICPM_INSTRUCTIONS),
+            # The backend keeps its config between sessions, so a key left out could be the last caller's.
+            "config": SAMPLING_DEFAULTS | sampling_config(call.persona),
             "voice": samples and {"ref_audio_base64": samples, "tts_ref_audio_base64": samples},
         }
+        if self._is_backend:
+            await self._until_free()
         return {"type": "session.init", "payload": {name: value for name, value in payload.items() if value}}
 
-    def append(self, unit: Unit) -> Message:
+    def appends(self, unit: Unit) -> list[Message]:
         given = {
+            "input_id": str(unit.index),
             "audio": pcm.encode(unit.pcm, "float32"),
             "video_frames": unit.images,
             "force_listen": unit.force_listen,
         }
-        return {"type": "input.append", "input": {name: value for name, value in given.items() if value}}
+        return [{"type": "input.append", "input": {name: value for name, value in given.items() if value}}]
 
-    def take(self, text: str | bytes) -> None:
+    def take(self, text: str | bytes, now: float) -> None:
         event = _decode(text)
-        self.context_tokens = (event.metrics and event.metrics.kv_cache_length) or self.context_tokens
-        match event.type, event.kind:
-            case "response.output.delta", "listen":
-                self.listened()
-            case "response.output.delta", "audio":
-                self.spoke(pcm.decode(event.audio, "float32"))
-            case "response.output.delta", "text":
-                self.spoke(text=event.text)
-            case "session.created", _:
-                self.session_id = event.session_id
-                self.created()
-            case "error", _:  # Only the demo's public endpoint has these.
-                busy = isinstance(event.error, dict) and event.error.get("code") in (
-                    "queue_full",
-                    "worker_busy",
+        if event.metrics and event.metrics.kv_cache_length:
+            self.context_tokens = event.metrics.kv_cache_length
+        match event.type:
+            case "response.output.delta":
+                self._output(event, now)
+            case "response.done":
+                self._audio_trails = True
+                self._answered(self.tracker.oldest, event, now)
+            case "session.created":
+                self._session_id = event.session_id
+                self.opened.set()
+            case "session.closed":
+                self._closed(event)
+            case "error":  # Only the demo's public endpoint has these.
+                code = event.error.get("code") if isinstance(event.error, dict) else None
+                ours = "worker_busy" if code in ("queue_full", "worker_busy") else "upstream_refused"
+                self.failed(ours, f"the model server said: {event.error}")
+
+    async def finish(self) -> None:
+        if not self._is_backend:
+            await super().finish()
+        elif self._session_id:
+            # On the socket, a close is a fatal error. This request returns once the slot is really free.
+            url = self.backend.http_url(f"/sessions/{quote(self._session_id, safe='')}/close")
+            with suppress(httpx.HTTPError):
+                await self.backend.options.http.post(
+                    url, headers=self.backend.headers, timeout=FINISH_TIMEOUT_S
                 )
-                self.failed(
-                    "worker_busy" if busy else "upstream_refused", f"the model server said: {event.error}"
-                )
-            case "session.closed", _ if self.session_id is None:
-                self.failed("upstream_refused", f"the model server refused the session: {event.reason}")
-            case "session.closed", _:
-                raise LinkError(self.backend.name, f"it ended the session ({(event.reason or '')[:100]})")
+
+    async def _until_free(self) -> None:
+        """A busy backend that refuses a session also stops the model under the session that it has."""
+        try:
+            async with asyncio.timeout(SLOT_WAIT_S):
+                while _health(await self.backend.health()).active_session_id:
+                    await asyncio.sleep(SLOT_POLL_S)
+        except TimeoutError:
+            raise Refusal("worker_busy", "the model server has another session, and takes only one") from None
+
+    def _output(self, event: _Event, now: float) -> None:
+        if event.input_id is not None:
+            unit = self.tracker.named(int(event.input_id))
+        elif event.kind == "listen":
+            unit = self.tracker.oldest
+        else:
+            trails = event.kind == "audio" and self._audio_trails
+            unit = self._speaker = self._speaker if trails else self.tracker.speaker(now)
+        if event.kind == "listen":
+            self.finished_speaking()
+        else:
+            self.spoke(unit, pcm.decode(event.audio or b"", "float32"), text=event.text)
+        ends_unit = event.kind == "listen" or (event.kind == "audio" and not self._audio_trails)
+        if ends_unit or event.input_id is not None:
+            # Text is all that the demo sends for some units. For others, audio follows at once.
+            self._answered(unit, event, now, settled=ends_unit)
+
+    def _answered(self, unit: SentUnit | None, event: _Event, now: float, settled: bool = True) -> None:
+        if unit is self.tracker.oldest:
+            ms = event.metrics and event.metrics.wall_clock_ms
+            self.tracker.answered(now, event.kind == "listen", ms / 1000 if ms else None)
+        if settled:
+            self.settle()
+
+    def _closed(self, event: _Event) -> None:
+        detail = event.diagnostic.message if isinstance(event.diagnostic, _Diagnostic) else event.diagnostic
+        cause = f"{event.reason}: {detail}" if detail else str(event.reason)
+        # The detail is an exception's text, which may hold anything, so only the log gets it.
+        log.warning("worker %s ended a session: %r", self.backend.name, cause[:300])
+        reason = str(event.reason)[:100]
+        if self._session_id:
+            self._session_id = None
+            raise LinkError(self.backend.name, f"it ended the session ({reason})")
+        if "active session" in cause:
+            self.failed("worker_busy", "the model server has another session, and takes only one")
+        else:
+            self.failed("upstream_refused", f"the model server refused the session ({reason}); see the log")
 
 
 class MiniCpmBackend(UpstreamBackend):
@@ -96,15 +192,12 @@ class MiniCpmBackend(UpstreamBackend):
             path=self.parts.path if self.parts.path.strip("/") else "/backend"
         ).geturl()
 
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[UpstreamLink]:
-        link = None
-        try:
-            async with super().connect() as link:
-                yield link
-        finally:
-            # The backend answers this only once its one slot is really free.
-            if isinstance(link, MiniCpmLink) and link.session_id and self.socket_url.endswith("/backend"):
-                url = self.http_url(f"/sessions/{quote(link.session_id, safe='')}/close")
-                with suppress(httpx.HTTPError):
-                    await self.options.http.post(url, headers=self.headers, timeout=FINISH_TIMEOUT_S)
+    async def identify(self, health: httpx.Response) -> Capabilities:
+        if _health(health).status == "loading":
+            raise LinkError(self.name, "its model is still loading")
+        return Capabilities(
+            name="minicpm-o",
+            context_tokens=self.context_size(None, MINICPM_CONTEXT_TOKENS),
+            features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+            sampling_keys=SAMPLING_KEYS,
+        )

@@ -10,7 +10,7 @@ from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
-from gateway.links.sockets import link_errors, open_socket
+from gateway.links.sockets import link_errors, open_socket, say_farewell
 from gateway.worker import wire
 
 CHILD_SCHEME = "child://"
@@ -38,17 +38,18 @@ class NativeBackend(Backend):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["NativeLink"]:
-        async with open_socket(
-            self, farewell=wire.encode(wire.Finish()), ping_interval=None, **self._address
-        ) as socket:
-            yield NativeLink(self, socket, await self._greeting(socket))
+        async with open_socket(self, ping_interval=None, **self._address) as socket:
+            try:
+                yield NativeLink(self, socket, await self._greeting(socket))
+            finally:
+                await say_farewell(socket, wire.encode(wire.Finish()))
 
     async def _greeting(self, socket: ClientConnection) -> Capabilities:
         with link_errors(self):
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 message = await socket.recv()
         try:
-            return wire.decode_hello(message).capabilities
+            return self.adjusted(wire.decode_hello(message).capabilities)
         except wire.WireError as error:
             raise LinkError(self.name, str(error)) from error
 

@@ -31,10 +31,7 @@ def link_errors(backend: Backend) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def open_socket(
-    backend: Backend, url: str, farewell: bytes | str | None = None, **options: Any
-) -> AsyncIterator[ClientConnection]:
-    """On leaving, `farewell` is sent and the worker is given time to close the socket itself."""
+async def open_socket(backend: Backend, url: str, **options: Any) -> AsyncIterator[ClientConnection]:
     with link_errors(backend):
         socket = await connect(
             url,
@@ -50,12 +47,17 @@ async def open_socket(
         yield socket
     finally:
         try:
-            with suppress(WebSocketException, TimeoutError):
-                async with asyncio.timeout(FINISH_TIMEOUT_S):
-                    if farewell:
-                        await socket.send(farewell)
-                        async for _ in socket:
-                            pass
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
                     await socket.close()
         finally:
             socket.transport.abort()
+
+
+async def say_farewell(socket: ClientConnection, farewell: bytes | str) -> None:
+    """Send it, and give the worker time to close the socket itself, which says that the slot is free."""
+    with suppress(WebSocketException, TimeoutError):
+        async with asyncio.timeout(FINISH_TIMEOUT_S):
+            await socket.send(farewell)
+            async for _ in socket:
+                pass

@@ -1,4 +1,4 @@
-"""What the links to other people's duplex servers share: pacing and interruption."""
+"""What the links to other people's duplex servers share: the socket, and turning its events into answers."""
 
 import asyncio
 import time
@@ -12,82 +12,67 @@ import httpx
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
-from duplex.contract import Answer, Capabilities, Done, Failure, Open, Output, Request, Stop, Unit
+from duplex.contract import Answer, Capabilities, Failure, Open, Output, Request, Unit
 from duplex.errors import Refusal
 from gateway.links.base import Backend, LinkError
-from gateway.links.sockets import link_errors, open_socket
+from gateway.links.sockets import link_errors, open_socket, say_farewell
+from gateway.links.tracker import SentUnit, UnitTracker
 
 Message = dict[str, Any]
 
 OPEN_TIMEOUT_S = 25
-# These servers do not answer every unit. One that nothing accounts for counts as done after this long,
-# which runs from the answer to the unit before it if that came later.
-UNANSWERED_S = 1.5
-# After an interrupt, output is stale until the model listens again, or for at most this long.
-STALE_S = 5
-
-
-async def check_reachable(backend: Backend, http: httpx.AsyncClient, url: str) -> httpx.Response:
-    try:
-        response = await http.get(url, headers=backend.headers)
-    except httpx.HTTPError as error:
-        raise LinkError(backend.name, f"it cannot be reached ({type(error).__name__})") from error
-    if response.status_code >= 500 or response.status_code in (401, 403):
-        raise LinkError(backend.name, f"it answered HTTP {response.status_code}")
-    return response
+# A unit's speech comes as several events in a row. It is reported done after the last, or after this long.
+SETTLE_S = 0.1
 
 
 class UpstreamLink:
-    """Outputs do not map one to one to units, so a unit is done when a second of output accounts for it."""
+    """An interrupt needs no message: the next unit is forced to listen. A cancel would cost the context.
 
-    capabilities: Capabilities
-    farewell: ClassVar[str] = '{"type":"session.close"}'
+    Speech carries the epoch of the unit that it answers, so the session drops what an interrupt outdated.
+    """
 
-    def __init__(self, backend: Backend, socket: ClientConnection) -> None:
+    def __init__(self, backend: "UpstreamBackend", socket: ClientConnection) -> None:
         self.backend = backend
+        self.capabilities = backend.capabilities
+        self.tracker = UnitTracker()
         self.context_tokens: int | None = None
+        self.opened = asyncio.Event()
         self._socket = socket
         self._answers: deque[Answer] = deque()
         self._outgoing: list[Message] = []
-        self._unanswered: deque[tuple[int, float]] = deque()
-        self._accounted_s = self._accounted_at = 0.0
-        self._created = asyncio.Event()
-        self._epoch = 0
-        self._stale_until = 0.0
-        self._forced = False
-        self._speaking = False
-        self._deadline: asyncio.Timeout | None = None
+        self._speaking_epoch: int | None = None
+        self._heard_at = 0.0
+        self._timer: asyncio.Timeout | None = None
 
     @abstractmethod
-    def opening(self, call: Open) -> Message: ...
+    async def opening(self, call: Open) -> Message: ...
 
     @abstractmethod
-    def append(self, unit: Unit) -> Message: ...
+    def appends(self, unit: Unit) -> list[Message]: ...
 
     @abstractmethod
-    def take(self, text: str | bytes) -> None:
-        """Report a server's message through the methods below."""
+    def take(self, text: str | bytes, now: float) -> None:
+        """Report a server's message through `tracker` and the methods below."""
 
-    def created(self) -> None:
-        self._created.set()
+    async def finish(self) -> None:
+        """End the session, and wait until its slot is free."""
+        await say_farewell(self._socket, '{"type":"session.close"}')
 
-    def spoke(self, pcm: bytes = b"", rate: int = 24_000, text: str = "") -> None:
-        if (pcm or text) and time.monotonic() >= self._stale_until:
-            self._speaking = True
-            unit = self._unanswered[0][0] if pcm and self._unanswered else None
-            self._answers.append(Output(self._epoch, pcm, rate, text, unit=unit))
-        self._account(len(pcm) / 2 / rate)
+    def spoke(self, unit: SentUnit | None, pcm: bytes = b"", rate: int = 24_000, text: str = "") -> None:
+        if unit and (pcm or text):
+            self._speaking_epoch = unit.epoch
+            self._answers.append(Output(unit.epoch, pcm, rate, text, unit=unit.index))
 
     def finished_speaking(self) -> None:
-        if self._forced:
-            self._stale_until, self._forced = 0.0, False
-        if self._speaking:
-            self._speaking = False
-            self._answers.append(Output(self._epoch, end_of_turn=True))
+        if self._speaking_epoch is not None:
+            self._answers.append(Output(self._speaking_epoch, end_of_turn=True))
+            self._speaking_epoch = None
 
-    def listened(self) -> None:
-        self.finished_speaking()
-        self._account(1)
+    def settle(self) -> None:
+        """No more events are expected for the units that the server has finished."""
+        for done in self.tracker.finished:
+            self._answers.append(msgspec.structs.replace(done, context_tokens=self.context_tokens))
+        self.tracker.finished.clear()
 
     def failed(self, code: str, message: str) -> None:
         self._answers.append(Failure(code, message[:500]))
@@ -96,35 +81,26 @@ class UpstreamLink:
         self._outgoing.append(message)
 
     async def send(self, request: Request) -> None:
-        match request:
-            case Open():
-                await self._open(request)
-            case Unit():
-                if request.epoch > self._epoch:  # The interrupt came before this link did.
-                    self._epoch = request.epoch
-                self._forced |= request.force_listen and self._stale_until > 0
-                self._unanswered.append((request.index, time.monotonic()))
-                self._wake()
-                await self._write(self.append(request))
-            case Stop():
-                # A cancel would cost the model its context; the next unit's force_listen does not.
-                self._epoch, self._speaking, self._forced = request.epoch, False, False
-                self._stale_until = time.monotonic() + STALE_S
-                self._answers = deque(answer for answer in self._answers if not isinstance(answer, Output))
+        if isinstance(request, Open):
+            await self._open(request)
+        elif isinstance(request, Unit):
+            self.tracker.sent(request, time.monotonic())
+            if self._timer and not self._timer.expired():
+                self._timer.reschedule(asyncio.get_running_loop().time())  # The deadline may have changed.
+            for message in self.appends(request):
+                await self._write(message)
 
     async def receive(self) -> Answer:
         while not self._answers:
-            try:
-                async with asyncio.timeout(self._patience_s()) as self._deadline:
-                    text = await self._read()
-            except TimeoutError:
-                if self._unanswered and not self._patience_s():
-                    self._done()
+            text = await self._read_until_due()
+            now = time.monotonic()
+            if text is None:
+                self.tracker.expire(now)
+                self.settle()
                 continue
-            finally:
-                self._deadline = None
+            self._heard_at = now
             try:
-                self.take(text)
+                self.take(text, now)
             except (ValueError, RecursionError) as error:  # Bad JSON, base64 or samples.
                 self.failed("upstream_malformed", f"the model server sent a malformed message: {error}")
             while self._outgoing:
@@ -132,39 +108,25 @@ class UpstreamLink:
         return self._answers.popleft()
 
     async def _open(self, call: Open) -> None:
-        await self._write(self.opening(call))
+        await self._write(await self.opening(call))
         try:
             async with asyncio.timeout(OPEN_TIMEOUT_S):
-                await self._created.wait()
+                await self.opened.wait()
         except TimeoutError:
             raise Refusal(
                 "upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s"
             ) from None
 
-    def _patience_s(self) -> float | None:
-        if not self._unanswered:
+    async def _read_until_due(self) -> str | bytes | None:
+        due_at = self._heard_at + SETTLE_S if self.tracker.finished else self.tracker.due_at
+        try:
+            async with asyncio.timeout(None if due_at is None else due_at - time.monotonic()) as self._timer:
+                with link_errors(self.backend):
+                    return await self._socket.recv()
+        except TimeoutError:
             return None
-        return max(0.0, max(self._unanswered[0][1], self._accounted_at) + UNANSWERED_S - time.monotonic())
-
-    def _wake(self) -> None:
-        if self._deadline and self._deadline.when() is None:
-            self._deadline.reschedule(asyncio.get_running_loop().time() + UNANSWERED_S)
-
-    def _account(self, seconds: float) -> None:
-        self._accounted_s += seconds
-        while self._unanswered and self._accounted_s > 0.95:
-            self._accounted_s -= 1
-            self._accounted_at = time.monotonic()
-            self._done()
-        if not self._unanswered:
-            self._accounted_s = 0
-
-    def _done(self) -> None:
-        self._answers.append(Done(self._unanswered.popleft()[0], None, self.context_tokens))
-
-    async def _read(self) -> str | bytes:
-        with link_errors(self.backend):
-            return await self._socket.recv()
+        finally:
+            self._timer = None
 
     async def _write(self, message: Message) -> None:
         with link_errors(self.backend):
@@ -173,15 +135,32 @@ class UpstreamLink:
 
 class UpstreamBackend(Backend):
     link_type: ClassVar[type[UpstreamLink]]
+    capabilities: Capabilities
+    _identified = False
 
     @property
     @abstractmethod
     def socket_url(self) -> str: ...
 
+    @abstractmethod
+    async def identify(self, health: httpx.Response) -> Capabilities:
+        """Find out what the server is. Called whenever it has come up."""
+
     async def probe(self) -> Capabilities:
+        try:
+            health = await self.health()
+            if not self._identified:
+                self.capabilities = self.adjusted(await self.identify(health))
+        except LinkError:
+            self._identified = False  # It may come back with another configuration.
+            raise
+        self._identified = True
+        return self.capabilities
+
+    async def health(self) -> httpx.Response:
         for path in ("/health", "/readyz"):  # The second is another gateway's.
-            if (await check_reachable(self, self.options.http, self.http_url(path))).status_code != 404:
-                return self.link_type.capabilities
+            if (response := await self.get(self.http_url(path))).status_code != 404:
+                return response
         raise LinkError(self.name, "what answers there has no /health, so it is no model server")
 
     def http_url(self, path: str) -> str:
@@ -191,7 +170,12 @@ class UpstreamBackend(Backend):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[UpstreamLink]:
+        if not self._identified:
+            await self.probe()
         # Their event loops stall while the model runs, so pings get more time than on the native link.
-        options = {"ping_interval": 5, "ping_timeout": 15}
-        async with open_socket(self, self.socket_url, self.link_type.farewell, **options) as socket:
-            yield self.link_type(self, socket)
+        async with open_socket(self, self.socket_url, ping_interval=5, ping_timeout=15) as socket:
+            link = self.link_type(self, socket)
+            try:
+                yield link
+            finally:
+                await link.finish()

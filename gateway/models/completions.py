@@ -36,12 +36,16 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-class _Model(msgspec.Struct):
+class ServedModel(msgspec.Struct):
+    """An entry of `/v1/models`. vLLM adds where it loaded the model from, and its context size."""
+
     id: str
+    root: str | None = None
+    max_model_len: Annotated[int, msgspec.Meta(ge=512)] | None = None
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[ServedModel]
 
 
 class Piece(NamedTuple):
@@ -108,8 +112,8 @@ def request_body(model: str, messages: list[dict[str, Any]], persona: Persona) -
     return {"model": model, "messages": messages, "stream": True, **given}
 
 
-def model_names(response: httpx.Response) -> list[str]:
-    return [model.id for model in msgspec.json.decode(response.content, type=_Models).data]
+def models(response: httpx.Response) -> list[ServedModel]:
+    return msgspec.json.decode(response.content, type=_Models).data
 
 
 def refusal_for(status: int, body: bytes) -> Refusal:

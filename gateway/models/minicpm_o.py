@@ -22,8 +22,10 @@ from gateway.errors import UserError
 from gateway.models.persona import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
+    MINICPM_WINDOW_TOKENS,
     SAMPLING_KEYS,
     sampling_config,
+    sliding_window,
     system_prompt,
 )
 
@@ -31,17 +33,22 @@ DEFAULT_VOICE = "assets/HT_ref_audio.wav"
 
 
 class MiniCpmO(Model):
-    # The model object holds one session, so there is one slot whatever `--slots` says.
-    capabilities = Capabilities(
-        name="minicpm-o",
-        context_tokens=MINICPM_CONTEXT_TOKENS,
-        features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
-        sampling_keys=SAMPLING_KEYS - {"length_penalty", "force_listen_count"},
-    )
+    """The model object holds one session, so there is one slot whatever `--slots` says."""
 
     def __init__(
-        self, checkpoint: str = "openbmb/MiniCPM-o-4_5", voice: str | None = None, device: str = "cuda"
+        self,
+        checkpoint: str = "openbmb/MiniCPM-o-4_5",
+        voice: str | None = None,
+        device: str = "cuda",
+        window: int = MINICPM_WINDOW_TOKENS,
     ) -> None:
+        self.capabilities = Capabilities(
+            name="minicpm-o",
+            context_tokens=window or MINICPM_CONTEXT_TOKENS,
+            sliding_window=bool(window),
+            features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+            sampling_keys=SAMPLING_KEYS - {"length_penalty", "force_listen_count"},
+        )
         try:
             if voice is None:
                 local = Path(checkpoint, DEFAULT_VOICE)
@@ -55,7 +62,7 @@ class MiniCpmO(Model):
                 f"cannot load {checkpoint} or its voice ({type(error).__name__}): check the connection to "
                 "huggingface.co, or give the options checkpoint=FOLDER and voice=FILE"
             ) from error
-        self._model: Any = model.eval().to(device).as_duplex()
+        self._model: Any = model.eval().to(device).as_duplex(**sliding_window(window))
         self._callers: list[object] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -69,6 +76,8 @@ class MiniCpmO(Model):
         self._folder = tempfile.TemporaryDirectory()
         self._voice_path = Path(self._folder.name, "voice.wav")
         self._voice_path.write_bytes(to_wav(voice, RATE))
+        # `prepare` alone would leave the last caller's sound in the audio encoder's cache.
+        self._model.model.reset_session()
         self._model.prepare(
             prefix_system_prompt=system_prompt(call, MINICPM_INSTRUCTIONS),
             ref_audio=to_floats(voice),
@@ -100,10 +109,23 @@ class MiniCpmO(Model):
         # Its break event would silence it too, but would also throw away the unit's audio.
         opening_units = self._model.force_listen_count
         if force_listen:
-            self._model.force_listen_count, self._model.current_turn_ended = sys.maxsize, True
+            self._model.force_listen_count = sys.maxsize
+            self._end_turn()
         try:
             return dict(
                 self._model.streaming_generate(prompt_wav_path=str(self._voice_path), **self._sampling)
             )
         finally:
             self._model.force_listen_count = opening_units
+
+    @torch.no_grad()
+    def _end_turn(self) -> None:
+        """Close a reply as the model itself would have, so that none of it runs on into the next."""
+        model = self._model
+        if model.current_turn_ended:
+            return
+        model.total_ids.append(model.turn_eos_token_id)
+        model.decoder.feed(model.decoder.embed_token(model.turn_eos_token_id))
+        model.current_turn_ended = True
+        model.tts_text_start_pos, model.tts_past_key_values, model.tts_current_turn_start_time = 0, None, None
+        model._reset_token2wav_for_new_turn()

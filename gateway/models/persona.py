@@ -8,22 +8,23 @@ from duplex.errors import Refusal
 MINICPM_INSTRUCTIONS = "Streaming Omni Conversation."
 # The demo ends its calls here, and the checkpoint's own limit is not known.
 MINICPM_CONTEXT_TOKENS = 8192
+# The checkpoint's own default. A larger window stalls the model for longer each time that it slides.
+MINICPM_WINDOW_TOKENS = 8000
 _PLAIN_WORD = re.compile(r"[\w -]+(?:\.\d+)?")
+SAMPLING_DEFAULTS: dict[str, float | int | str] = {
+    "decode_mode": "sampling",
+    "temperature": 0.7,
+    "top_k": 20,
+    "top_p": 0.8,
+    "listen_prob_scale": 1.0,
+    "text_repetition_penalty": 1.05,
+    "text_repetition_window_size": 512,
+    "length_penalty": 1.1,
+    "max_new_speak_tokens_per_chunk": 20,
+    "force_listen_count": 3,
+}
 # MiniCPM-o's config takes other keys too, and some of those name files.
-SAMPLING_KEYS = frozenset(
-    {
-        "decode_mode",
-        "top_k",
-        "top_p",
-        "listen_prob_scale",
-        "listen_top_k",
-        "text_repetition_penalty",
-        "text_repetition_window_size",
-        "length_penalty",
-        "max_new_speak_tokens_per_chunk",
-        "force_listen_count",
-    }
-)
+SAMPLING_KEYS = frozenset({*SAMPLING_DEFAULTS, "listen_top_k"} - {"temperature"})
 
 
 def plain_word(value: str, what: str) -> str:
@@ -33,11 +34,11 @@ def plain_word(value: str, what: str) -> str:
     return value
 
 
-def system_prompt(call: Open, default: str | None = None) -> str | None:
+def system_prompt(call: Open, default: str) -> str:
     """These models take no history, so after a move or a rollover it rides in the instructions."""
     said = "\n".join(f"{turn.role}: {turn.text}" for turn in call.history if turn.text)
     instructions = call.persona.instructions or default
-    return f"{instructions or ''}\n\nThe conversation so far:\n{said}".lstrip() if said else instructions
+    return f"{instructions}\n\nThe conversation so far:\n{said}" if said else instructions
 
 
 def sampling_config(persona: Persona) -> dict[str, float | int | str]:
@@ -46,3 +47,11 @@ def sampling_config(persona: Persona) -> dict[str, float | int | str]:
         if isinstance(value, str):
             plain_word(value, name)
     return config if persona.temperature is None else config | {"temperature": persona.temperature}
+
+
+def sliding_window(tokens: int | None) -> dict[str, int | str]:
+    """MiniCPM-o's settings for a window of that size. When it is full, the oldest quarter is dropped."""
+    if not tokens:
+        return {}
+    sizes = {"basic_window_high_tokens": tokens, "basic_window_low_tokens": tokens * 3 // 4}
+    return {"sliding_window_mode": "basic", **sizes}

@@ -136,7 +136,7 @@ class Pool:
                     )
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
-                        log.info("worker %s is ready: %s", backend.name, capabilities.name)
+                        log.info("worker %s is ready: %s", backend.name, backend.describe(capabilities))
                         self._changed.set()
                     was_up = True
                 except LinkError as error:

@@ -67,6 +67,7 @@ class _Session:
         self._random = random.Random(number)
         self._meter = Meter(tally, plan.talker.reply_format, plan.speed, plan.webrtc)
         self._closing = False
+        self._is_minicpm_backend = plan.url.endswith("/backend")
 
     async def run(self, due_at: float, http: httpx.AsyncClient) -> None:
         plan, tally, finished = self._plan, self._tally, False
@@ -108,7 +109,7 @@ class _Session:
     async def _open(self, line: Line, due_at: float) -> None:
         talker, queued_at, kind = self._plan.talker, None, None
         # A MiniCPM-o backend has no waiting line, so its client speaks first.
-        greeting = None if self._plan.url.endswith("/backend") else talker.greeting
+        greeting = None if self._is_minicpm_backend else talker.greeting
         with suppress(TimeoutError):
             async with asyncio.timeout(READY_TIMEOUT_S):
                 while kind != talker.ready:
@@ -134,7 +135,9 @@ class _Session:
         self._meter.received(message, time.monotonic())
         if message["type"] == "session.closed":
             reason = message.get("diagnostic") or message.get("reason")
-            if not (self._closing and str(reason).startswith(("client", "stopped", "load_test"))):
+            # A MiniCPM-o backend ends the session on our `session.close`, but calls it an error.
+            as_asked = self._is_minicpm_backend or str(reason).startswith(("client", "stopped", "load_test"))
+            if not (self._closing and as_asked):
                 raise _Failed(str(reason), "the server ended the call")
         return str(message["type"])
 

@@ -16,7 +16,8 @@ from tests.support.clients import b64, client
 from tests.support.media import DATA, level, near, opened, rms, samples, silence, solid, speech, tone
 from tests.support.models import Witness
 from tests.support.peers import rtc_client
-from tests.support.servers import gateway, until, worker
+from tests.support.servers import gateway, worker
+from tests.support.vllm_omni import Peer
 
 UNITS = 600
 # The last two have another gateway as their model server.
@@ -35,19 +36,25 @@ class WitnessAt24Khz(Witness):
 
 @asynccontextmanager
 async def behind(link):
-    """A gateway, and a function that gives the (audio, images) which reached the model."""
+    """A gateway, and an async function that gives the (audio, images) which reached the model."""
+
+    async def reached():
+        if link == "vllm-omni":
+            units = await model.units()
+            return [(base64.b64decode(u["pcm"]), list(map(base64.b64decode, u["images"]))) for u in units]
+        return [unit[:2] if isinstance(unit, tuple) else (unit.pcm, unit.images) for unit in model.units]
+
+    servers = {
+        "vllm-omni": Peer(echo=True, unit_s=0),
+        "minicpm": stand_ins.MiniCpm(),
+        "chat": stand_ins.Chat(),
+    }
     async with AsyncExitStack() as stack:
-        if stand_in := {
-            "vllm-omni": stand_ins.VllmOmni,
-            "minicpm": stand_ins.MiniCpm,
-            "chat": stand_ins.Chat,
-        }.get(link):
-            model = await stack.enter_async_context(stand_in().running())
-            url, reached = model.url, lambda: [unit[:2] for unit in model.units]
+        if model := servers.get(link):
+            url = (await stack.enter_async_context(model.running())).url
         else:
             model = Witness() if link == "native" else WitnessAt24Khz()
             url = (await stack.enter_async_context(worker(model))).url
-            reached = lambda: [(unit.pcm, unit.images) for unit in model.units]  # noqa: E731
             if link != "native":
                 inner = await stack.enter_async_context(gateway(url))
                 url = (
@@ -159,20 +166,21 @@ async def test_unit_k_holds_frame_k_and_every_sample_comes_back(dialect, link):
             call.events.append(json.loads(text))
             if call.events[-1]["type"] == "response.done":
                 turn_done.put_nowait(None)
+        units = await reached()
     assert not call.errors() and set(call.warnings()) <= {"context_rollover"}
     expected = [1000 + 20 * k for k in range(UNITS)]
-    heard, sent = samples(talk.heard(call.events)), samples(b"".join(audio for audio, _ in reached()))
+    heard, sent = samples(talk.heard(call.events)), samples(b"".join(audio for audio, _ in units))
     assert (len(sent), len(heard)) == (16_000 * UNITS, 24_000 * UNITS)
     assert (
         np.abs(sent[8000::16_000] - expected).max() <= 2
         and np.abs(heard[12_000::24_000] - expected).max() <= 3
     )
     if link == "chat":
-        bases = [image for _, images in reached() for image in images]
+        bases = [image for _, images in units for image in images]
     else:
-        bases = [base for _, (base, _composite) in reached()]
+        bases = [base for _, (base, _composite) in units]
         assert all(
-            near(opened(images[1]).getpixel((9, 9)), colour(k), 5) for k, (_, images) in enumerate(reached())
+            near(opened(images[1]).getpixel((9, 9)), colour(k), 5) for k, (_, images) in enumerate(units)
         )
     assert len(bases) == UNITS and all(
         near(opened(base).getpixel((9, 9)), colour(k), 5) for k, base in enumerate(bases)
@@ -190,7 +198,7 @@ async def test_a_client_that_never_commits_reaches_a_turn_based_model_through_vo
             else call.send(APPEND, audio=audio)
         )
         await call.finish()
-    ((asked, _),) = reached()
+        ((asked, _),) = await reached()
     assert rms(asked) > 1000 and dialect().heard(call.events) == resample(asked, 16_000, 24_000)
 
 
@@ -205,10 +213,13 @@ async def test_webrtc_reaches_every_link(link):
         await asyncio.sleep(0.1)
         await call.send("input_audio_buffer.commit")
         await call.send("response.create")
-        await until(lambda: sum(len(audio) for audio, _ in reached()) >= 96_000)
+        async with asyncio.timeout(20):
+            while sum(len(audio) for audio, _ in await reached()) < 96_000:
+                await asyncio.sleep(0.05)
+        units = await reached()
         while len(call.audio()) < 2 * 48_000:
             await call.next("response.output_audio.delta")
-    audio, images = reached()[0 if link == "chat" else 1]
+    audio, images = units[0 if link == "chat" else 1]
     middle = audio[32_000:64_000] if link == "chat" else audio
     assert (
         np.argmax(np.abs(np.fft.rfft(samples(middle)))) == pytest.approx(600, abs=3)

@@ -13,12 +13,30 @@ from tests.support.servers import gateway_for, until
 
 
 class Checkpoint:
-    force_listen_count, current_turn_ended = 0, True
+    force_listen_count, current_turn_ended, turn_eos_token_id = 0, True, 7
+
+    def __init__(self):
+        self.model = self.decoder = self
+        self.total_ids, self.steps = [], []
 
     def eval(self):
         return self
 
-    as_duplex = eval
+    def as_duplex(self, **options):
+        self.options = options
+        return self
+
+    def reset_session(self):
+        self.steps.append("reset")
+
+    def embed_token(self, token):
+        return f"token {token}"
+
+    def feed(self, embedding):
+        self.steps.append(embedding)
+
+    def _reset_token2wav_for_new_turn(self):
+        self.steps.append("new vocoder cache")
 
     def to(self, device):
         return self
@@ -26,6 +44,7 @@ class Checkpoint:
     def prepare(self, prefix_system_prompt, ref_audio, prompt_wav_path):
         with wave.open(prompt_wav_path) as wav:
             assert (wav.getframerate(), wav.getnframes()) == (16_000, len(ref_audio))
+        self.steps.append("prepare")
         self.prompt, self.voice, self.path, self.generated, self.fed = (
             prefix_system_prompt,
             ref_audio,
@@ -42,6 +61,7 @@ class Checkpoint:
     def streaming_generate(self, prompt_wav_path, temperature=0.7, top_k=20):
         listens = self.generated < self.force_listen_count or not self.fed[-1][0]
         self.generated, self.top_k = self.generated + 1, top_k
+        self.current_turn_ended &= listens
         audio = np.full(24_000, 0 if listens else 0.25, np.float32)
         return {
             "is_listen": listens,
@@ -68,6 +88,8 @@ async def test_voice_forced_listening_and_dropped_listen_results(monkeypatch):
         await call.finish()
         await until(lambda: not Path(checkpoint.path).exists())
     assert (checkpoint.prompt, set(checkpoint.voice), checkpoint.top_k) == ("Be kind.", {0.25}, 3)
+    assert checkpoint.steps == ["reset", "prepare", "token 7", "new vocoder cache"]
+    assert checkpoint.options["sliding_window_mode"] == "basic"
     assert checkpoint.fed == [(False, 1), (True, 0), (True, 0), (True, 0), (False, 0)]
     assert (
         call.text() == "word word "

@@ -26,6 +26,7 @@ from tests.support.clients import b64
 from tests.support.media import DATA, level
 from tests.support.models import Answerer, Witness
 from tests.support.servers import COMMAND, free_port, gateway_for, run, until
+from tests.support.vllm_omni import Peer
 
 SAMPLE = Path(__file__).parents[2] / "examples/question.mp4"
 
@@ -128,16 +129,14 @@ async def test_a_recording_is_replayed_with_its_question_and_its_interruption(tr
     assert transport == "ws" or report["latency_ms"]["interrupt"]["count"] == 1
 
 
-@pytest.mark.parametrize(
-    ("kind", "dialect"), [(stand_ins.VllmOmni, "vllm-omni"), (stand_ins.MiniCpm, "minicpm")]
-)
+@pytest.mark.parametrize(("kind", "dialect"), [(Peer, "vllm-omni"), (stand_ins.MiniCpm, "minicpm")])
 async def test_a_model_server_is_loaded_directly_and_what_it_cannot_tell_is_null(kind, dialect):
     async with kind().running() as model:
         server = SimpleNamespace(url=model.url.partition("+")[2])
         report = await replay(
             server, "--dialect", dialect, "--speed", 10, "--reference-audio", DATA / "q_see.wav"
         )
-    assert report["sessions_completed"] == 1
+    assert (report["sessions_completed"], report["errors"]) == (1, {})
     assert [report[name] for name in ("lost_samples", "late_units", "shed_frames")] == [None] * 3
 
 

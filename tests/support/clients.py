@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from tests.support.media import pieces
+from tests.support.media import level, pieces, solid
 
 
 def b64(data):
@@ -97,3 +97,11 @@ async def client(server, path="/v1/realtime", first="session.created", **options
 def said(done):
     (part,) = done["response"]["output"][0]["content"]
     return part.get("transcript") or part.get("text") or ""
+
+
+async def spoken_turn(call, seconds=1):
+    for second in range(seconds):
+        await call.frame(solid((second * 20, 0, 0)))
+        await call.append(level(1000))
+    await call.send("input_audio_buffer.commit")
+    await call.send("response.create")

@@ -17,6 +17,8 @@ from gateway import Gateway, Settings
 from gateway.network import listen
 from gateway.server import serving
 from gateway.worker.server import WorkerServer
+from tests.support.clients import client
+from tests.support.media import DATA
 
 COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
 SMALLEST_CASCADE = "cascade?stt=openai/whisper-tiny&vlm=HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -57,6 +59,18 @@ async def gateway_for(model, slots=None, **settings):
     async with worker(model, slots=slots) as served, gateway(served.url, **settings) as running:
         running.worker = served
         yield running
+
+
+@asynccontextmanager
+async def calling(model_server, query="", voice=DATA / "q_see.wav", **settings):
+    """A client in a call, through a gateway, with a model server or its stand-in."""
+    async with (
+        model_server.running(),
+        gateway(model_server.url + query, reference_audio=voice, **settings) as server,
+        client(server) as call,
+    ):
+        call.server = server
+        yield call
 
 
 def run(*arguments, timeout=120, **options):

@@ -1,10 +1,9 @@
-"""Stand-ins for GPU model servers. Each echoes its audio, and refuses what the real one refuses."""
+"""Stand-ins for model servers that cannot run here. They follow what each server's source does."""
 
 import asyncio
 import base64
 import io
 import json
-import math
 import wave
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -19,28 +18,27 @@ from duplex_codecs.pcm import to_wav
 from duplex_codecs.resample import resample
 from gateway.network import listen
 from tests.support.clients import b64
-from tests.support.media import opened, pieces
-from tests.support.vllm_omni import vllm_omni
+from tests.support.media import pieces
 
 
 class StandIn:
-    def __init__(self):
-        self.openings, self.units, self.received, self.complaints = [], [], [], []
-        self.sessions = 0
+    def __init__(self, **state):
+        self.openings, self.units, self.complaints = [], [], []
         self.fault = None  # What to send in place of the next answer.
         self.quiet = False
+        vars(self).update(state)
 
     def require(self, holds, complaint):
         if not holds:
             self.complaints.append(complaint)
             raise WebSocketDisconnect
 
+    async def health(self, _):
+        return JSONResponse({"status": "healthy"})
+
     @asynccontextmanager
     async def running(self):
-        async def health(_):
-            return JSONResponse({"data": [{"id": "Qwen/Qwen3-Omni"}]})
-
-        app = Starlette(routes=[Route("/health", health), Route("/v1/models", health), *self.routes()])
+        app = Starlette(routes=[Route("/health", self.health), *self.routes()])
         server = uvicorn.Server(
             uvicorn.Config(
                 app, log_config=None, ws="websockets-sansio", lifespan="off", timeout_graceful_shutdown=1
@@ -58,12 +56,13 @@ class StandIn:
         assert not self.complaints
 
     async def socket(self, socket):
+        await socket.accept()
         with suppress(WebSocketDisconnect):
             await self.converse(socket)
 
 
-class VllmOmni(StandIn):
-    """Judges messages with vllm-omni's own parsers, and answers with its own event classes' fields."""
+class FaultyVllmOmni(StandIn):
+    """Only for what the real server cannot be made to do: it answers each append with `fault`, or never."""
 
     URL = "vllm-omni+ws://127.0.0.1:{}"
 
@@ -71,167 +70,121 @@ class VllmOmni(StandIn):
         return [WebSocketRoute("/v1/realtime", self.socket)]
 
     async def converse(self, socket):
-        protocol = vllm_omni("protocol.realtime")
-        await socket.accept()
-        self.require(socket.query_params.get("autostart") == "0", "a default session would open")
-        first = await socket.receive_json()
-        if first["type"] == "session.close":
-            return
-        self.require(first["type"] == "session.update", "the first event must open the session")
-        session = first["session"]
-        self.require(protocol.validate_realtime_session_audio_formats(session) is None, "bad formats")
-        self.require(session["extra_body"]["auto_response"] is True, "no auto_response")
-        refusal = (
-            "resource_exhausted"
-            if self.sessions
-            else None
-            if session.get("ref_audio")
-            else "ref_audio_required"
-        )
-        if refusal:
-            await socket.send_json({"type": "error", "error": {"code": refusal, "message": "refused"}})
-            return
-        self.require(session["ref_audio"].startswith("data:audio/wav;base64,"), "ref_audio is not inline")
-        self.openings.append(session)
-        self.sessions += 1
-        try:
-            await socket.send_json({"type": "session.created", "session": session | {"id": "upstream"}})
-            await self.stream(
-                socket,
-                protocol,
-                protocol.apply_realtime_session_defaults(protocol.RealtimeInputDefaults(), session),
-            )
-        finally:
-            self.sessions -= 1
-
-    async def stream(self, socket, protocol, defaults):
-        seq, speaking = 0, False
-
-        async def send(type, **fields):
-            nonlocal seq
-            seq += 1
-            await socket.send_json({"type": type, "server_event_seq": seq, **fields})
-
         while (event := await socket.receive_json())["type"] != "session.close":
-            self.received.append(event["type"])
-            if event["type"] in ("session.event_ack", "playback.ack"):
-                continue
-            self.require(
-                event["type"] == "input_audio_buffer.append", f"{event['type']} would cost the context"
-            )
-            frames = event.get("video_frames", [])
-            self.require(
-                not frames or protocol.validate_realtime_video_frames(frames, None) is None, "bad frames"
-            )
-            append = protocol.decode_audio_append(event, defaults=defaults)
-            self.require(
-                (append.sample_rate_hz, len(append.audio)) == (16_000, 64_000), "not one unit at 16 kHz"
-            )
-            images, pcm = list(map(base64.b64decode, frames)), base64.b64decode(event["audio"])
-            self.require(
-                not images or math.prod(opened(images[0]).size) <= 448 * 448, "the base would be sliced"
-            )
-            self.units.append((pcm, images, event.get("force_listen", False)))
-            if self.fault:
+            if event["type"] == "session.update":
+                self.openings.append(event["session"])
+                if not self.quiet:
+                    await socket.send_json({"type": "session.created"})
+            elif self.fault:
                 await socket.send_text(self.fault)
-            elif self.quiet:
-                continue
-            elif event.get("force_listen") or not pcm.strip(b"\0"):
-                await send(
-                    "response.listen",
-                    **({"response_id": "r"} if speaking else {}),
-                    response={"status": "listening"},
-                )
-                speaking = False
-            else:
-                speaking = True
-                await send(
-                    "response.output_audio.delta",
-                    response_id="r",
-                    delta=b64(resample(pcm, 16_000, 24_000)),
-                    sample_rate_hz=24_000,
-                )
-                await send("response.output_audio_transcript.delta", response_id="r", delta="word ")
-        await send("session.closed", reason="client")
 
 
 class MiniCpm(StandIn):
+    """The MiniCPM-o demo's backend. Its model says each unit's audio back, and listens to silence."""
+
     URL = "minicpm+ws://127.0.0.1:{}/backend"
+    # How long the one slot stays taken after a socket has gone with no request to close.
+    CLEANUP_S = 0.5
+    unit_s = 0
+    active = None
+
+    def __init__(self, **state):
+        super().__init__(**state)
+        self.config, self.configs, self.closed_over_http = {}, [], []
 
     def routes(self):
-        async def close(request):
-            self.received.append(request.url.path)
-            return JSONResponse({})
-
         return [
             WebSocketRoute("/backend", self.socket),
-            Route("/sessions/{id}/close", close, methods=["POST"]),
+            Route("/sessions/{id}/close", self.close, methods=["POST"]),
         ]
 
+    async def health(self, _):
+        return JSONResponse({"status": "ready", "backend": "pytorch", "active_session_id": self.active})
+
+    async def close(self, request):
+        if request.path_params["id"] != self.active:
+            return JSONResponse({"detail": "session not found"}, 404)
+        self.closed_over_http.append(self.active)
+        self.active = None
+        return JSONResponse({"closed": True})
+
+    async def fatal(self, socket, message):
+        event = {"type": "session.closed", "reason": "backend_error", "diagnostic": {"message": message}}
+        await socket.send_json(event)
+        await socket.close(1011)
+
     async def converse(self, socket):
-        if self.sessions:
-            await socket.close()
-            return
-        self.sessions += 1
-        try:
-            await socket.accept()
-            await self.stream(socket)
-        finally:
-            self.sessions -= 1
-
-    async def stream(self, socket):
-        async def output(kind, **fields):
-            await socket.send_json({"type": "response.output.delta", "kind": kind, **fields})
-
         first = await socket.receive_json()
-        if first["type"] == "session.close":
+        self.require(first["type"] == "session.init", "the first event must open the session")
+        if self.active:
+            await self.fatal(socket, "backend already has an active session")
             return
-        self.require(
-            first["type"] == "session.init"
-            and "path" not in json.dumps(list(first["payload"].get("config", {}))),
-            "bad opening",
-        )
-        self.openings.append(first["payload"])
-        await socket.send_json({"type": "session.created", "session_id": "s1", "mode": "full_duplex"})
-        while (event := await socket.receive_json())["type"] != "session.close":
-            self.require(event["type"] == "input.append", "unknown event")
-            given = event["input"]
-            audio = np.frombuffer(base64.b64decode(given["audio"], validate=True), "<f4")
-            self.require(len(audio) == 16_000 and np.abs(audio).max() <= 1, "not one second of float32")
-            pcm = (audio * 32768).astype("<i2").tobytes()
-            self.units.append(
-                (
-                    pcm,
-                    [base64.b64decode(f, validate=True) for f in given.get("video_frames", [])],
-                    given.get("force_listen", False),
-                )
-            )
-            if self.fault:
-                await socket.send_text(self.fault)
-            elif self.quiet:
-                continue
-            elif given.get("force_listen") or not audio.any():
-                await output("listen")
-            else:
-                await output("text", text="word ")
-                for half in pieces(
-                    resample(pcm, 16_000, 24_000), 24_000
-                ):  # Outputs are not one to one with inputs.
-                    await output(
-                        "audio", audio=b64((np.frombuffer(half, "<i2") / 32768).astype("<f4").tobytes())
-                    )
-        await socket.send_json({"type": "session.closed", "session_id": "s1", "reason": "stopped"})
+        self.openings.append(payload := first["payload"])
+        self.config = payload.get("config") or self.config
+        self.configs.append(self.config)
+        self.require("path" not in json.dumps(list(self.config)), "the config names a file")
+        session = self.active = f"s{len(self.openings)}"
+        try:
+            await socket.send_json({"type": "session.created", "session_id": session, "mode": "full_duplex"})
+            self.tokens = 100
+            while (event := await socket.receive_json())["type"] == "input.append":
+                await self.take(socket, event["input"])
+            await self.fatal(socket, f"unsupported message type: {event['type']}")
+        finally:
+            if self.active == session:
+                await asyncio.sleep(self.CLEANUP_S)
+                self.active = None
+
+    async def take(self, socket, given):
+        audio = np.frombuffer(base64.b64decode(given["audio"], validate=True), "<f4")
+        self.require(len(audio) == 16_000 and np.abs(audio).max() <= 1, "not one second of float32")
+        pcm = (audio * 32768).astype("<i2").tobytes()
+        images = [base64.b64decode(frame, validate=True) for frame in given.get("video_frames", [])]
+        self.units.append((pcm, images, given.get("force_listen", False)))
+        self.tokens += 20 + 70 * len(images)
+        await asyncio.sleep(self.unit_s)
+        if self.fault:
+            await socket.send_text(self.fault)
+        elif not self.quiet:
+            speech = np.frombuffer(resample(pcm, 16_000, 24_000), "<i2") / 32768
+            listens = given.get("force_listen") or not audio.any()
+            for event in self.answer(given, None if listens else speech.astype("<f4").tobytes()):
+                await socket.send_json({"type": "response.output.delta", **event})
+
+    def answer(self, given, speech):
+        metrics = {"wall_clock_ms": 321.0, "kv_cache_length": self.tokens}
+        events = [{"kind": "listen"}]
+        if speech:
+            events = [{"kind": "text", "text": "word "}, {"kind": "audio", "audio": b64(speech)}]
+        return [event | {"input_id": given.get("input_id"), "metrics": metrics} for event in events]
+
+
+class LlamaCppOmni(MiniCpm):
+    """Names no unit, ends each spoken one with `response.done`, and sends its audio after that."""
+
+    def answer(self, given, speech):
+        if not speech:
+            return [{"kind": "listen"}]
+        audio = [{"kind": "audio", "audio": b64(half)} for half in pieces(speech, 48_000)]
+        return [{"kind": "text", "text": "word "}, {"type": "response.done"}, *audio]
 
 
 class Chat(StandIn):
+    """vLLM-Omni's chat completions with a Qwen omni model, which says the last sound back."""
+
     URL = "chat+http://127.0.0.1:{}/v1"
 
-    def __init__(self, wav=False):
-        super().__init__()
+    model, max_model_len, voices = "Qwen/Qwen3-Omni", 65_536, ("aiden", "chelsie", "ethan")
+
+    def __init__(self, wav=False, **state):
+        super().__init__(**state)
         self.wav, self.aborted, self.status = wav, asyncio.Event(), 200
 
     def routes(self):
-        return [Route("/v1/chat/completions", self.complete, methods=["POST"])]
+        async def models(_):
+            return JSONResponse({"data": [{"id": self.model, "max_model_len": self.max_model_len}]})
+
+        return [Route("/v1/models", models), Route("/v1/chat/completions", self.complete, methods=["POST"])]
 
     async def complete(self, request):
         body = await request.json()
@@ -247,9 +200,12 @@ class Chat(StandIn):
             kind: [part[kind]["url"] for part in parts if part["type"] == kind]
             for kind in ("audio_url", "image_url")
         }
-        self.require(body["model"] == "Qwen/Qwen3-Omni" and body["stream"] is True, "wrong model")
+        self.require(body["model"] == self.model and body["stream"] is True, "wrong model")
         self.require(len(urls["audio_url"]) <= 4 and len(urls["image_url"]) <= 8, "too many sounds or images")
         self.require(all(url.startswith("data:") for found in urls.values() for url in found), "not inline")
+        if (voice := body.get("voice", self.voices[0]).lower()) not in self.voices:
+            message = f"Invalid speaker '{voice}'. Supported: {', '.join(self.voices)}"
+            return JSONResponse({"error": {"message": message}}, 400)
         if self.status != 200:
             return JSONResponse({"error": {"message": "no"}}, self.status)
         pcm, images = b"", [base64.b64decode(url.partition(",")[2]) for url in urls["image_url"]]

@@ -35,7 +35,7 @@ def browser(tmp_path):
             chromium = await playwright.chromium.launch(
                 executable_path=shutil.which("chromium"), args=arguments
             )
-            page = await chromium.new_page(bypass_csp=False, **options)
+            page = await chromium.new_page(**options)
             page.set_default_timeout(60_000)
             errors = []
             page.on("pageerror", lambda error: errors.append(error))

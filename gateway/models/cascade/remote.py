@@ -23,7 +23,7 @@ class RemoteBrain:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             self._http = httpx.Client(base_url=shown(url), headers=headers, timeout=completions.TIMEOUT)
-            self._model = model or completions.model_names(self._http.get("models").raise_for_status())[0]
+            self._model = model or completions.models(self._http.get("models").raise_for_status())[0].id
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, IndexError) as error:
             raise UserError(
                 f"--llm-url {shown(url)} lists no model ({type(error).__name__}): "

@@ -8,6 +8,7 @@ import typer
 
 from duplex_codecs import MediaError
 from gateway.cli.call import call
+from gateway.cli.check import check
 from gateway.cli.export import export
 from gateway.cli.replay import replay
 from gateway.cli.serve import serve
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, worker, call, units, replay, export):
+for command in (serve, worker, check, call, units, replay, export):
     app.command()(command)
 
 

@@ -37,10 +37,7 @@ def serve(
     device: Annotated[str | None, shared.DEVICE] = None,
     llm_url: Annotated[str | None, shared.LLM_URL] = None,
     llm_model: Annotated[str | None, shared.LLM_MODEL] = None,
-    reference_audio: Annotated[
-        Path | None,
-        setting("--reference-audio FILE", "The voice for model servers, if a client brings none."),
-    ] = None,
+    reference_audio: Annotated[Path | None, shared.REFERENCE_AUDIO] = None,
     stack_frames: Annotated[int, shared.STACK_FRAMES] = Settings.stack_frames,
     image_budget: Annotated[int | None, shared.IMAGE_BUDGET] = None,
     vad_model: Annotated[Path | None, setting("--vad-model FILE", "Silero's ONNX file.")] = None,

@@ -45,6 +45,7 @@ IMAGE_BUDGET = setting(
 URL = typer.Option("--url", metavar="URL", help="The gateway.")
 TRANSPORT = typer.Option("--transport", help="How to reach it.")
 API_KEY = setting("--api-key KEY", "Its API key.")
+REFERENCE_AUDIO = setting("--reference-audio FILE", "The voice for model servers, if a client brings none.")
 WORKER_SECRET = setting("--worker-secret SECRET", "The secret that gateways and native workers share.")
 ALLOW_ANYONE = setting("--allow-anyone", "Listen beyond loopback with no key or secret.")
 LLM_URL = setting("--llm-url URL", "An OpenAI-compatible vision model for the cascade to think with.")

@@ -1,17 +1,16 @@
 import itertools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from duplex import Capabilities, Slice, Slicer
+from duplex import Capabilities
 from duplex.timeline import RATE
-from duplex_codecs.files import Sound, read_media
 from duplex_codecs.pcm import to_wav
 from gateway.cli.contact_sheet import ContactSheets
 from gateway.cli.terminal import IMAGE_BUDGET, STACK_FRAMES, plain
+from gateway.client.script import media_slices
 from gateway.errors import UserError
 from gateway.recording.reader import is_recording
 from gateway.recording.slices import recorded_slices, recorded_slicing
@@ -33,7 +32,7 @@ def units(
     recorded = is_recording(file)
     usual_frames, budget = recorded_slicing(file) if recorded else (5, Capabilities().image_budget)
     budget = budget if image_budget is None else image_budget
-    slices = (recorded_slices if recorded else _slices)(file, stack_frames or usual_frames)
+    slices = (recorded_slices if recorded else media_slices)(file, stack_frames or usual_frames)
     sheets, count = ContactSheets(out), 0
     for count, chosen in enumerate(slices, 1):
         if count == 1:
@@ -51,16 +50,6 @@ def units(
         sheets.add(unit)
     sheets.save()
     typer.echo(plain(f"{count} units and a contact sheet in {out}"))
-
-
-def _slices(file: Path, stack_frames: int) -> Iterator[Slice]:
-    slicer = Slicer(stack_frames)
-    for piece in read_media(file, RATE):
-        if isinstance(piece, Sound):
-            yield from slicer.add_audio(piece.pcm)
-        else:
-            slicer.add_frame(piece.picture, round(piece.time_s * RATE))
-    yield from slicer.cut()
 
 
 def _prepare(out: Path, source: Path) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from duplex import Slice, Slicer
 from duplex.timeline import RATE
 from duplex_codecs import fit
-from duplex_codecs.files import Sight, read_media
+from duplex_codecs.files import Sight, Sound, read_media
 from gateway.recording.reader import is_recording, read_recording
 from gateway.recording.records import Control, Heard, Seen
 from gateway.recording.timeline import PAUSE_S
@@ -98,3 +99,14 @@ def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PE
         yield see(held)
     if pcm:
         yield Hear((sent + len(pcm) // 2) / RATE, pcm)
+
+
+def media_slices(path: Path, stack_frames: int) -> Iterator[Slice]:
+    """The units that a gateway would cut from the file."""
+    slicer = Slicer(stack_frames)
+    for piece in read_media(path, RATE):
+        if isinstance(piece, Sound):
+            yield from slicer.add_audio(piece.pcm)
+        else:
+            slicer.add_frame(piece.picture, round(piece.time_s * RATE))
+    yield from slicer.cut()

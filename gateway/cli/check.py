@@ -1,0 +1,60 @@
+import asyncio
+import textwrap
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from duplex.contract import Capabilities
+from gateway.check.checks import Finding, check_worker
+from gateway.children import children
+from gateway.cli import terminal as shared
+from gateway.dialects.openai_session import read_reference
+from gateway.links.base import Backend, LinkError, LinkOptions
+from gateway.links.schemes import make_backend
+from gateway.logs import start_logging
+from gateway.spec import parse_spec
+
+LOAD_TIMEOUT_S = 600
+_MARKS = {"ok": "ok", "failed": "FAILED", "unknown": "unknown"}
+
+
+def check(
+    worker: Annotated[str, typer.Argument(metavar="SPEC", help="A worker, as `serve --worker` takes it.")],
+    reference_audio: Annotated[Path | None, shared.REFERENCE_AUDIO] = None,
+    worker_secret: Annotated[str | None, shared.WORKER_SECRET] = None,
+) -> None:
+    """Hold a short call with a worker, and say whether it will do."""
+    start_logging()
+    options = LinkOptions(worker_secret, read_reference(reference_audio))
+
+    async def run() -> bool:
+        async with aclosing(options), children([parse_spec(worker)]) as (spec,):
+            backend = make_backend(spec.target, options)
+            try:
+                capabilities = await _once_loaded(backend)
+            except LinkError as error:
+                advice = "Check the URL, and that the server is running and has loaded its model."
+                return _show(Finding("failed", f"{backend.name}: {error.cause}.", advice))
+            typer.echo(shared.plain(f"{backend.name}: {backend.describe(capabilities)}"))
+            findings = check_worker(backend, capabilities, spec.slots or capabilities.slots)
+            return all([_show(finding) async for finding in findings])
+
+    raise typer.Exit(not uvloop.run(run()))
+
+
+async def _once_loaded(backend: Backend) -> Capabilities:
+    for _ in range(LOAD_TIMEOUT_S * 5 if backend.starts_late else 0):
+        with suppress(LinkError):
+            return await backend.probe()
+        await asyncio.sleep(0.2)
+    return await backend.probe()
+
+
+def _show(finding: Finding) -> bool:
+    typer.echo(f"{_MARKS[finding.verdict]:8}{shared.plain(finding.text)}")
+    if finding.advice:
+        typer.echo(textwrap.indent(finding.advice, " " * 8))
+    return finding.verdict != "failed"

@@ -11,16 +11,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+WATCHED_LOGGERS = ("gateway", "duplex", "duplex_codecs", "uvicorn", "asyncio")
+
+
 @pytest.fixture(autouse=True)
-def no_gateway_bugs(caplog):
+def no_logged_errors(caplog, request):
+    """A test that causes an error on purpose names it with `@pytest.mark.logs_error("some of its words")`."""
     yield
-    bugs = [
-        r
-        for r in caplog.get_records("call")
-        if r.levelno >= logging.ERROR
-        and r.name in ("gateway.call", "gateway.switchboard", "uvicorn.error", "asyncio")
+    expected = [words for mark in request.node.iter_markers("logs_error") for words in mark.args]
+    errors = [
+        record.getMessage()
+        for record in caplog.get_records("call")
+        if record.levelno >= logging.ERROR and record.name.partition(".")[0] in WATCHED_LOGGERS
     ]
-    assert not bugs
+    assert not [error for error in errors if not any(words in error for words in expected)]
 
 
 @pytest.fixture

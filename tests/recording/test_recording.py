@@ -140,6 +140,7 @@ def test_a_recording_cut_anywhere_gives_what_came_before_or_a_named_error(tmp_pa
             list(read_recording(path))
 
 
+@pytest.mark.logs_error("recording stopped")
 async def test_a_full_disk_stops_the_recording_and_not_the_call(tmp_path, monkeypatch, caplog):
     # Every write to this device fails with ENOSPC.
     full = type("FullDisk", (), vars(os) | {"open": lambda *_: os.open("/dev/full", os.O_WRONLY)})

@@ -10,6 +10,7 @@ from tests.support.peers import rtc_client
 from tests.support.servers import until
 
 
+@pytest.mark.logs_error("the others go on")
 async def test_a_bug_in_one_call_leaves_the_others_running(echo, monkeypatch, caplog):
     async with client(echo) as other, rtc_client(echo) as call:
         await other.configure()
@@ -19,7 +20,6 @@ async def test_a_bug_in_one_call_leaves_the_others_running(echo, monkeypatch, ca
         await other.append(level(1))
         await other.finish()
     assert other.audio() == level(1)
-    caplog.clear()
 
 
 async def test_a_channel_too_small_for_any_event_still_carries_speech(echo, monkeypatch):

@@ -56,6 +56,7 @@ class Fragile(Model):
 
 
 @pytest.mark.parametrize(("poison", "code"), [(13, "model_error"), (14, "invalid_model_output")])
+@pytest.mark.logs_error("the model raised", "bad envelope")
 async def test_a_model_that_raises_ends_only_its_own_call(poison, code):
     async with gateway_for(Fragile()) as server, client(server) as other, client(server) as victim:
         for call in (other, victim):

@@ -19,9 +19,9 @@ from websockets.frames import Frame, Opcode
 from bench.media import LOOP_S, SIZES, frame, jpeg, talk
 from bench.servers import cpu_s, megabytes
 from duplex_codecs.resample import resample
+from gateway.base.tasks import beside
 from gateway.client.script import Hear
 from gateway.client.webrtc import Packetiser, Rtp, webrtc_line
-from gateway.tasks import beside
 from tests.support.media import pieces
 
 TICKS_PER_S = 50

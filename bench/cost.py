@@ -16,7 +16,7 @@ from bench.media import talk
 from bench.servers import on_server_core, ours, pipecat
 from duplex import Open, Unit
 from duplex.contract import Done
-from gateway.worker import wire
+from gateway.protocols import native as wire
 from tests.support.servers import command
 
 ROUNDS = 3

@@ -8,10 +8,10 @@ from contextlib import ExitStack, aclosing
 
 from bench.media import jpeg, talk
 from bench.servers import megabytes, ours
+from gateway.base.tasks import beside
 from gateway.pool.memory import MemoryStore
 from gateway.pool.store import Offer, Ticket
 from gateway.pool.valkey import GRACE_S, ValkeyStore
-from gateway.tasks import beside
 from tests.support.clients import client
 from tests.support.servers import command
 from tests.support.stores import StoreServer

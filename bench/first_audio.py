@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 
-from gateway.tasks import beside
+from gateway.base.tasks import beside
 from tests.support.clients import client
 from tests.support.media import samples, shape, silence, speech
 from tests.support.servers import command

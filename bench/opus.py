@@ -25,7 +25,7 @@ async def opus():
     import transformers
 
     from gateway.models.cascade.hardware import choose_hardware
-    from gateway.models.cascade.hearing import Hearing
+    from gateway.models.cascade.whisper import Hearing
 
     with ours() as server:
         echoed = [await there_and_back(server, speech(name)) for name in NAMES]

@@ -1,7 +1,7 @@
 """The time limits of a call, each announced before it ends the call."""
 
+from duplex.config import Rules
 from duplex.effects import Effect, Notice
-from duplex.settings import Rules
 
 WARNING_S = 30
 

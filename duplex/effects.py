@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from duplex.config import Settings
 from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, Turn
-from duplex.settings import Settings
-from duplex.slicer import Slice
+from duplex.input.slicer import Slice
 
 
 class News(Struct, frozen=True):

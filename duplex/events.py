@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from duplex.config import TurnDetection, UnitReports
 from duplex.contract import Answer, Capabilities, Turn
-from duplex.settings import TurnDetection, UnitReports
 
 
 class Audio(Struct, frozen=True):

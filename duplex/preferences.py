@@ -6,11 +6,11 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from duplex.config import Settings, VoiceDetection
 from duplex.contract import Capabilities, Persona
+from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.effects import Unsupported
 from duplex.events import Configure
-from duplex.feeder import CHARACTERS_PER_TOKEN
-from duplex.settings import Settings, VoiceDetection
 
 # Of a context. More would leave the model no room to listen.
 INSTRUCTIONS_SHARE = 0.5

@@ -6,20 +6,20 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.config import Rules, Settings, VoiceDetection
 from duplex.contract import Capabilities, Cue, Done, Failure, Open, Output, Prompt, Transcript
 from duplex.conversation import Conversation
 from duplex.deadlines import Deadlines
-from duplex.echo_guard import EchoGuard
+from duplex.dispatch.dispatcher import Feeder
 from duplex.errors import Refusal
-from duplex.feeder import Feeder
-from duplex.listener import Listener
+from duplex.input.echo_guard import EchoGuard
+from duplex.input.slicer import Slice
+from duplex.input.turns import VoiceMeter
+from duplex.input.user_input import Listener
 from duplex.preferences import changed_persona, configured, lacks
-from duplex.settings import Rules, Settings, VoiceDetection
-from duplex.slicer import Slice
-from duplex.speaker import Speaker
+from duplex.replies.playback import Speaker
+from duplex.replies.unanswered import Unanswered
 from duplex.timeline import RATE
-from duplex.turns import VoiceMeter
-from duplex.unanswered import Unanswered
 
 # Silent units given to a duplex model whose client has committed and stopped sending:
 # this many to start speaking, and this many to finish.

@@ -4,15 +4,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gateway.app import Gateway
-    from gateway.settings import Settings
+    from gateway.base.settings import Settings
+    from gateway.server.app import Gateway
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that the command can catch a Ctrl-C during its imports.
         if name not in __all__:
             raise AttributeError(f"module 'gateway' has no attribute {name!r}")
-        return getattr(importlib.import_module("gateway.app"), name)
+        return getattr(importlib.import_module("gateway.server.app"), name)
 
 
 __all__ = ["Gateway", "Settings"]

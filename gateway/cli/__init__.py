@@ -7,6 +7,7 @@ import sys
 import typer
 
 from duplex_codecs import MediaError
+from gateway.base.errors import AlreadySaid, UserError
 from gateway.cli.call import call
 from gateway.cli.check import check
 from gateway.cli.export import export
@@ -15,7 +16,6 @@ from gateway.cli.serve import serve
 from gateway.cli.terminal import plain
 from gateway.cli.units import units
 from gateway.cli.worker import worker
-from gateway.errors import AlreadySaid, UserError
 
 app = typer.Typer(
     help="The front door for realtime voice-and-video models.",

@@ -10,13 +10,13 @@ import httpx
 import typer
 import uvloop
 
+from gateway.base.errors import UserError
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.caller import Caller
-from gateway.client.line import REPLY_RATE, Line, websocket_line
+from gateway.client.dialects import OpenAITalker
 from gateway.client.script import read_script
-from gateway.client.talkers import OpenAITalker
+from gateway.client.transport import REPLY_RATE, Line, websocket_line
 from gateway.client.webrtc import webrtc_line
-from gateway.errors import UserError
 from gateway.recording.reader import is_recording
 
 

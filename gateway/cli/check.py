@@ -8,14 +8,14 @@ import typer
 import uvloop
 
 from duplex.contract import Capabilities
-from gateway.check.checks import Finding, check_worker
-from gateway.children import children
+from gateway.base.logs import start_logging
+from gateway.base.worker_spec import parse_spec
 from gateway.cli import terminal as shared
-from gateway.dialects.openai_session import read_reference
+from gateway.client.check.checks import Finding, check_worker
+from gateway.dialects.openai.session import read_reference
 from gateway.links.base import Backend, LinkError, LinkOptions
 from gateway.links.schemes import make_backend
-from gateway.logs import start_logging
-from gateway.spec import parse_spec
+from gateway.worker.children import children
 
 LOAD_TIMEOUT_S = 600
 _MARKS = {"ok": "ok", "failed": "FAILED", "unknown": "unknown"}

@@ -10,21 +10,21 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from gateway.base.errors import UserError
+from gateway.base.settings import DialectName
+from gateway.base.tasks import race, signals
+from gateway.base.worker_spec import shown
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
-from gateway.client.line import endpoint
-from gateway.client.talkers import TALKERS
-from gateway.dialects.openai_session import read_reference
-from gateway.errors import UserError
-from gateway.replay import report as reports
-from gateway.replay.capacity import MAX_SESSIONS, find_capacity
-from gateway.replay.load import Plan, run_load
-from gateway.replay.page import render_page
-from gateway.replay.report import Report
-from gateway.replay.tally import Tally
-from gateway.replay.track import Track
-from gateway.settings import DialectName
-from gateway.spec import shown
-from gateway.tasks import race, signals
+from gateway.client.dialects import TALKERS
+from gateway.client.loadtest import report as reports
+from gateway.client.loadtest.capacity import MAX_SESSIONS, find_capacity
+from gateway.client.loadtest.load import Plan, run_load
+from gateway.client.loadtest.page import render_page
+from gateway.client.loadtest.report import Report
+from gateway.client.loadtest.tally import Tally
+from gateway.client.loadtest.track import Track
+from gateway.client.transport import endpoint
+from gateway.dialects.openai.session import read_reference
 
 
 def replay(

@@ -10,16 +10,16 @@ from urllib.parse import urlencode
 
 import uvloop
 
-from gateway.app import Gateway
+from gateway.base.errors import UserError
+from gateway.base.logs import LogFormat, start_logging
+from gateway.base.network import is_loopback, listen, reachable_url, url_of
+from gateway.base.settings import DialectName, Settings
 from gateway.cli import terminal as shared
 from gateway.cli.terminal import setting
-from gateway.errors import UserError
-from gateway.logs import LogFormat, start_logging
-from gateway.network import is_loopback, listen, reachable_url, url_of
-from gateway.process import Front, run_process
-from gateway.settings import DialectName, Settings
-from gateway.siblings import run_siblings
-from gateway.tls import choose_certificate
+from gateway.processes.siblings import run_siblings
+from gateway.processes.single import Front, run_process
+from gateway.server.app import Gateway
+from gateway.server.tls import choose_certificate
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.recording.reader import is_recording
 
 

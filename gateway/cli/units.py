@@ -8,13 +8,13 @@ import typer
 from duplex import Capabilities
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
+from gateway.base.errors import UserError
+from gateway.calls.pictures import render
 from gateway.cli.contact_sheet import ContactSheets
 from gateway.cli.terminal import IMAGE_BUDGET, STACK_FRAMES, plain
 from gateway.client.script import media_slices
-from gateway.errors import UserError
 from gateway.recording.reader import is_recording
 from gateway.recording.slices import recorded_slices, recorded_slicing
-from gateway.render import render
 
 _UNIT_FILE = re.compile(r"(\d{4,})\.(wav|base\.jpg|composite\.jpg)")
 

@@ -9,14 +9,14 @@ from urllib.parse import quote
 import typer
 import uvloop
 
+from gateway.base.errors import UserError
+from gateway.base.logs import LogFormat, start_logging
+from gateway.base.network import is_loopback, listen, reachable_url, url_of
+from gateway.base.tasks import beside, race, signals
 from gateway.cli import terminal as shared
-from gateway.errors import UserError
-from gateway.logs import LogFormat, start_logging
-from gateway.network import is_loopback, listen, reachable_url, url_of
 from gateway.pool.listing import stay_listed
 from gateway.pool.store import Offer
 from gateway.pool.valkey import ValkeyStore
-from gateway.tasks import beside, race, signals
 from gateway.worker.loading import load_model
 from gateway.worker.server import WorkerServer
 

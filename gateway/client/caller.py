@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 import pybase64
 
 from duplex.timeline import RATE
-from gateway.client.line import REPLY_RATE, Line
+from gateway.base.errors import UserError
+from gateway.base.tasks import beside
+from gateway.client.dialects import Message
 from gateway.client.script import Hear, Step
-from gateway.client.talkers import Message
-from gateway.errors import UserError
-from gateway.tasks import beside
+from gateway.client.transport import REPLY_RATE, Line
 
 ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.

@@ -19,11 +19,11 @@ from duplex_codecs import EncodedPicture
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, OpusEncoder, duration_s
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.client.line import REPLY_RATE, endpoint, unreachable
+from gateway.base.errors import UserError
+from gateway.base.network import address_towards
+from gateway.client.dialects import Message, OpenAITalker
 from gateway.client.script import Act, Hear, See, Step
-from gateway.client.talkers import Message, OpenAITalker
-from gateway.errors import UserError
-from gateway.network import address_towards
+from gateway.client.transport import REPLY_RATE, endpoint, unreachable
 from gateway.rtc import hooks
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import PacketTrack, add_track

@@ -2,12 +2,12 @@
 
 from starlette.requests import HTTPConnection
 
+from gateway.base.settings import DialectName
 from gateway.dialects.base import Dialect
-from gateway.dialects.minicpm import MiniCpm
-from gateway.dialects.openai import OpenAI
-from gateway.dialects.openai_beta import OpenAIBeta
-from gateway.dialects.vllm_omni import VllmOmni
-from gateway.settings import DialectName
+from gateway.dialects.minicpm.dialect import MiniCpm
+from gateway.dialects.openai.beta import OpenAIBeta
+from gateway.dialects.openai.dialect import OpenAI
+from gateway.dialects.vllm_omni.dialect import VllmOmni
 
 DIALECTS: dict[DialectName, type[Dialect]] = {
     "openai": OpenAI,

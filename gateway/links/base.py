@@ -11,9 +11,9 @@ import httpx
 import msgspec
 
 from duplex.contract import Answer, Capabilities, Request
-from gateway.errors import UserError
-from gateway.models.completions import ServedModel
-from gateway.spec import shown
+from gateway.base.errors import UserError
+from gateway.base.worker_spec import shown
+from gateway.protocols.completions import ServedModel
 
 CONNECT_TIMEOUT_S = 3
 # How long a worker gets to finish with a call before its slot is offered again.

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Model, Prompt, Turn, Unit
 from duplex.contract import Answer, Request
+from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.errors import Refusal
-from duplex.feeder import CHARACTERS_PER_TOKEN
+from duplex.input.recent_media import Tape
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
+from gateway.base.tasks import beside
 from gateway.links.base import Backend, LinkError
-from gateway.models import completions
-from gateway.models.persona import plain_word
-from gateway.models.tape import Tape
-from gateway.tasks import beside
+from gateway.protocols import completions
+from gateway.protocols.minicpm import plain_word
 from gateway.worker.host import Host
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.

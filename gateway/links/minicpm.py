@@ -15,7 +15,7 @@ from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
 from gateway.links.tracker import SentUnit
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
-from gateway.models.persona import (
+from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
     SAMPLING_DEFAULTS,

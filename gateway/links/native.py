@@ -11,7 +11,7 @@ from websockets.asyncio.client import ClientConnection
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
 from gateway.links.sockets import link_errors, open_socket, say_farewell
-from gateway.worker import wire
+from gateway.protocols import native as wire
 
 CHILD_SCHEME = "child://"
 # A frozen worker is noticed within the sum of these. One that answers every second is never pinged.

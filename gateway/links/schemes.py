@@ -2,13 +2,13 @@
 
 from urllib.parse import urlsplit
 
-from gateway.errors import UserError
+from gateway.base.errors import UserError
+from gateway.base.worker_spec import shown
 from gateway.links.base import Backend, LinkOptions
 from gateway.links.chat import ChatBackend
 from gateway.links.minicpm import MiniCpmBackend
 from gateway.links.native import CHILD_SCHEME, NativeBackend
 from gateway.links.vllm_omni import VllmOmniBackend
-from gateway.spec import shown
 
 # Each also has its TLS form, with an "s" at the end.
 SCHEMES: dict[str, type[Backend]] = {

@@ -9,7 +9,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
 
 from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, Backend, LinkError
-from gateway.worker.wire import MAX_MESSAGE_BYTES
+from gateway.protocols.native import MAX_MESSAGE_BYTES
 
 
 @contextmanager

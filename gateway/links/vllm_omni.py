@@ -9,14 +9,14 @@ import msgspec
 import pybase64
 
 from duplex.contract import Capabilities, Feature, Open, Unit
-from duplex.feeder import CHARACTERS_PER_TOKEN
+from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
 from gateway.links.tracker import SentUnit
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
-from gateway.models import completions
-from gateway.models.persona import (
+from gateway.protocols import completions
+from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
     MINICPM_WINDOW_TOKENS,

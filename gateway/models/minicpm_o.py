@@ -18,8 +18,8 @@ from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import to_floats, to_wav
-from gateway.errors import UserError
-from gateway.models.persona import (
+from gateway.base.errors import UserError
+from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
     MINICPM_WINDOW_TOKENS,

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from duplex.effects import News, Notice, Queued
 from duplex.errors import Refusal
+from gateway.base.settings import Settings
+from gateway.base.tasks import beside
+from gateway.base.worker_spec import WorkerSpec
 from gateway.links.base import Backend, LinkError
 from gateway.pool.store import RENEW_S, Group, Offer, Standing, Store, StoreError, Ticket
-from gateway.settings import Settings
-from gateway.spec import WorkerSpec
-from gateway.tasks import beside
 
 log = logging.getLogger(__name__)
 

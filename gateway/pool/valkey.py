@@ -11,7 +11,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.pool.store import LEASE_S, RENEW_S, Group, Offer, Standing, StoreError, Ticket, holders_first
 
 T = TypeVar("T")

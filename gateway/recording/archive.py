@@ -17,7 +17,7 @@ from mcap.writer import Writer
 from duplex.events import Frame
 from duplex_codecs import EncodedPicture, MediaError
 from duplex_codecs.pictures import Picture
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.recording.records import HEADER, TOPICS, VERSION, Record, Seen
 
 log = logging.getLogger(__name__)

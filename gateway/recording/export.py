@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from duplex_codecs import EncodedPicture, MediaError
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.recording.reader import read_recording
 from gateway.recording.records import Seen
 from gateway.recording.timeline import SOUND_RATE, Caption, Timeline

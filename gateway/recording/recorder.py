@@ -7,10 +7,10 @@ from msgspec import UNSET
 
 from duplex import effects as fx
 from duplex import events as ev
+from gateway.base.settings import Settings
 from gateway.recording import records
 from gateway.recording.archive import Archive
 from gateway.recording.records import Control, Event, Record
-from gateway.settings import Settings
 
 
 class Recorder:

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 from aiortc import RTCConfiguration, RTCIceServer, RTCPeerConnection
 
 from duplex.errors import Refusal
-from gateway.errors import UserError
-from gateway.network import own_addresses
+from gateway.base.errors import UserError
+from gateway.base.network import own_addresses
 from gateway.rtc import hooks
 
 _SERVER = re.compile(

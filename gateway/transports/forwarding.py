@@ -16,11 +16,11 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex.errors import Refusal
-from gateway.access import token_of
+from gateway.base.tasks import race
 from gateway.pool.pool import Pool
 from gateway.pool.store import StoreError
-from gateway.tasks import race
-from gateway.transports.tether import WRITE_TIMEOUT_S, receive, send
+from gateway.server.access import token_of
+from gateway.transports.websocket.resumable import WRITE_TIMEOUT_S, receive, send
 
 FORWARDED = "x-duplex-forwarded"
 TIMEOUT_S = 3

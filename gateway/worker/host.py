@@ -26,10 +26,10 @@ from duplex.contract import (
 )
 from duplex.errors import Refusal
 from duplex.model import Model
-from gateway.errors import first_cause
+from gateway.base.errors import first_cause
 from gateway.worker.envelope import Normaliser
-from gateway.worker.lane import Lane
 from gateway.worker.metadata import EnvelopeError
+from gateway.worker.model_thread import Lane
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import msgspec
 
 from duplex.contract import Capabilities
 from duplex.model import Model
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from websockets.http11 import Request, Response
 
 from duplex.contract import Answer, Failure, Open
 from duplex.model import Model
-from gateway.tasks import beside, race
-from gateway.worker import wire
+from gateway.base.tasks import beside, race
+from gateway.protocols import native as wire
 from gateway.worker.host import Host
 
 log = logging.getLogger(__name__)

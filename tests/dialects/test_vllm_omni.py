@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from duplex_codecs.pcm import to_wav
+from gateway.base.tasks import beside
 from gateway.models.echo import Echo
-from gateway.tasks import beside
 from tests.support.clients import b64, client
 from tests.support.media import level, noise, shape, silence, solid, speech, tone
 from tests.support.models import Answerer, Witness

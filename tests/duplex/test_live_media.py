@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from duplex.pacer import Pacer
-from duplex.rtp import AudioTimeline, RtpClock
+from duplex.live.pacer import Pacer
+from duplex.live.rtp import AudioTimeline, RtpClock
 from tests.support.media import level, noise, pieces, samples, silence
 
 RATE = 16_000

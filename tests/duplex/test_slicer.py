@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex import Slicer
-from duplex.slicer import MAX_HELD_FRAMES
+from duplex.input.slicer import MAX_HELD_FRAMES
 from tests.support.media import level, noise, pieces, silence
 
 SECOND = 16_000

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from duplex import Capabilities, Cue, Prompt, Slice
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.config import VoiceDetection
 from duplex.contract import Output
-from duplex.settings import VoiceDetection
-from gateway.vad import Silero, packaged_model
+from gateway.models.silero import Silero, packaged_model
 from tests.support.media import noise, pieces, samples, silence, speech, tone
 from tests.support.stepped import TURN_BASED, Stepped
 

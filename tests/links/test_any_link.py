@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.links import upstream
 from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend

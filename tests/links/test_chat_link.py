@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from gateway.models import completions
+from gateway.protocols import completions
 from tests.support import stand_ins
 from tests.support.clients import client, said, spoken_turn
 from tests.support.media import solid

@@ -10,7 +10,7 @@ import pytest
 
 from duplex_codecs import pcm
 from duplex_codecs.resample import resample
-from gateway.tasks import beside
+from gateway.base.tasks import beside
 from tests.support import stand_ins
 from tests.support.clients import b64, client
 from tests.support.media import DATA, level, near, opened, rms, samples, silence, solid, speech, tone

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from openai import AsyncOpenAI
 
-from gateway.tasks import beside
+from gateway.base.tasks import beside
 from tests.support import long_call
 from tests.support.clients import b64
 from tests.support.media import DATA, near, pieces, samples, solid

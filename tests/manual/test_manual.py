@@ -12,9 +12,10 @@ import httpx
 import pytest
 import typer
 
+from gateway.base.metrics import Metrics
 from gateway.cli import app
-from gateway.dialects import minicpm, vllm_omni_wire
-from gateway.metrics import Metrics
+from gateway.dialects.minicpm import dialect as minicpm
+from gateway.protocols import vllm_omni as vllm_omni_wire
 from tests.support.clients import client
 from tests.support.media import level, opened, rms, shape
 from tests.support.models import Answerer

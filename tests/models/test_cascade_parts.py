@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex import Turn, Unit
-from gateway.models.cascade.brain import as_shown
+from duplex.input.recent_media import Tape
 from gateway.models.cascade.clauses import Clauses
-from gateway.models.cascade.voice import Voice
-from gateway.models.tape import Tape
+from gateway.models.cascade.language_model import as_shown
+from gateway.models.cascade.piper import Voice
 from tests.support.media import level, rms, silence
 
 

@@ -9,10 +9,10 @@ import httpx
 import numpy as np
 from aiortc import AudioStreamTrack, RTCRtpSender, RTCSessionDescription, VideoStreamTrack
 
+from gateway.base.tasks import beside
 from gateway.client.script import Hear, See
 from gateway.client.webrtc import webrtc_line
 from gateway.rtc.ice import Ice
-from gateway.tasks import beside
 from tests.support.clients import Client
 from tests.support.media import pieces
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gateway import Gateway, Settings
-from gateway.network import listen
-from gateway.server import serving
+from gateway.base.network import listen
+from gateway.server.runner import serving
 from gateway.worker.server import WorkerServer
 from tests.support.clients import client
 from tests.support.media import DATA

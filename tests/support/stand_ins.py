@@ -16,7 +16,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from duplex_codecs.pcm import to_wav
 from duplex_codecs.resample import resample
-from gateway.network import listen
+from gateway.base.network import listen
 from tests.support.clients import b64
 from tests.support.media import pieces
 

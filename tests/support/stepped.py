@@ -3,9 +3,9 @@
 from duplex import Capabilities, Slice
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.config import Rules
 from duplex.contract import Done
 from duplex.session import Session
-from duplex.settings import Rules
 from tests.support.media import pieces, rms
 
 DUPLEX = Capabilities(sample_rate=16_000, features=frozenset({"instructions"}))

@@ -94,7 +94,9 @@ async def test_every_second_arrives_once_and_every_answer_whole(browser, monkeyp
     assert len(units) > long_call.SECONDS - 10
     long_call.check_every_second_came_once(units)
     reds = [unit["frames"][0]["colour"][0] for unit in units]
-    assert all(10 < after - before < 60 or after < before - 120 for before, after in itertools.pairwise(reds)), str(reds)
+    assert all(
+        10 < after - before < 60 or after < before - 120 for before, after in itertools.pairwise(reds)
+    ), str(reds)
 
     # Cycles are counted, so a gap inside an answer does not change its length.
     sounds = []

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from playwright.async_api import expect
 
-from gateway import access
 from gateway.models.echo import Echo
+from gateway.server import access
 from gateway.transports.webrtc import peer
 from tests.support.clients import client
 from tests.support.media import near, opened, rms, samples, silence, speech, tone

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from duplex import Capabilities, Model
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.worker.loading import load_model
 from tests.support.clients import client, said
 from tests.support.media import level, noise, opened, pieces, rms, samples, shape, silence, tone

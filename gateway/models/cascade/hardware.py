@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 
 
 class Hardware(NamedTuple):

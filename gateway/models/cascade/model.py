@@ -14,17 +14,17 @@ import transformers
 
 from duplex import Capabilities, Cue, Model, Open, Persona, Prompt, Turn, Unit
 from duplex.errors import Refusal
+from duplex.input.recent_media import Tape
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture
-from gateway.models.cascade.brain import ILLUSTRATED_TURNS, Brain, as_shown
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.hardware import choose_hardware
-from gateway.models.cascade.hearing import Hearing
+from gateway.models.cascade.language_model import ILLUSTRATED_TURNS, Brain, as_shown
+from gateway.models.cascade.piper import Voice
 from gateway.models.cascade.remote import RemoteBrain
 from gateway.models.cascade.smolvlm import SmolVlm
-from gateway.models.cascade.voice import Voice
-from gateway.models.tape import Tape
+from gateway.models.cascade.whisper import Hearing
 
 SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 import httpx
 
 from duplex import Persona, Turn
-from gateway.errors import UserError
-from gateway.models import completions
-from gateway.spec import shown
+from gateway.base.errors import UserError
+from gateway.base.worker_spec import shown
+from gateway.protocols import completions
 
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 

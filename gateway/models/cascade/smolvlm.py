@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, DynamicCach
 
 from duplex import Persona, Turn
 from duplex_codecs import EncodedPicture
-from gateway.errors import UserError
+from gateway.base.errors import UserError
 from gateway.models.cascade.hardware import Hardware, fetching
 
 MAX_TOKENS = 200

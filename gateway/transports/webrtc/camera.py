@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from aiortc import RTCRtpReceiver
 
-from duplex.rtp import RtpClock
+from duplex.live.rtp import RtpClock
 from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.video import VideoDecoder
-from gateway.account import Account
+from gateway.calls.stats import Account
 from gateway.rtc import hooks
 
 CLOCK_RATE = 90_000

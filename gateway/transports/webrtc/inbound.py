@@ -6,12 +6,12 @@ import time
 from aiortc.rtp import RtpPacket
 
 from duplex import events as ev
-from duplex.rtp import AudioTimeline
+from duplex.live.rtp import AudioTimeline
 from duplex.timeline import RATE
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, duration_s
 from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.resample import LiveResampler
-from gateway.call import Call
+from gateway.calls.call import Call
 
 IDLE_CHECK_S = 0.25
 MAX_WAITING = 50

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.pacer import Pacer, Packet
+from duplex.live.pacer import Pacer, Packet
 from duplex_codecs.opus import OpusEncoder
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.call import Call
+from gateway.calls.call import Call
 from gateway.rtc.tracks import PacketTrack
 
 RATE = 24_000

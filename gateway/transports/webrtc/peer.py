@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex.errors import Refusal
-from gateway.call import Call
+from gateway.base.logs import current_call
+from gateway.base.tasks import beside, race
+from gateway.calls.call import Call
 from gateway.dialects.base import Dialect, Direct, Message
-from gateway.logs import current_call
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
-from gateway.tasks import beside, race
-from gateway.transports.intake import Intake
+from gateway.transports.reader import Intake
 from gateway.transports.webrtc.camera import Camera
 from gateway.transports.webrtc.inbound import Inbound
 from gateway.transports.webrtc.outbound import Outbound

@@ -8,12 +8,12 @@ from starlette.responses import Response
 
 from duplex import effects as fx
 from duplex.errors import Refusal
-from gateway.access import Permit
-from gateway.call import new_call_id
-from gateway.dialects.openai import OpenAI
-from gateway.http import read_body
+from gateway.base.http import read_body
+from gateway.calls.call import new_call_id
+from gateway.calls.registry import Switchboard
+from gateway.dialects.openai.dialect import OpenAI
 from gateway.rtc import sdp
-from gateway.switchboard import Switchboard
+from gateway.server.access import Permit
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.peer import Peer
 

@@ -1,0 +1,141 @@
+"""Requests on their way to a worker, kept until it has no more need of them."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from duplex.config import Rules
+from duplex.contract import Cue, Prompt
+from duplex.input.slicer import Slice
+from duplex.timeline import RATE
+
+# One unit in the model and one being made ready. The rest wait here, where they can still be lightened.
+WINDOW = 2
+# A client that is ahead of the wall clock is not read while this many requests wait.
+READ_AHEAD = 4
+MAX_WAITING = 2000
+
+
+@dataclass(slots=True)
+class Entry:
+    """A unit, and when it would have been complete had the client sent it in real time."""
+
+    unit: Slice
+    closed_at: float
+    due_at: float
+    sent_at: float = 0.0
+    shed_frames: int = 0
+    spoke: bool = False
+    repeat: bool = False
+
+    def shed(self, base_too: bool) -> None:
+        lighter = replace(self.unit, base=None if base_too else self.unit.base, cells=(), composite=None)
+        self.shed_frames += self.unit.frame_count - lighter.frame_count
+        self.unit = lighter
+
+
+class Backlog:
+    def __init__(self, rules: Rules) -> None:
+        self.waiting: deque[Entry | Cue | Prompt] = deque()
+        self.in_flight: deque[Entry] = deque()
+        self._rules = rules
+        # A turn-based model has acknowledged these, but another worker would need them to finish the turn.
+        self._kept: deque[Entry | Cue] = deque(maxlen=MAX_WAITING)
+        self._due_at = -math.inf
+
+    def add(self, request: Slice | Cue | Prompt, now: float) -> None:
+        if isinstance(request, Slice):
+            self._due_at = max(now, self._due_at + (request.end - request.start) / RATE)
+            self.waiting.append(Entry(request, now, self._due_at))
+        else:
+            self.waiting.append(request)
+
+    def saturated(self, now: float) -> bool:
+        return len(self.waiting) >= MAX_WAITING or (
+            len(self.waiting) >= READ_AHEAD and self._due_at > now + 1
+        )
+
+    @property
+    def overflowed(self) -> bool:
+        """Only a source that cannot be slowed gets this far."""
+        return len(self.waiting) > 2 * MAX_WAITING
+
+    def lag_s(self, now: float) -> float:
+        oldest = next(self._unanswered(), None)
+        return now - oldest.due_at if oldest else 0.0
+
+    def shed(self, now: float) -> int:
+        """Lighten waiting units as far as the lag demands. Returns 0, 1 (composites) or 2 (all frames)."""
+        lag_s = self.lag_s(now)
+        level = (lag_s > self._rules.shed_composites_s) + (lag_s > self._rules.shed_frames_s)
+        for entry in self.waiting if level else ():
+            # A snapshot is the one picture that a turn is about.
+            if isinstance(entry, Entry) and entry.unit.pcm:
+                entry.shed(base_too=level == 2)
+        return level
+
+    def take(self, now: float, keep: bool) -> Entry | Cue | Prompt:
+        request = self.waiting.popleft()
+        if isinstance(request, Entry):
+            request.sent_at = now
+            self.in_flight.append(request)
+        if keep and not isinstance(request, Prompt):
+            self._kept.append(request)
+        return request
+
+    def acknowledge(self, index: int) -> Iterator[Entry]:
+        while self.in_flight and self.in_flight[0].unit.index <= index:
+            yield self.in_flight.popleft()
+
+    def forget(self, before: int) -> None:
+        """Let go of acknowledged audio before that sample, and of all pictures but the newest."""
+        busy = self.in_flight[0] if self.in_flight else None
+        while self._kept and self._kept[0] is not busy and _end(self._kept[0]) <= before:
+            self._kept.popleft()
+        seen = [
+            entry for entry in self._kept if isinstance(entry, Entry) and entry.repeat and entry.unit.base
+        ]
+        for entry in seen[:-1]:
+            entry.shed(base_too=True)
+
+    @property
+    def kept(self) -> list[Slice]:
+        return [entry.unit for entry in self._kept if isinstance(entry, Entry)]
+
+    @property
+    def turn_start(self) -> int:
+        """Where the newest turn begins, as far as the kept cues tell."""
+        return max((cue.start for cue in self._kept if isinstance(cue, Cue)), default=0)
+
+    def keep_from(self, index: int) -> None:
+        self._kept = deque(
+            (entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index),
+            MAX_WAITING,
+        )
+
+    def drop_prompts(self) -> None:
+        self.waiting = deque(request for request in self.waiting if not isinstance(request, Prompt))
+
+    def rewind(self) -> None:
+        """Queue again what a new worker needs. A unit that was spoken to is not repeated."""
+        again = list(self._kept) or [entry for entry in self.in_flight if not entry.spoke]
+        self.waiting.extendleft(reversed(again))
+        self.in_flight.clear()
+        self._kept.clear()
+
+    def forgive(self, now: float) -> None:
+        """Time without a worker is not the new worker's lag."""
+        due_at = now
+        for entry in self._unanswered():
+            entry.due_at = due_at = max(entry.due_at, due_at)
+
+    def _unanswered(self) -> Iterator[Entry]:
+        yield from self.in_flight
+        yield from (entry for entry in self.waiting if isinstance(entry, Entry))
+
+
+def _end(request: Entry | Cue) -> int:
+    return request.unit.end if isinstance(request, Entry) else request.end

@@ -1,0 +1,242 @@
+"""Feeds one worker after another: in order, within its context, and again after it is lost."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from duplex.config import Rules
+from duplex.contract import Capabilities, Cue, Done, Open, Prompt, Stop, Turn
+from duplex.dispatch.backlog import WINDOW, Backlog, Entry
+from duplex.dispatch.silence import Lull
+from duplex.effects import Effect, Notice, Reconnect, UnitReport
+from duplex.input.slicer import Slice
+from duplex.timeline import RATE
+
+# From this share of its free context on, a model is reopened at the first quiet moment.
+ROLLOVER_SHARE = 0.75
+# The most of a free context that a turn-based model's open turn may take when it is sent again.
+RESENT_SHARE = 0.5
+# The most of a fresh context that the transcript may take.
+TRANSCRIPT_SHARE = 0.2
+CHARACTERS_PER_TOKEN = 3
+MAX_LOSSES_IN_A_ROW = 3
+
+_SHEDDING = {
+    0: Notice("overload_over", "The model has caught up; all frames reach it again."),
+    1: Notice("overload", "The model is behind; composites are being dropped."),
+    2: Notice("overload", "The model is far behind; all frames are being dropped."),
+}
+
+
+class Feeder:
+    def __init__(self, rules: Rules, opening: Callable[[], Open], out: list[Effect]) -> None:
+        self.backlog = Backlog(rules)
+        self.capabilities = Capabilities()
+        self.connected = False
+        self.connected_at = self.disconnected_at = 0.0
+        self.prompted = False
+        self._rules = rules
+        self._opening = opening
+        self._out = out
+        self._epoch = 0
+        self._opened = False
+        self._outdated = False
+        self._force_listen = False
+        self._shedding = 0
+        self._context_tokens = self._fresh_tokens = 0
+        self._lull = Lull()
+        self._advanced = True  # past the units that the last rollover sent again
+        self._answered_at = 0.0
+        self._losses = 0
+        self._suspect_index = -1
+
+    @property
+    def idle(self) -> bool:
+        return not self.backlog.waiting and not self.backlog.in_flight
+
+    @property
+    def asking(self) -> bool:
+        return self.prompted or any(isinstance(request, Prompt) for request in self.backlog.waiting)
+
+    def connect(self, capabilities: Capabilities, now: float) -> None:
+        self.capabilities, self.connected, self.connected_at = capabilities, True, now
+        self._opened = self._outdated = self.prompted = False
+        self.backlog.forgive(now)
+
+    def open(self) -> None:
+        """Done as late as possible, because many models cannot change their persona afterwards."""
+        if self._opened or not self.connected:
+            return
+        opening = self._opening()
+        history = self._fitting(opening.history)
+        characters = len(opening.persona.instructions or "") + sum(len(turn.text) for turn in history)
+        self._context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
+        self._opened = True
+        self._out.append(replace(opening, history=history))
+
+    def persona_changed(self) -> None:
+        self._outdated = self._opened
+
+    def stop(self, epoch: int) -> None:
+        self._epoch, self._force_listen, self.prompted = epoch, True, False
+        self.backlog.drop_prompts()
+        if self.connected and self._opened:
+            self._out.append(Stop(epoch))
+
+    def pump(self, now: float, quiet: bool) -> None:
+        backlog = self.backlog
+        if backlog.waiting or self._shedding:
+            self._report_shedding(
+                backlog.shed(now), caught_up=backlog.lag_s(now) < self._rules.shed_composites_s * 0.6
+            )
+        while self.connected and backlog.waiting:
+            request = backlog.waiting[0]
+            if isinstance(request, Entry):
+                if len(backlog.in_flight) >= WINDOW:
+                    return
+                if self._outdated or self._must_roll_over(request.unit, quiet):
+                    if backlog.in_flight:
+                        return
+                    if not self.prompted:
+                        self._reopen(now)
+                        return
+            self.open()
+            self._out.append(self._stamped(backlog.take(now, keep=not self.capabilities.duplex)))
+
+    def spoke(self, index: int | None) -> None:
+        for entry in self.backlog.in_flight:
+            entry.spoke |= index == entry.unit.index
+
+    def done(self, done: Done, now: float, replying: bool) -> None:
+        self._answered_at = now
+        if done.index >= self._suspect_index and not self.asking:  # A prompt may be what kills workers.
+            self._losses = 0
+        for entry in self.backlog.acknowledge(done.index):
+            tokens = self._tokens(entry.unit)
+            self._context_tokens = done.context_tokens or self._context_tokens + tokens
+            if not entry.repeat:
+                self._advanced = True
+                self._out.append(
+                    self._report(entry, done, now, tokens, listened=not (entry.spoke or replying))
+                )
+            entry.repeat = True
+
+    def replied(self) -> None:
+        if self.prompted:
+            self.prompted, self._losses = False, 0
+
+    def hung(self, now: float) -> bool:
+        if not self.connected or not self.backlog.in_flight:
+            return False
+        return now - max(self._answered_at, self.backlog.in_flight[0].sent_at) > self._rules.worker_timeout_s
+
+    def lose(self, now: float) -> bool:
+        """The worker is gone. False if this call seems to be what kills workers."""
+        in_flight = self.backlog.in_flight
+        if in_flight or self.prompted:
+            self._losses += 1
+            self._suspect_index = max(self._suspect_index, in_flight[-1].unit.index if in_flight else -1)
+        for entry in in_flight if self._losses > 1 else ():
+            entry.shed(base_too=True)
+        self._disconnect(now, same_slot=False)
+        return self._losses < MAX_LOSSES_IN_A_ROW
+
+    def _reopen(self, now: float) -> None:
+        if not self._outdated:
+            message = (
+                "The model's context was nearly full. It goes on from the instructions and recent transcript."
+            )
+            self._out.append(Notice("context_rollover", message))
+            if excess := self._too_much_to_resend():
+                self.backlog.keep_from(excess[-1].index + 1)
+                if excess[-1].end > self.backlog.turn_start:
+                    self._out.append(
+                        Notice("turn_too_long", "The start of the turn does not fit the context.")
+                    )
+            self._advanced = False
+        self._disconnect(now, same_slot=True)
+
+    def _disconnect(self, now: float, same_slot: bool) -> None:
+        if self.connected:
+            self.connected, self.disconnected_at = False, now
+        self.backlog.rewind()
+        self._out.append(Reconnect(same_slot))
+
+    def _must_roll_over(self, unit: Slice, quiet: bool) -> bool:
+        limit = self.capabilities.context_tokens
+        if limit is None or self.capabilities.sliding_window or not self._opened:
+            return False
+        used = self._context_tokens + sum(self._tokens(entry.unit) for entry in self.backlog.in_flight)
+        if used == self._fresh_tokens:
+            return False  # Reopening would gain nothing.
+        share = (used - self._fresh_tokens) / max(1, limit - self._fresh_tokens)
+        return used + self._tokens(unit) > limit or (
+            quiet and share >= ROLLOVER_SHARE and self._at_rest(unit)
+        )
+
+    def _at_rest(self, unit: Slice) -> bool:
+        """Whether a reopening before `unit` would cost the model none of what the user is saying."""
+        if self.capabilities.duplex:
+            return self._lull.lasts_through(unit.pcm)
+        return self._advanced and not self._too_much_to_resend()
+
+    def _too_much_to_resend(self) -> list[Slice]:
+        """The oldest units of the open turn. With them, a fresh context would soon be full again."""
+        room = ((self.capabilities.context_tokens or 0) - self._fresh_tokens) * RESENT_SHARE
+        excess = self.backlog.kept
+        if not self._advanced:  # The worker counts more tokens than the estimate does.
+            return excess[: len(excess) // 2 + 1]
+        while excess and (room := room - self._tokens(excess[-1])) >= 0:
+            excess.pop()
+        return excess
+
+    def _fitting(self, history: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        if self.capabilities.context_tokens is None:
+            return history
+        room = int(self.capabilities.context_tokens * TRANSCRIPT_SHARE * CHARACTERS_PER_TOKEN)
+        recent: list[Turn] = []
+        for turn in reversed(history):
+            if room > 0:
+                recent.append(replace(turn, text=turn.text[-room:]))
+                room -= len(turn.text)
+        return tuple(reversed(recent))
+
+    def _tokens(self, unit: Slice) -> int:
+        return self.capabilities.tokens_for(unit.image_count)
+
+    def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
+        if not isinstance(request, Entry):
+            self.prompted |= isinstance(request, Prompt)
+            return replace(request, epoch=self._epoch)
+        if self.capabilities.duplex and self.capabilities.context_tokens:
+            self._lull.hear(request.unit.pcm)
+        force_listen, self._force_listen = self._force_listen, False
+        return replace(request.unit, epoch=self._epoch, force_listen=force_listen)
+
+    def _report_shedding(self, level: int, caught_up: bool) -> None:
+        # Only a rise or a full recovery is news; a lag that hovers at a threshold is not.
+        if level > self._shedding or (self._shedding and caught_up):
+            self._shedding = level
+            self._out.append(_SHEDDING[level])
+
+    def _report(self, entry: Entry, done: Done, now: float, tokens: int, listened: bool) -> UnitReport:
+        unit, limit = entry.unit, self.capabilities.context_tokens
+        if limit and self.capabilities.sliding_window:
+            self._context_tokens, limit = min(self._context_tokens, limit), None
+        left_s = None if limit is None or not tokens else max(0, limit - self._context_tokens) / tokens
+        return UnitReport(
+            index=unit.index,
+            start=unit.start,
+            end=unit.end,
+            frames=unit.frame_count,
+            shed_frames=entry.shed_frames,
+            padded=len(unit.pcm) > 2 * (unit.end - unit.start),
+            listened=listened,
+            queue_s=entry.sent_at - entry.closed_at + done.waited_s,
+            round_trip_s=now - entry.closed_at,
+            worker_s=done.worker_s,
+            late=len(unit.pcm) == 2 * RATE and now - entry.due_at > 1,
+            tokens=tokens,
+            context_tokens=self._context_tokens,
+            context_left_s=left_s,
+        )

@@ -1,0 +1,87 @@
+"""Finds where the user's turns start, pause and end, from a voice meter's probabilities."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from duplex.config import VoiceDetection
+from duplex.timeline import RATE, to_samples
+
+WINDOW = 512
+MAX_TURN_SAMPLES = 120 * RATE
+# A model may start transcribing after this much silence, long before the turn is known to be over.
+PAUSE_SAMPLES = 3 * WINDOW
+# Inside speech the bar is lower, so that a soft syllable does not count as silence.
+HYSTERESIS = 0.7
+
+# Takes whole windows of PCM16, in stream order, and gives each one's probability of being speech.
+VoiceMeter = Callable[[bytes], Sequence[float]]
+
+
+class Edge(NamedTuple):
+    """Known once the sample `at` is reached. The speech so far spans `start` to `end`."""
+
+    kind: Literal["started", "paused", "stopped"]
+    at: int
+    start: int
+    end: int
+
+
+class TurnDetector:
+    def __init__(self, options: VoiceDetection, meter: VoiceMeter, position: int) -> None:
+        self.options = options
+        self._meter = meter
+        self._position = position
+        self._spare = b""
+        self.reset(position)
+
+    def reset(self, position: int) -> None:
+        self._earliest = position
+        self._start: int | None = None
+        self._voiced = self._silent = 0
+
+    def skip(self, samples: int) -> None:
+        self._position += len(self._spare) // 2 + samples
+        self._spare = b""
+
+    @property
+    def missing(self) -> int:
+        """The fewest further samples that could bring an edge."""
+        if self._start is None:
+            needed = to_samples(self.options.min_speech_ms) - self._voiced
+        else:
+            needed = min(PAUSE_SAMPLES, to_samples(self.options.silence_ms) - self._silent)
+            if self._silent < PAUSE_SAMPLES:
+                needed = min(needed, PAUSE_SAMPLES - self._silent)
+        return max(WINDOW, needed) - len(self._spare) // 2
+
+    def feed(self, pcm: bytes, is_echo: Callable[[bytes, int], bool]) -> Iterator[Edge]:
+        """`is_echo` is asked about each window, with the number of samples that follow it."""
+        pcm = self._spare + pcm
+        whole = len(pcm) - len(pcm) % (2 * WINDOW)
+        self._spare = pcm[whole:]
+        for index, probability in enumerate(self._meter(pcm[:whole]) if whole else ()):
+            self._position += WINDOW
+            end = 2 * WINDOW * (index + 1)
+            if self._start is not None:
+                edge = self._in_speech(self._start, probability >= self.options.threshold * HYSTERESIS)
+            else:
+                echo = is_echo(pcm[end - 2 * WINDOW : end], (len(pcm) - end) // 2)
+                edge = self._in_silence(probability >= self.options.threshold and not echo)
+            if edge:
+                yield edge
+
+    def _in_silence(self, voiced: bool) -> Edge | None:
+        self._voiced = self._voiced + WINDOW if voiced else 0
+        if not voiced or self._voiced < to_samples(self.options.min_speech_ms):
+            return None
+        self._start = max(self._earliest, self._position - self._voiced - to_samples(self.options.prefix_ms))
+        return Edge("started", self._position, self._start, self._position)
+
+    def _in_speech(self, start: int, voiced: bool) -> Edge | None:
+        self._silent = 0 if voiced else self._silent + WINDOW
+        end = self._position - max(0, self._silent - PAUSE_SAMPLES)
+        silence_over = not voiced and self._silent >= to_samples(self.options.silence_ms)
+        if silence_over or self._position - start >= MAX_TURN_SAMPLES - WINDOW:
+            self.reset(end)
+            return Edge("stopped", self._position, start, end)
+        return Edge("paused", self._position, start, end) if self._silent == PAUSE_SAMPLES else None

@@ -1,0 +1,127 @@
+"""The model's side of a call: replies, epochs and the playout position."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from duplex.contract import Output, Turn
+from duplex.conversation import Conversation
+from duplex.effects import (
+    Attached,
+    Effect,
+    PlaybackNoted,
+    ReplyEnded,
+    ReplyRef,
+    ReplyStarted,
+    ReplyStatus,
+    Silenced,
+    Speech,
+)
+from duplex.errors import Refusal
+from duplex.events import Played
+from duplex.input.echo_guard import EchoGuard
+from duplex.replies.reply import Reply
+
+REMEMBERED_REPLIES = 32
+# Clients buffer about this much, so a shorter gap is not heard.
+UNDERRUN_S = 0.2
+# A client's idea of a reply's length differs from ours by its rounding.
+ROUNDING_S = 0.005
+# Many WebSocket clients refuse a message of over 1 MiB.
+LONGEST_DELTA_S = 2
+
+
+class Speaker:
+    def __init__(self, conversation: Conversation, out: list[Effect]) -> None:
+        self.epoch = 0
+        self.active: Reply | None = None
+        self.echo_guard: EchoGuard | None = None
+        self._conversation = conversation
+        self._out = out
+        self._replies: deque[Reply] = deque(maxlen=REMEMBERED_REPLIES)
+
+    def audible(self, now: float) -> list[Reply]:
+        """The replies that are being written or played. Writing ends long before playing does."""
+        return [reply for reply in self._replies if reply is self.active or reply.ends_at > now]
+
+    def begin(self, speaks: bool, now: float, metadata: dict[str, str] | None = None) -> Reply:
+        ref = ReplyRef(self._conversation.new_id("resp"), self.epoch, speaks, metadata)
+        self.active = Reply(ref, now)
+        self._replies.append(self.active)
+        self._out.append(
+            ReplyStarted(ref, self._conversation.add(Turn(ref.item_id, "assistant", spoken=speaks)))
+        )
+        return self.active
+
+    def say(self, reply: Reply, output: Output, now: float) -> None:
+        pcm = output.pcm if reply.ref.speaks else b""
+        starts_at = max(now, *(earlier.ends_at for earlier in self._replies))
+        underrun = bool(pcm and reply.sent_s and now > reply.ends_at + UNDERRUN_S)
+        reply.add(output.text, len(pcm) / 2 / output.rate, starts_at)
+        reply.progressed_at = now
+        if pcm and self.echo_guard:
+            self.echo_guard.will_play(pcm, output.rate, starts_at)
+        if pcm or output.text:
+            speech = Speech(
+                reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
+            )
+            self._out.extend(_in_pieces(speech))
+        if output.attachments or (output.metadata and not pcm and not output.text):
+            self._out.append(Attached(reply.ref, output.attachments, output.metadata))
+
+    def end(self, status: ReplyStatus = "completed", reason: str | None = None) -> None:
+        if reply := self.active:
+            self.active = None
+            self._remember(reply)
+            self._out.append(ReplyEnded(reply.ref, status, reason, reply.text))
+
+    def interrupt(self, reason: str, now: float) -> None:
+        self.epoch += 1
+        if self.active:
+            self.active.break_off()
+        audible = self.audible(now)
+        for reply in audible:
+            if not reply.is_cut:
+                reply.cut(reply.played_s(now))
+            self._remember(reply)
+        if self.echo_guard:
+            self.echo_guard.silence(now)
+        self._out.append(Silenced(audible[-1].ref.id if audible else None))
+        self.end("cancelled", reason)
+
+    def played(self, event: Played, now: float) -> Reply | None:
+        """Returns the reply that was truncated, if one was."""
+        named = (reply for reply in reversed(self._replies) if event.item_id in (None, reply.ref.item_id))
+        reply, played_s = next(named, None), event.ms / 1000
+        if reply is None:
+            if event.truncate or event.item_id:
+                raise Refusal(
+                    "item_not_found", f"no recent reply has the item id {event.item_id!r}", "item_id"
+                )
+            return None
+        if not event.truncate:
+            reply.report(played_s, now)
+        elif played_s > reply.sent_s + ROUNDING_S:
+            message = f"the item has only {int(reply.sent_s * 1000)} ms of audio, not {int(event.ms)}"
+            raise Refusal("invalid_value", message, "audio_end_ms")
+        else:
+            reply.cut(played_s)
+            self._remember(reply)
+        self._out.append(PlaybackNoted(reply.ref, int(event.ms), event.truncate))
+        return reply if event.truncate else None
+
+    def note_progress(self) -> None:
+        """Bring the conversation up to date with a reply that is still being written."""
+        if self.active:
+            self._remember(self.active)
+
+    def _remember(self, reply: Reply) -> None:
+        self._conversation.set_text(reply.ref.item_id, reply.text)
+
+
+def _in_pieces(speech: Speech) -> Iterator[Speech]:
+    pcm, step = speech.pcm, 2 * speech.rate * LONGEST_DELTA_S
+    for at in range(0, len(pcm) or 1, step):
+        piece = Speech(speech.reply, b"", speech.rate) if at else speech
+        yield replace(piece, pcm=pcm[at : at + step], last=speech.last and at + step >= len(pcm))

@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from duplex.config import Rules
+from gateway.base.errors import UserError
+from gateway.base.worker_spec import parse_spec
+
+MAX_MESSAGE_BYTES = 16 << 20
+
+DialectName = Literal["openai", "openai-beta", "vllm-omni", "minicpm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A gateway's options. Each is described with its `serve` flag."""
+
+    workers: Sequence[str] = ("cascade",)
+    worker_secret: str | None = field(default=None, repr=False)
+    reference_audio: Path | None = None
+    stack_frames: int = 5
+    image_budget: int | None = None
+    vad_model: Path | None = None
+    default_dialect: DialectName = "openai"
+
+    host: str = "127.0.0.1"
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    calls_per_key: int | None = None
+    allowed_origins: Sequence[str] = ()
+    ice_port_range: str | None = None
+    ice_public_ip: str | None = None
+    ice_servers: Sequence[str] = field(default=(), repr=False)
+
+    tls_cert: Path | None = None
+    store: str | None = field(default=None, repr=False)
+    own_url: str | None = None
+    record: Path | None = None
+    record_max_mb: int | None = None
+
+    max_waiting: int = 100
+    max_wait_s: float = 600
+    idle_timeout_s: float = 300
+    max_duration_s: float | None = None
+    worker_timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        children = [text for text in self.workers if parse_spec(text).is_child]
+        if self.store and children:
+            raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            stack_frames=self.stack_frames,
+            idle_timeout_s=self.idle_timeout_s,
+            max_duration_s=self.max_duration_s,
+            worker_timeout_s=self.worker_timeout_s,
+        )

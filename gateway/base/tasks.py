@@ -1,0 +1,50 @@
+"""Ways to run things together, each with an owner."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from gateway.base.errors import first_cause
+
+Job = Coroutine[Any, Any, object]
+
+
+@asynccontextmanager
+async def beside(*jobs: Job) -> AsyncIterator[None]:
+    """Run `jobs` for as long as the block does. The first failure ends all and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+            yield
+            for task in tasks:
+                task.cancel()
+    except ExceptionGroup as failures:
+        cause = first_cause(failures)
+        raise cause from cause.__cause__
+
+
+async def race(*jobs: Job) -> None:
+    """Run `jobs` until the first of them ends.
+
+    Not a task group: before Python 3.13 that loses a cancellation which comes together with a failure.
+    """
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        first, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in sorted(tasks, key=lambda task: task not in first):
+        if not task.cancelled():
+            task.result()
+
+
+def signals() -> "asyncio.Queue[signal.Signals]":
+    """From now on, SIGINT and SIGTERM arrive in the queue."""
+    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
+    return received

@@ -1,0 +1,128 @@
+"""The calls of one gateway process. It owns their tasks, so a call can outlive its connection."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import lru_cache, partial
+
+from duplex.effects import Notice
+from gateway.calls.stats import Account
+from gateway.calls.call import Call
+from gateway.worker.children import children
+from gateway.dialects.openai.session import read_reference
+from gateway.base.errors import first_cause
+from gateway.links.base import LinkOptions
+from gateway.links.schemes import make_backend
+from gateway.base.metrics import Metrics
+from gateway.pool.choice import open_store
+from gateway.pool.pool import Lease, Pool
+from gateway.recording.archive import Archive
+from gateway.recording.recorder import Recorder
+from gateway.rtc.ice import Ice
+from gateway.base.settings import Settings
+from gateway.base.worker_spec import parse_spec
+from gateway.base.tasks import Job, beside
+from gateway.models.silero import Silero, packaged_model
+
+log = logging.getLogger(__name__)
+
+
+class Switchboard:
+    def __init__(
+        self,
+        settings: Settings,
+        pool: Pool,
+        metrics: Metrics,
+        archive: Archive | None,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.metrics = metrics
+        self.calls: dict[str, Call] = {}
+        self.draining = False
+        self.ice = Ice(settings.host, settings.ice_port_range, settings.ice_public_ip, settings.ice_servers)
+        self._archive = archive
+        self._tasks = tasks
+        vad_model = settings.vad_model or packaged_model()
+        self._make_meter = Silero(vad_model).meter if vad_model else None
+
+    @property
+    def ready(self) -> bool:
+        return self.pool.ready and not self.draining
+
+    def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
+        lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
+        recorder = Recorder(self._archive, call_id, self.settings) if self._archive else None
+        call = self.calls[call_id] = Call(
+            lease, self.settings, self._make_meter, Account(self.metrics), recorder
+        )
+        if self.draining:
+            call.fail("server_draining", "this gateway is shutting down; connect again")
+        self.spawn(self._run(call))
+        return call
+
+    async def drain(self, timeout_s: float) -> None:
+        self.draining = True
+        for call in self.calls.values():
+            if not call.admitted:
+                call.fail("server_draining", "this gateway is shutting down; connect again")
+            elif timeout_s:
+                call.tell(
+                    Notice("server_draining", f"The gateway shuts down in {timeout_s:g} s at the latest.")
+                )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self.calls:
+                    await next(iter(self.calls.values())).ended.wait()
+                    await asyncio.sleep(0.05)
+        for call in self.calls.values():
+            call.end("server_shutdown")
+        await asyncio.sleep(0.05)  # Time for the transports to say so.
+
+    def spawn(self, job: Job) -> None:
+        """`job` must end when its call does."""
+        self._tasks.create_task(_contained(job))
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await call.run()
+        finally:
+            del self.calls[call.id]
+
+
+async def _contained(job: Job) -> None:
+    try:
+        await job
+    except Exception:
+        log.exception("a call hit a bug in the gateway; the others go on")
+
+
+@asynccontextmanager
+async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
+    options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
+    backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
+    specs = [parse_spec(text) for text in settings.workers]
+    for spec in specs:
+        if not spec.is_child:
+            backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(options.aclose)
+        store = await stack.enter_async_context(aclosing(open_store(settings.store)))
+        archive = None
+        if settings.record:
+            archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
+            stack.push_async_callback(asyncio.to_thread, archive.close)
+        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
+        metrics = Metrics()
+        try:
+            async with beside(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
+                board = Switchboard(settings, pool, metrics, archive, tasks)
+                try:
+                    yield board
+                finally:
+                    for call in board.calls.values():
+                        call.end("server_shutdown")
+        except ExceptionGroup as failures:
+            raise first_cause(failures) from None

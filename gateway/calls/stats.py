@@ -1,0 +1,125 @@
+"""Where one call's time and bytes went: into the metrics as it goes, and into one log line at its end."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from typing import Any, Literal
+
+from duplex import effects as fx
+from gateway.base.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+Transfer = Literal["from_client", "to_worker", "from_worker", "to_client"]
+
+MAX_WORKER_STAGES = 16
+# A model may fail a call with any code, so only these become labels.
+_REASONS = (
+    *("client_closed", "hung_up", "connection_lost", "connect_timeout", "idle_timeout", "max_duration"),
+    *("slow_client", "queue_full", "queue_timeout", "too_many_calls", "store_unavailable", "server_draining"),
+    *("server_shutdown", "worker_busy", "worker_failed", "worker_overloaded", "worker_unavailable"),
+    *("model_error", "internal_error"),
+)
+
+
+class Account:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._started_at = time.monotonic()
+        self._reason = ""
+        self._admitted_at: float | None = None
+        self._counts: Counter[str] = Counter(units=0, late_units=0, shed_frames=0, underruns=0)
+        self._stages_s: defaultdict[str, float] = defaultdict(float)
+        self._worker_stages_s: defaultdict[str, float] = defaultdict(float)
+        # A model reports running totals for the reply that it is writing.
+        self._reply_stages_s: dict[str, float] = {}
+        self._reply_tokens = self._tokens = 0
+        self._bytes: Counter[Transfer] = Counter()
+        self._reported_bytes: Counter[Transfer] = Counter()
+        self._transfer_s: defaultdict[Transfer, float] = defaultdict(float)
+
+    def transferred(self, transfer: Transfer, size: int, seconds: float | None = None) -> None:
+        self._bytes[transfer] += size
+        if seconds is not None:
+            self._transfer_s[transfer] += seconds
+
+    def told(self, news: fx.News) -> None:
+        match news:
+            case fx.UnitReport():
+                self._unit(news)
+            case fx.Speech() | fx.Attached():
+                self._count("underruns", getattr(news, "underrun", False))
+                self._note_progress(news.metadata)
+            case fx.ReplyEnded():
+                self._close_reply()
+            case fx.Opened():
+                self._admitted_at = time.monotonic()
+                self._metrics.calls.inc()
+            case fx.Ended():
+                self._reason = news.reason
+            case fx.Notice():
+                self._metrics.warnings.labels(news.code).inc()
+
+    def close(self) -> None:
+        now, reason = time.monotonic(), self._reason
+        self._close_reply()
+        self._report_bytes()
+        self._metrics.calls.dec(self._admitted_at is not None)
+        self._metrics.calls_ended.labels(reason if reason in _REASONS else "other").inc()
+        writing_s = self._worker_stages_s.get("language_model")
+        summary = {
+            "reason": reason,
+            "duration_s": round(now - self._started_at, 2),
+            "waited_s": round((self._admitted_at or now) - self._started_at, 2),
+            **self._counts,
+            "stages_ms": _in_ms(self._stages_s),
+            "worker_stages_ms": _in_ms(self._worker_stages_s),
+            "tokens": self._tokens or None,
+            "tokens_per_s": round(self._tokens / writing_s, 1) if self._tokens and writing_s else None,
+            "transfer_bytes": self._bytes,
+            "transfer_ms": _in_ms(self._transfer_s),
+        }
+        log.info(
+            "call ended",
+            extra={"fields": {name: value for name, value in summary.items() if value not in (None, {})}},
+        )
+
+    def _unit(self, report: fx.UnitReport) -> None:
+        self._count("units", 1)
+        self._count("late_units", report.late)
+        self._count("shed_frames", report.shed_frames)
+        stages = {"round_trip": report.round_trip_s, "queue": report.queue_s, "tile": report.tile_s}
+        if report.worker_s is not None:
+            link_s = report.round_trip_s - report.queue_s - report.tile_s - report.worker_s
+            stages |= {"worker": report.worker_s, "link": max(0.0, link_s)}
+        for stage, seconds in stages.items():
+            self._stages_s[stage] += seconds
+            self._metrics.stage(stage).observe(seconds)
+        if self._counts["units"] % 10 == 0:
+            self._report_bytes()
+
+    def _count(self, name: str, amount: int) -> None:
+        if amount:
+            self._counts[name] += amount
+            getattr(self._metrics, name).inc(amount)
+
+    def _report_bytes(self) -> None:
+        for transfer, size in (self._bytes - self._reported_bytes).items():
+            self._metrics.bytes.labels(transfer).inc(size)
+        self._reported_bytes = self._bytes.copy()
+
+    def _note_progress(self, metadata: dict[str, Any]) -> None:
+        self._reply_tokens = (metadata.get("usage") or {}).get("output_tokens") or self._reply_tokens
+        if isinstance(stages := metadata.get("stages"), dict):
+            self._reply_stages_s = {name[:40]: s for name, s in stages.items() if isinstance(s, int | float)}
+
+    def _close_reply(self) -> None:
+        for stage, seconds in self._reply_stages_s.items():
+            if stage in self._worker_stages_s or len(self._worker_stages_s) < MAX_WORKER_STAGES:
+                self._worker_stages_s[stage] += seconds
+        self._tokens += self._reply_tokens
+        self._reply_stages_s, self._reply_tokens = {}, 0
+
+
+def _in_ms(seconds: dict[Any, float]) -> dict[str, float]:
+    return {name: round(1000 * value, 1) for name, value in seconds.items()}

@@ -1,0 +1,116 @@
+"""One call on a worker's link, a unit at a time, so that every answer belongs to the unit just sent."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from duplex.contract import Answer, Cue, Done, Failure, Open, Output, Persona, Prompt, Stop, Turn, Unit
+from duplex.errors import Refusal
+from duplex.input.echo_guard import AUDIBLE, loudness
+from duplex.timeline import RATE
+from gateway.base.tasks import beside
+from gateway.links.base import Backend, Link
+
+# The first unit of a freshly loaded model can take many times as long as the rest.
+ANSWER_TIMEOUT_S = 30
+INSTRUCTIONS = "Streaming Omni Conversation. Answer every question in several sentences."
+
+
+class Timing(NamedTuple):
+    seconds: float
+    has_composite: bool
+    spoke: bool
+
+
+class ScriptedCall:
+    def __init__(self, link: Link) -> None:
+        self.capabilities = link.capabilities
+        self.timings: list[Timing] = []
+        # These three are about the time since the last interrupt.
+        self.audible_s = 0.0
+        self.text = ""
+        self.speaking = False
+        self.persona = Persona(
+            instructions=INSTRUCTIONS if "instructions" in link.capabilities.features else None
+        )
+        self._link = link
+        self._answers: asyncio.Queue[Answer] = asyncio.Queue(1024)
+        self._units = self._epoch = 0
+        self._force_listen = False
+
+    async def play(self, unit: Unit, lasting_s: float = 0) -> None:
+        """Send the unit as the next second of the call, and wait until the worker is done with it."""
+        index, started, audible_s = self._units, time.monotonic(), self.audible_s
+        unit = replace(
+            unit, index=index, start=index * RATE, epoch=self._epoch, force_listen=self._force_listen
+        )
+        self._units, self._force_listen = index + 1, False
+        await self._link.send(unit)
+        async with self._deadline(f"unit {index}"):
+            while not (isinstance(answer := await self._next(), Done) and answer.index == index):
+                pass
+        # A model server leaves some units unanswered, and then their time is not known.
+        if index and answer.worker_s is not None:
+            timing = Timing(
+                time.monotonic() - started, unit.composite is not None, self.audible_s > audible_s
+            )
+            self.timings.append(timing)
+        await self.listen(started + lasting_s - time.monotonic())
+
+    async def ask(self) -> None:
+        """End the turn for a turn-based model, and wait for the start of its reply."""
+        await self._link.send(Cue("committed", "question", 0, self._units * RATE))
+        await self._link.send(Prompt((Turn("question", "user", spoken=True),), self.persona))
+        self.speaking = True
+        async with self._deadline("the question"):
+            while self.speaking and not self.audible_s:
+                await self._next()
+
+    async def interrupt(self) -> None:
+        self._epoch += 1
+        self._force_listen, self.audible_s, self.speaking = True, 0.0, False
+        await self._link.send(Stop(self._epoch))
+
+    async def listen(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    await self._next()
+
+    async def read(self) -> None:
+        while True:
+            answer = await self._link.receive()
+            if isinstance(answer, Failure):
+                raise Refusal(answer.code, answer.message)
+            await self._answers.put(answer)
+
+    async def _next(self) -> Answer:
+        answer = await self._answers.get()
+        if isinstance(answer, Output) and answer.epoch == self._epoch:
+            if loudness(answer.pcm) > AUDIBLE:
+                self.audible_s += len(answer.pcm) / 2 / answer.rate
+                self.speaking = True
+            self.text = (self.text + answer.text * self.speaking)[:200]
+            self.speaking &= not answer.end_of_turn
+        return answer
+
+    @asynccontextmanager
+    async def _deadline(self, what: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                yield
+        except TimeoutError:
+            raise Refusal("upstream_timeout", f"it did not answer {what} in {ANSWER_TIMEOUT_S} s") from None
+
+
+@asynccontextmanager
+async def scripted_call(backend: Backend) -> AsyncIterator[ScriptedCall]:
+    async with backend.connect() as link:
+        call = ScriptedCall(link)
+        async with beside(call.read()):
+            await link.send(Open(call.persona))
+            yield call

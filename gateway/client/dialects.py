@@ -1,0 +1,180 @@
+"""How a client opens a call and words a script, in each dialect."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from duplex import Capabilities, Slicer
+from duplex.timeline import RATE
+from duplex_codecs import EncodedPicture, pcm
+from duplex_codecs.resample import LiveResampler
+from gateway.base.settings import DialectName
+from gateway.calls.pictures import render
+from gateway.client.script import Act, Hear, See, Step
+from gateway.protocols.completions import data_url
+from gateway.protocols.openai import DETECTION_FIELDS
+
+Message = dict[str, Any]
+
+_TIMINGS: Message = {"gateway": {"unit_reports": "timings"}}
+
+
+class OpenAITalker:
+    query: ClassVar[dict[str, str]] = {}
+    headers: ClassVar[dict[str, str]] = {}
+    # The events after which the opening is sent, and after which media may be.
+    greeting: str | None = "session.created"
+    ready = "session.updated"
+    sends_units = False
+    reply_format = pcm.AudioFormat("pcm16", RATE)
+
+    def __init__(self, reference_audio: bytes | None = None) -> None:
+        self._reference = reference_audio
+
+    def opening(self) -> Message:
+        side = {"format": {"type": "audio/pcm", "rate": RATE}}
+        session = {"type": "realtime", "audio": {"input": side, "output": side}}
+        return {"type": "session.update", "session": session | self._extensions()}
+
+    def script(self, steps: Iterable[Step]) -> Iterator[tuple[Step, list[Message]]]:
+        """Each step, with what is sent at its time."""
+        return ((step, self.messages(step)) for step in steps)
+
+    def messages(self, step: Step) -> list[Message]:
+        if isinstance(step, Hear):
+            return [{"type": "input_audio_buffer.append", "audio": step.pcm}]
+        if isinstance(step, See):
+            pair = {"composite": step.composite} if step.composite else {}
+            return [
+                {
+                    "type": "input_video_frame.append",
+                    "image": step.image,
+                    **pair,
+                    "timestamp_ms": step.at * 1000 / RATE,
+                }
+            ]
+        match step.kind:
+            case "commit":
+                answer = [{"type": "response.create"}] if step.fields["answered"] else []
+                return [{"type": "input_audio_buffer.commit"}, *answer]
+            case "clear":
+                return [{"type": "input_audio_buffer.clear"}]
+            case "respond":
+                return [{"type": "response.create"}]
+            case "interrupt":
+                return [{"type": "output_audio_buffer.clear"}]  # Unlike a cancel, no error if nothing plays.
+            case "item":
+                return [{"type": "conversation.item.create", "item": _item(step.fields)}]
+            case "configure":
+                return [{"type": "session.update", "session": self._changes(step.fields)}]
+        return []
+
+    def _extensions(self) -> Message:
+        voice = {"reference_audio": pcm.to_wav(self._reference, RATE)} if self._reference else {}
+        return {"gateway": _TIMINGS["gateway"] | voice}
+
+    def _changes(self, fields: Message) -> Message:
+        session = {"instructions": fields["instructions"]} if fields.get("instructions") else {}
+        if "speaks" in fields:
+            session["output_modalities"] = ["audio" if fields["speaks"] else "text"]
+        if (detection := fields.get("turn_detection", "auto")) != "auto":
+            named = detection and {DETECTION_FIELDS[name]: value for name, value in detection.items()}
+            session |= self._detecting(named and {"type": "server_vad", **named})
+        return session
+
+    def _detecting(self, detection: Message | None) -> Message:
+        return {"audio": {"input": {"turn_detection": detection}}}
+
+
+class BetaTalker(OpenAITalker):
+    headers: ClassVar[dict[str, str]] = {"OpenAI-Beta": "realtime=v1"}
+    reply_format = pcm.AudioFormat("pcm16", 24_000)
+
+    def opening(self) -> Message:
+        return {"type": "session.update", "session": self._extensions()}
+
+    def script(self, steps: Iterable[Step]) -> Iterator[tuple[Step, list[Message]]]:
+        resampler = LiveResampler(RATE, 24_000)
+        for step in steps:
+            yield (
+                step,
+                self.messages(
+                    step._replace(pcm=resampler.feed(step.pcm)) if isinstance(step, Hear) else step
+                ),
+            )
+
+    def _detecting(self, detection: Message | None) -> Message:
+        return {"turn_detection": detection}
+
+
+class _UnitTalker(OpenAITalker):
+    """These servers take no camera stream, so the client tiles. Their models choose their own turns."""
+
+    sends_units = True
+    reply_format = pcm.AudioFormat("pcm16", 24_000)
+
+    def script(self, steps: Iterable[Step]) -> Iterator[tuple[Step, list[Message]]]:
+        slicer, force_listen = Slicer(), False
+        for step in steps:
+            messages = []
+            if isinstance(step, See):
+                composite = step.composite and EncodedPicture(step.composite)
+                slicer.add_frame(EncodedPicture(step.image), step.at, composite)
+            elif isinstance(step, Act):
+                force_listen |= step.kind == "interrupt"
+            else:
+                for chosen in slicer.add_audio(step.pcm):
+                    unit, _ = render(chosen, Capabilities().image_budget)
+                    extras = {"video_frames": unit.images, "force_listen": force_listen}
+                    messages.append(
+                        self._append(unit.pcm, {name: value for name, value in extras.items() if value})
+                    )
+                    force_listen = False
+            yield step, messages
+
+    def _append(self, audio: bytes, extras: Message) -> Message:
+        return {"type": "input_audio_buffer.append", "audio": audio, **extras}
+
+
+class VllmOmniTalker(_UnitTalker):
+    query: ClassVar[dict[str, str]] = {"duplex": "1", "autostart": "0"}
+    greeting = None
+    ready = "session.created"
+
+    def opening(self) -> Message:
+        session: Message = {"sample_rate_hz": RATE, "extra_body": {"auto_response": True}, **_TIMINGS}
+        if self._reference:
+            session["ref_audio"] = data_url("audio/wav", pcm.to_wav(self._reference, RATE))
+        return {"type": "session.update", "session": session}
+
+
+class MiniCpmTalker(_UnitTalker):
+    query: ClassVar[dict[str, str]] = {"mode": "video"}
+    greeting = "session.queue_done"
+    ready = "session.created"
+    reply_format = pcm.AudioFormat("float32", 24_000)
+
+    def opening(self) -> Message:
+        voice = (
+            {"voice": {"ref_audio_base64": pcm.encode(self._reference, "float32")}} if self._reference else {}
+        )
+        return {"type": "session.init", "payload": voice}
+
+    def _append(self, audio: bytes, extras: Message) -> Message:
+        return {"type": "input.append", "input": {"audio": pcm.encode(audio, "float32"), **extras}}
+
+
+TALKERS: dict[DialectName, type[OpenAITalker]] = {
+    "openai": OpenAITalker,
+    "openai-beta": BetaTalker,
+    "vllm-omni": VllmOmniTalker,
+    "minicpm": MiniCpmTalker,
+}
+
+
+def _item(fields: Message) -> Message:
+    kind = "output_text" if fields["role"] == "assistant" else "input_text"
+    content = [{"type": kind, "text": fields["text"]}] if fields["text"] else []
+    content += [
+        {"type": "input_image", "image_url": data_url("image/jpeg", image)} for image in fields["images"]
+    ]
+    return {"type": "message", "role": fields["role"], "content": content}

@@ -1,0 +1,162 @@
+"""Runs many sessions on a schedule that no server can slow down."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+
+import httpx
+
+from gateway.base.errors import UserError
+from gateway.base.tasks import beside
+from gateway.client.dialects import OpenAITalker
+from gateway.client.loadtest.meter import Meter
+from gateway.client.loadtest.tally import Tally
+from gateway.client.loadtest.track import Track
+from gateway.client.transport import Line, websocket_line
+from gateway.client.webrtc import Rtp, WebRtcLine, webrtc_line
+
+READY_TIMEOUT_S = 660
+CLOSE_TIMEOUT_S = 60
+LAG_CHECK_S = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    url: str
+    api_key: str | None = None
+    talker: OpenAITalker
+    webrtc: bool = False
+    tracks: Sequence[Track]
+    ramp_s: float = 1
+    duration_s: float | None = None
+    speed: float = 1
+    jitter_s: float = 0
+
+
+async def run_load(plan: Plan, sessions: int, tally: Tally) -> None:
+    async with (
+        httpx.AsyncClient(timeout=30) as http,
+        beside(_watch_own_lag(tally)),
+        asyncio.TaskGroup() as tasks,
+    ):
+        for number in range(sessions):
+            due_at = tally.started_at + plan.ramp_s * number / sessions
+            await asyncio.sleep(due_at - time.monotonic())
+            tasks.create_task(_Session(plan, number, tally).run(due_at, http))
+
+
+async def _watch_own_lag(tally: Tally) -> None:
+    while True:
+        due_at = time.monotonic() + LAG_CHECK_S
+        await asyncio.sleep(LAG_CHECK_S)
+        tally.time("own_lag", (now := time.monotonic()) - due_at, now)
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Session:
+    def __init__(self, plan: Plan, number: int, tally: Tally) -> None:
+        self._plan = plan
+        self._tally = tally
+        self._track = plan.tracks[number % len(plan.tracks)]
+        self._random = random.Random(number)
+        self._meter = Meter(tally, plan.talker.reply_format, plan.speed, plan.webrtc)
+        self._closing = False
+        self._is_minicpm_backend = plan.url.endswith("/backend")
+
+    async def run(self, due_at: float, http: httpx.AsyncClient) -> None:
+        plan, tally, finished = self._plan, self._tally, False
+        line: Line | None = None
+        tally.started += 1
+        tally.live += 1
+        try:
+            async with AsyncExitStack() as stack:
+                if plan.webrtc:
+                    line = await stack.enter_async_context(
+                        webrtc_line(plan.url, plan.api_key, http, decodes=False)
+                    )
+                else:
+                    line = await stack.enter_async_context(
+                        websocket_line(plan.url, plan.api_key, plan.talker)
+                    )
+                await self._open(line, due_at)
+                async with beside(self._send(line)):
+                    await self._receive(line)
+                tally.completed += 1
+        except UserError as error:
+            tally.error("connect_failed" if line is None else "malformed_event", str(error))
+        except (KeyError, TypeError, AttributeError) as error:
+            tally.error("malformed_event", repr(error))
+        except asyncio.CancelledError:
+            tally.abandoned += 1
+            raise
+        except _Failed as failure:
+            if not self._meter.just_erred:  # Otherwise the server has named the cause.
+                tally.error(*failure.args)
+        else:
+            finished = True
+        finally:
+            tally.live -= 1
+            track_lost_s = line.lost_s if isinstance(line, WebRtcLine) else None
+            if verdict := self._meter.audit.verdict(track_lost_s, finished):
+                tally.counts.update(lost_samples=verdict[0], repeated_samples=verdict[1])
+
+    async def _open(self, line: Line, due_at: float) -> None:
+        talker, queued_at, kind = self._plan.talker, None, None
+        # A MiniCPM-o backend has no waiting line, so its client speaks first.
+        greeting = None if self._is_minicpm_backend else talker.greeting
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READY_TIMEOUT_S):
+                while kind != talker.ready:
+                    if kind == greeting:
+                        await line.send(talker.opening())
+                    kind = await self._next(line)
+                    if kind == "session.queued":
+                        queued_at, self._tally.queued = time.monotonic(), self._tally.queued + 1
+                now = time.monotonic()
+                self._tally.time("connect", (queued_at or now) - due_at, now)
+                self._tally.time("waiting", now - (queued_at or now), now)
+                return
+        raise _Failed("no_session", f"no session began in {READY_TIMEOUT_S} s")
+
+    async def _receive(self, line: Line) -> None:
+        while await self._next(line) != "session.closed":
+            pass
+
+    async def _next(self, line: Line) -> str:
+        message = await line.receive()
+        if message is None:
+            raise _Failed("connection_lost", "the server closed the connection")
+        self._meter.received(message, time.monotonic())
+        if message["type"] == "session.closed":
+            reason = message.get("diagnostic") or message.get("reason")
+            # A MiniCPM-o backend ends the session on our `session.close`, but calls it an error.
+            as_asked = self._is_minicpm_backend or str(reason).startswith(("client", "stopped", "load_test"))
+            if not (self._closing and as_asked):
+                raise _Failed(str(reason), "the server ended the call")
+        return str(message["type"])
+
+    async def _send(self, line: Line) -> None:
+        plan, started_at, due_at = self._plan, time.monotonic(), 0.0
+        for beat in self._track.play(plan.duration_s):
+            due_at = max(due_at, started_at + beat.due_s / plan.speed + self._random.random() * plan.jitter_s)
+            if beat.payloads or beat.mark:
+                await asyncio.sleep(due_at - time.monotonic())
+            self._meter.sent(beat, due_at)
+            for payload in beat.payloads:
+                if isinstance(payload, Rtp) and isinstance(line, WebRtcLine):
+                    line.push(payload)
+                elif isinstance(payload, bytes):
+                    await line.send(payload)
+        await asyncio.sleep(line.media_lag_s)
+        self._closing = True
+        self._meter.flushed(due_at + line.media_lag_s)
+        await line.send({"type": "session.close", "reason": "load_test"})
+        # A server that reads slowly still has all that was sent early ahead of it.
+        await asyncio.sleep(CLOSE_TIMEOUT_S + max(0, (due_at - started_at) * (plan.speed - 1)))
+        raise _Failed("close_timeout", "the server did not close the call")

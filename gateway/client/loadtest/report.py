@@ -1,0 +1,118 @@
+"""A run's figures, and the thresholds that judge them."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gateway.base.errors import UserError
+from gateway.client.loadtest.tally import COUNTS, STAGES, Tally
+
+Report = dict[str, Any]
+
+PERCENTILES = ("p50", "p95", "p99")
+# If one wake-up in a hundred is later than this, the figures measure the load test too.
+OWN_LAG_MS = 50
+# These hold unless a threshold of the same name replaces them, and pass when the figure is unknown.
+ALWAYS = {"sessions_failed": 0.0, "lost_samples": 0.0, "repeated_samples": 0.0}
+FOR_CAPACITY = {"sessions_queued": 0.0, "late_units": 0.0, "shed_frames": 0.0}
+_NAMES = ("sessions_failed", "sessions_queued", "errors", *list(COUNTS)[1:])
+
+
+def parse_thresholds(texts: Sequence[str]) -> dict[str, float]:
+    thresholds = {}
+    for text in texts:
+        name, _, most = text.partition("=")
+        stage, _, percentile = name.partition(".")
+        if (
+            not (name in _NAMES or (stage in STAGES and percentile in PERCENTILES))
+            or not most.replace(".", "", 1).isdecimal()
+        ):
+            raise UserError(
+                f"--threshold {text}: give NAME=MOST, where NAME is one of {', '.join(_NAMES)}, "
+                f"or a time in ms such as round_trip.p95 (of {', '.join(STAGES)})"
+            )
+        thresholds[name] = float(most)
+    return thresholds
+
+
+def make_report(
+    tally: Tally, sessions: int, defaults: dict[str, float], asked: dict[str, float], stopped: bool
+) -> Report:
+    own_lag = percentiles(tally, "own_lag")
+    report = {
+        "sessions": sessions,
+        "sessions_completed": tally.completed,
+        "sessions_failed": tally.started - tally.completed - tally.abandoned,
+        "sessions_queued": tally.queued,
+        "duration_s": round(time.monotonic() - tally.started_at, 1),
+        "stopped_early": stopped,
+        **{name: tally.counts.get(name) for name in COUNTS},
+        "errors": dict(tally.errors),
+        "first_errors": tally.first_errors,
+        "latency_ms": {stage: percentiles(tally, stage) for stage in STAGES},
+        "own_lag_ms": own_lag,
+        "fell_behind": bool(own_lag and own_lag["p99"] > OWN_LAG_MS),
+    }
+    broken = []
+    for name, most in (defaults | asked).items():
+        figure = _figure(report, name)
+        if figure is None and name in asked:
+            broken.append(f"{name} is unknown")
+        elif figure is not None and figure > most:
+            broken.append(f"{name} is {figure:.10g}, over {most:.10g}")
+    return report | {"broken": broken}
+
+
+def percentiles(tally: Tally, stage: str) -> dict[str, float] | None:
+    taken = np.array(tally.timings[stage][1::2], float)
+    if not len(taken):
+        return None
+    figures = np.percentile(taken, (50, 95, 99)).round(1).tolist()
+    return dict(zip(PERCENTILES, figures, strict=True)) | {"count": len(taken)}
+
+
+def _figure(report: Report, name: str) -> float | None:
+    stage, _, percentile = name.partition(".")
+    if percentile:
+        return (report["latency_ms"][stage] or {}).get(percentile)
+    figure: float | None = sum(report["errors"].values()) if name == "errors" else report[name]
+    return figure
+
+
+def latency_rows(report: Report) -> list[list[str]]:
+    return [
+        [
+            label,
+            *(f"{taken[name]:,.1f}" if taken else "unknown" for name in PERCENTILES),
+            f"{taken['count']:,}" if taken else "",
+        ]
+        for stage, label in STAGES.items()
+        for taken in [report["latency_ms"][stage]]
+    ]
+
+
+def count_rows(report: Report) -> list[list[str]]:
+    rows = [["Sessions completed", f"{report['sessions_completed']} of {report['sessions']}"]]
+    rows += [
+        [label, "unknown" if report[name] is None else f"{report[name]:,}"] for name, label in COUNTS.items()
+    ]
+    return rows + [[f"Error {code}", f"{count:,}"] for code, count in report["errors"].items()]
+
+
+def findings(report: Report) -> list[str]:
+    """What a reader must know, most important first."""
+    lines = []
+    if search := report.get("capacity"):
+        lines.append(f"Capacity: {search['sessions']} sessions. {search['limit']}")
+    lines += [f"Threshold broken: {text}." for text in report["broken"]]
+    if report["fell_behind"]:
+        lines.append(
+            f"The load test itself fell behind (p99 {report['own_lag_ms']['p99']:.0f} ms), "
+            "so the times are too high. Give it a core of its own, or fewer sessions."
+        )
+    if report["stopped_early"]:
+        lines.append("The run was stopped early.")
+    lines += [f"{code}: {message}" for code, message in report["first_errors"].items() if message]
+    return lines or ["Every threshold held."]

@@ -1,0 +1,114 @@
+"""A file, encoded once for all the sessions that replay it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from duplex.timeline import RATE
+from duplex_codecs.pcm import to_floats
+from gateway.base.errors import UserError
+from gateway.client.dialects import OpenAITalker
+from gateway.client.script import Act, Hear, See, Step, read_script
+from gateway.client.webrtc import Packetiser, Rtp
+from gateway.recording.reader import is_recording
+
+MAX_BYTES = 1 << 30
+# Speech is told from silence by loudness: -40 dB, and half a second below it ends a turn.
+LOUD = 0.01
+TURN_GAP_S = 0.5
+
+Mark = Literal["speech_started", "speech_ended", "asked", "interrupted"]
+
+
+class Stamped(NamedTuple):
+    """A frame's message up to its timestamp, which differs with each pass."""
+
+    head: bytes
+    ms: float
+
+
+class Beat(NamedTuple):
+    due_s: float
+    payloads: tuple[bytes | Stamped | Rtp, ...]
+    samples: int
+    mark: Mark | None
+
+
+class Track:
+    def __init__(self, path: Path, talker: OpenAITalker, webrtc: bool, longest_s: float | None) -> None:
+        steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), read_script(path))
+        packetiser = Packetiser()
+        self.beats: list[Beat] = []
+        size, last_loud = 0, None
+        recorded = is_recording(path)
+        # Played once, a recording is left as it is, so that it gives its call's own units.
+        exact = recorded and not longest_s and not talker.sends_units
+        for step, messages in talker.script(steps if exact else _padded(steps, ends_turn=not recorded)):
+            if webrtc and not isinstance(step, Act):
+                payloads: tuple[bytes | Stamped | Rtp, ...] = tuple(packetiser.packets(step))
+            else:
+                payloads = tuple(map(_encoded, messages))
+            mark = _ACT_MARKS.get(step.kind) if isinstance(step, Act) else None
+            if isinstance(step, Hear) and _is_loud(step.pcm):
+                mark, last_loud = "speech_started" if last_loud is None else None, len(self.beats)
+            elif last_loud is not None and step.due_s - self.beats[last_loud].due_s > TURN_GAP_S:
+                self.beats[last_loud], last_loud = self.beats[last_loud]._replace(mark="speech_ended"), None
+            self.beats.append(
+                Beat(step.due_s, payloads, len(step.pcm) // 2 if isinstance(step, Hear) else 0, mark)
+            )
+            size += len(step.image) * 4 // 3 if isinstance(step, See) else 2000
+            if size > MAX_BYTES:
+                raise UserError(
+                    f"{path} takes over {MAX_BYTES >> 20} MiB to hold; shorten it with --duration"
+                )
+        self.samples = sum(beat.samples for beat in self.beats)
+        self.length_s = max([1.0, *(beat.due_s for beat in self.beats)])
+
+    def play(self, duration_s: float | None) -> Iterator[Beat]:
+        """Once, or looped for `duration_s`. Every payload is then bytes or RTP."""
+        for lap in itertools.count() if duration_s and self.beats else range(1):
+            media_s = lap * self.samples / RATE
+            for beat in self.beats:
+                due_s = lap * self.length_s + beat.due_s
+                if duration_s and due_s > duration_s + 0.001:
+                    return
+                yield Beat(due_s, tuple(_shifted(p, media_s) for p in beat.payloads), beat.samples, beat.mark)
+
+
+_ACT_MARKS: dict[str, Mark] = {"interrupt": "interrupted", "commit": "asked", "respond": "asked"}
+
+
+def _is_loud(pcm: bytes) -> bool:
+    return bool(np.mean(to_floats(pcm) ** 2) > LOUD**2)
+
+
+def _padded(steps: Iterable[Step], ends_turn: bool) -> Iterator[Step]:
+    """With silence up to a whole second. `ends_turn` adds enough for a last question to be heard as over."""
+    due_s, samples, loud_at = 0.0, 0, -RATE
+    for step in steps:
+        yield step
+        due_s = step.due_s
+        if isinstance(step, Hear):
+            samples += len(step.pcm) // 2
+            loud_at = samples if ends_turn and _is_loud(step.pcm) else loud_at
+    missing = -(-max(samples, loud_at + RATE * 3 // 4) // RATE) * RATE - samples
+    for sent in range(0, missing, RATE // 50):
+        length = min(RATE // 50, missing - sent)
+        yield Hear(due_s + (sent + length) / RATE, bytes(2 * length))
+
+
+def _encoded(message: dict[str, object]) -> bytes | Stamped:
+    if isinstance(ms := message.pop("timestamp_ms", None), float):
+        return Stamped(msgspec.json.encode(message)[:-1] + b',"timestamp_ms":', ms)
+    return msgspec.json.encode(message)
+
+
+def _shifted(payload: bytes | Stamped | Rtp, media_s: float) -> bytes | Rtp:
+    if isinstance(payload, Stamped):
+        return b"%s%.4f}" % (payload.head, payload.ms + 1000 * media_s)
+    return payload._replace(time_s=payload.time_s + media_s) if isinstance(payload, Rtp) else payload

@@ -1,0 +1,240 @@
+"""The MiniCPM-o demo's dialect, in both generations. The client's first event says which it speaks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.errors import Refusal
+from duplex.timeline import RATE
+from duplex_codecs import MediaError, pcm
+from duplex_codecs.files import decode_sound
+from duplex_codecs.pcm import AudioFormat
+from gateway.dialects.base import (
+    Decoded,
+    Dialect,
+    Direct,
+    Message,
+    Wire,
+    ends_a_second,
+    error_fields,
+    warning,
+)
+from gateway.dialects.media import attached_frames
+from gateway.dialects.openai.session import MAX_REFERENCE_S
+from gateway.protocols.openai import Name, SessionClose, Text, Whole
+
+Frames = Annotated[list[str], Meta(max_length=30)]
+_CLOSE_REASONS = {"client_closed": "stopped", "idle_timeout": "timeout", "max_duration": "timeout"}
+
+
+class Voice(Struct):
+    ref_audio_base64: bytes | None = None
+    tts_ref_audio_base64: bytes | None = None
+
+
+class Opening(Struct):
+    instructions: Text | None = None
+    system_prompt: Text | None = None
+    config: Annotated[dict[Name, bool | float | Whole | Name | None], Meta(max_length=32)] | None = None
+    voice: Voice | None = None
+    ref_audio: bytes | None = None
+    tts_ref_audio: bytes | None = None
+    mode: Name = "full_duplex"
+
+
+class Hints(Struct):
+    force_listen: bool | None = None
+    max_slice_nums: Any = None
+
+
+class Input(Hints):
+    audio: bytes = b""
+    video_frames: Frames | None = None
+    hints: Hints | None = None
+
+
+class Init(Wire, tag="session.init"):
+    payload: Opening = msgspec.field(default_factory=Opening)
+
+
+class Append(Wire, tag="input.append"):
+    input: Input
+
+
+class EarlierInit(Wire, tag="session.update"):
+    session: Opening = msgspec.field(default_factory=Opening)
+
+
+class EarlierAppend(Wire, tag="input_audio_buffer.append"):
+    audio: bytes
+    video_frames: Frames | None = None
+    force_listen: bool | None = None
+    max_slice_nums: Any = None
+
+
+class MiniCpm(Dialect):
+    decoder = msgspec.json.Decoder(Init | Append | EarlierInit | EarlierAppend | SessionClose)
+    input_format = AudioFormat("float32", RATE)
+    output_format = AudioFormat("float32", 24_000)
+
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
+        super().__init__(call_id, query)
+        self._has_video = query.get("mode") != "audio"
+        self._earlier: bool | None = None
+        self._warned: set[str] = set()
+        self._context_tokens = 0
+        self._speaking = False
+
+    def events(self, event: Any) -> Decoded:
+        match event:
+            case Init() | EarlierInit():
+                change = _configure(event.payload if isinstance(event, Init) else event.session)
+                self._earlier = isinstance(event, EarlierInit)
+                yield change
+            case SessionClose():
+                yield from self.microphone.flush()
+                yield ev.Close()
+            case _ if self._earlier is None:
+                raise Refusal("not_ready", "send session.init first")
+            case Append():
+                yield from self._append(event.input)
+            case EarlierAppend():
+                yield from self._append(
+                    Input(event.force_listen, event.max_slice_nums, event.audio, event.video_frames)
+                )
+
+    def _append(self, given: Input) -> Decoded:
+        hints = given.hints or Hints()
+        if given.force_listen or hints.force_listen:
+            yield ev.Interrupt("barge_in")
+        if (given.max_slice_nums or hints.max_slice_nums or 1) not in (1, [1], [1, 1]):
+            yield from self._warn_once(
+                "max_slice_nums", "max_slice_nums is not passed on; see --image-budget"
+            )
+        if given.video_frames and not self._has_video:
+            yield from self._warn_once("video_frames", "a call with mode=audio takes no frames")
+        elif given.video_frames:
+            yield from self.microphone.flush()
+            # More than a pair are the second's frames, so each goes in front of its share of the audio.
+            if len(given.video_frames) > 2:
+                share = 4 * -(-len(given.audio) // 4 // len(given.video_frames))
+                for place, frame in enumerate(given.video_frames):
+                    yield from attached_frames([frame])
+                    yield from self.microphone.feed(given.audio[place * share : (place + 1) * share])
+                    yield from self.microphone.flush()
+                yield from self.microphone.feed(given.audio[len(given.video_frames) * share :])
+                return
+            yield from attached_frames(given.video_frames)
+        yield from self.microphone.feed(given.audio)
+
+    def _warn_once(self, feature: str, message: str) -> Decoded:
+        if feature not in self._warned:
+            self._warned.add(feature)
+            yield fx.Unsupported(feature, message)
+
+    def encode(self, news: fx.News) -> Iterator[Message]:
+        match news:
+            case fx.Speech():
+                audio = self.loudspeaker.feed(news.pcm, news.rate) + (
+                    self.loudspeaker.finish() if news.last else b""
+                )
+                self._speaking = not (news.last and self._earlier)
+                yield from self._speech(news.reply.id, news.text, audio, news.last)
+            case fx.ReplyEnded():
+                tail, speaking, self._speaking = self.loudspeaker.finish(), self._speaking, False
+                if speaking and news.status != "cancelled":
+                    yield from self._speech(news.reply.id, "", tail, last=True)
+                    if not self._earlier:
+                        yield self._listen()
+            case fx.UnitReport():
+                self._context_tokens = news.context_tokens
+                if news.listened and ends_a_second(news):
+                    yield self._listen()
+            case fx.Queued():
+                yield self.line_message(news)
+            case fx.Opened():
+                yield {"type": "session.queue_done"}
+            case fx.Updated():
+                yield {
+                    "type": "session.created",
+                    "session_id": self.call_id,
+                    "mode": "full_duplex",
+                    "prompt_length": 0,
+                }
+            case fx.Ended():
+                reason = "error" if news.failed else _CLOSE_REASONS.get(news.reason, news.reason)
+                yield {
+                    "type": "session.closed",
+                    "session_id": self.call_id,
+                    "reason": reason,
+                    "diagnostic": news.reason,
+                }
+            case fx.Problem():
+                yield {"type": "error", "error": error_fields(news)}
+            case fx.Unsupported():
+                yield warning("unsupported_feature", news.message)
+            case fx.Notice():
+                yield warning(news.code, news.message)
+            case Direct():
+                yield news.message
+
+    def _speech(self, reply_id: str, text: str, audio: bytes, last: bool) -> Iterator[Message]:
+        if self._earlier:
+            delta = {
+                "text": text,
+                "audio": audio,
+                "end_of_turn": last,
+                "kv_cache_length": self._context_tokens,
+            }
+            yield {"type": "response.output_audio.delta", **delta}
+            return
+        for kind, content in (("text", text), ("audio", audio)):
+            if content:
+                yield self._delta(kind) | {"response_id": reply_id, kind: content}
+
+    def _listen(self) -> Message:
+        if self._earlier:
+            return {"type": "response.listen", "kv_cache_length": self._context_tokens}
+        return self._delta("listen")
+
+    def _delta(self, kind: str) -> Message:
+        metrics = {"kv_cache_length": self._context_tokens}
+        return {"type": "response.output.delta", "kind": kind, "session_id": self.call_id, "metrics": metrics}
+
+
+def _configure(opening: Opening) -> ev.Configure:
+    if opening.mode != "full_duplex":
+        raise Refusal(
+            "unsupported_feature", f"this gateway does not support the mode {opening.mode!r}", "mode"
+        )
+    voice = opening.voice or Voice(opening.ref_audio, opening.tts_ref_audio)
+    reference = voice.ref_audio_base64 or voice.tts_ref_audio_base64
+    sampling = {name: value for name, value in (opening.config or {}).items() if value is not None}
+    temperature = sampling.pop("temperature", None)
+    if isinstance(temperature, str) or not 0 <= (temperature or 0) <= 2:
+        raise Refusal("invalid_value", "temperature must be a number from 0 to 2", "config.temperature")
+    persona = {
+        "instructions": opening.system_prompt or opening.instructions,
+        "reference_audio": _reference(reference) if reference else None,
+        "temperature": None if temperature is None else float(temperature),
+        "sampling": {
+            name: int(value) if isinstance(value, bool) else value for name, value in sampling.items()
+        },
+    }
+    return ev.Configure(persona, "auto")
+
+
+def _reference(data: bytes) -> bytes:
+    """The demo's documents promise a WAV and its code sends bare float32, so clients send either."""
+    try:
+        if data.startswith(b"RIFF"):
+            return decode_sound(data, RATE, MAX_REFERENCE_S)
+        if len(data) % 4 or len(data) > 4 * RATE * MAX_REFERENCE_S:
+            raise MediaError(f"it must be a WAV, or float32 at 16 kHz, of at most {MAX_REFERENCE_S} s")
+        return pcm.decode(data, "float32")
+    except MediaError as error:
+        raise Refusal("invalid_audio", f"reference audio: {error}", "ref_audio") from error

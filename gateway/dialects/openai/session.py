@@ -1,0 +1,158 @@
+"""OpenAI's session object, to and from the gateway's settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import UNSET
+
+from duplex.config import Settings, VoiceDetection
+from duplex.effects import Unsupported
+from duplex.errors import Refusal
+from duplex.events import Configure
+from duplex.timeline import RATE
+from duplex_codecs import MediaError
+from duplex_codecs.files import decode_sound
+from duplex_codecs.pcm import AudioFormat, Encoding
+from gateway.dialects.base import Message
+from gateway.dialects.media import inline_bytes
+from gateway.protocols import openai as wire
+
+T = TypeVar("T")
+
+MAX_REFERENCE_S = 60
+_ENCODINGS: dict[str, Encoding] = {
+    "audio/pcm": "pcm16",
+    "audio/pcmu": "ulaw",
+    "audio/pcma": "alaw",
+    "audio/float32": "float32",
+}
+# What a client sends back from `session.created`, or sets to what happens anyway.
+_HARMLESS_KEYS = (
+    "id",
+    "object",
+    "expires_at",
+    "capabilities",
+    "tool_choice",
+    "parallel_tool_calls",
+    "truncation",
+)
+
+
+def parsed(fields: dict[str, Any], kind: type[T], param: str) -> T:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        message, _, path = str(error).partition(" - at `$")
+        param += path.rstrip("`")
+        raise Refusal("invalid_value", f"{param}: {message}", param) from error
+
+
+def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsupported]:
+    asked = {
+        key: value for key, value in fields.items() if key not in (*known.__struct_fields__, *_HARMLESS_KEYS)
+    }
+    if known.audio and (source := known.audio.input):
+        asked["noise_reduction"] = source.noise_reduction
+        if detection := source.turn_detection:
+            asked["idle_timeout_ms"] = detection.idle_timeout_ms
+            asked["semantic_vad"] = detection.type == "semantic_vad"
+    for name in [name[:64] for name, value in asked.items() if value and value != "auto"][:16]:
+        instead = "; server_vad is used instead" if name == "semantic_vad" else ""
+        yield Unsupported(name, f"this gateway does not support {name}{instead}")
+
+
+def persona_changes(fields: wire.Behaviour) -> dict[str, Any]:
+    audio = fields.audio or wire.AudioConfig()
+    output = audio.output or wire.AudioOutput()
+    changes: dict[str, Any] = {
+        "instructions": fields.instructions,
+        "temperature": fields.temperature,
+        "max_output_tokens": None if fields.max_output_tokens == "inf" else fields.max_output_tokens,
+        "voice": output.voice.id if isinstance(output.voice, wire.VoiceId) else output.voice,
+        "speed": None if output.speed == 1 else output.speed,
+        "language": audio.input.transcription.language
+        if audio.input and audio.input.transcription
+        else UNSET,
+    }
+    return {name: value for name, value in changes.items() if value is not UNSET}
+
+
+def to_configure(fields: wire.SessionFields) -> Configure:
+    persona, options = persona_changes(fields), fields.gateway or wire.GatewayOptions()
+    if options.sampling is not UNSET:
+        persona["sampling"] = options.sampling
+    if options.reference_audio is not UNSET:
+        persona["reference_audio"] = options.reference_audio and reference_audio(options.reference_audio)
+    detection = fields.audio.input.turn_detection if fields.audio and fields.audio.input else UNSET
+    return Configure(
+        persona,
+        voice_detection(detection) if isinstance(detection, wire.TurnDetection) else detection,
+        "audio" in fields.output_modalities if fields.output_modalities else UNSET,
+        options.unit_reports,
+    )
+
+
+def reference_audio(text: str) -> bytes:
+    try:
+        return decode_sound(inline_bytes(text, "reference audio"), RATE, MAX_REFERENCE_S)
+    except MediaError as error:
+        raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
+
+
+def read_reference(file: Path | None) -> bytes | None:
+    try:
+        return decode_sound(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
+    except MediaError as error:
+        raise MediaError(f"--reference-audio {file}: {error}") from error
+
+
+def audio_format(given: wire.Format) -> AudioFormat:
+    encoding = _ENCODINGS[given.type]
+    return AudioFormat(encoding, given.rate or (8000 if encoding in ("ulaw", "alaw") else 24_000))
+
+
+def describe(settings: Settings, source: AudioFormat, target: AudioFormat) -> Message:
+    persona, detection = settings.persona, settings.turn_detection
+    return {
+        "type": "realtime",
+        "object": "realtime.session",
+        "instructions": persona.instructions or "",
+        "output_modalities": ["audio" if settings.speaks else "text"],
+        "max_output_tokens": persona.max_output_tokens or "inf",
+        "tools": [],
+        "audio": {
+            "input": {
+                "format": _describe_format(source),
+                "transcription": {"language": persona.language} if persona.language else None,
+                "turn_detection": detection and _describe_detection(detection),
+            },
+            "output": {
+                "format": _describe_format(target),
+                "voice": persona.voice,
+                "speed": persona.speed or 1.0,
+            },
+        },
+    }
+
+
+def voice_detection(given: wire.TurnDetection) -> VoiceDetection:
+    options = {ours: getattr(given, theirs) for ours, theirs in wire.DETECTION_FIELDS.items()}
+    return VoiceDetection(**{name: value for name, value in options.items() if value is not None})
+
+
+def _describe_detection(detection: VoiceDetection) -> Message:
+    return {
+        "type": "server_vad",
+        "threshold": detection.threshold,
+        "prefix_padding_ms": detection.prefix_ms,
+        "silence_duration_ms": detection.silence_ms,
+        "create_response": detection.responds,
+        "interrupt_response": detection.interrupts,
+    }
+
+
+def _describe_format(given: AudioFormat) -> Message:
+    name = next(name for name, encoding in _ENCODINGS.items() if encoding == given.encoding)
+    return {"type": name} if given.encoding in ("ulaw", "alaw") else {"type": name, "rate": given.rate}

@@ -1,0 +1,89 @@
+"""Speech to text with Whisper."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from duplex.input.turns import WINDOW
+from duplex.timeline import RATE
+from duplex_codecs.pcm import to_floats
+from gateway.models.cascade.hardware import Hardware, fetching
+from gateway.models.silero import Silero, packaged_model
+
+# Whisper's cost is set by its window, not by the speech in it. Below 15 s it starts to repeat itself,
+# and the tiny size does so even there.
+SHORT_WINDOW_S = 15
+FULL_WINDOW_S = 30
+TINY_WIDTH = 384
+SHORT_SPEECH_S = 8
+TOKENS_PER_S = 8
+MARGIN_WINDOWS = 10
+
+
+class Hearing:
+    def __init__(self, name: str, hardware: Hardware) -> None:
+        with fetching(name, "stt"):
+            self._processor: Any = WhisperProcessor.from_pretrained(name)
+            self._model: Any = WhisperForConditionalGeneration.from_pretrained(name, dtype=hardware.dtype)
+        self._model.to(hardware.device)
+        hardware.compress(self._model)
+        self._hardware = hardware
+        encoder = self._model.get_encoder()
+        shorten = hardware.is_cpu and encoder.config.d_model > TINY_WIDTH
+        self._encoders = {
+            FULL_WINDOW_S: encoder,
+            SHORT_WINDOW_S: _shortened(encoder) if shorten else None,
+        }
+        vad_model = packaged_model()
+        assert vad_model
+        self._vad = Silero(vad_model)
+
+    def knows(self, language: str) -> bool:
+        return f"<|{language}|>" in getattr(self._model.generation_config, "lang_to_id", {"<|en|>": 0})
+
+    def transcribe(self, pcm: bytes, language: str) -> str:
+        samples = to_floats(self._voiced_part(pcm))
+        pieces = range(0, len(samples), FULL_WINDOW_S * RATE)
+        return " ".join(self.read(samples[at : at + FULL_WINDOW_S * RATE], language) for at in pieces).strip()
+
+    @torch.inference_mode()
+    def read(self, samples: np.ndarray[Any, Any], language: str) -> str:
+        seconds = len(samples) / RATE
+        window_s = (
+            SHORT_WINDOW_S if seconds <= SHORT_SPEECH_S and self._encoders[SHORT_WINDOW_S] else FULL_WINDOW_S
+        )
+        features = self._processor.feature_extractor(
+            samples, sampling_rate=RATE, max_length=window_s * RATE, return_tensors="pt"
+        ).input_features
+        multilingual = getattr(self._model.generation_config, "is_multilingual", False)
+        tokens = self._model.generate(
+            encoder_outputs=self._encoders[window_s](features.to(*self._hardware)),
+            max_new_tokens=8 + int(TOKENS_PER_S * seconds),
+            language=language if multilingual else None,
+        )
+        text = str(self._processor.batch_decode(tokens, skip_special_tokens=True)[0]).strip()
+        return text[:1].upper() + text[1:]  # Small language models answer worse to a lower-case start.
+
+    def _voiced_part(self, pcm: bytes) -> bytes:
+        """Whisper hears words in silence and in noise, so it is given neither."""
+        whole = pcm[: len(pcm) - len(pcm) % (2 * WINDOW)]
+        voiced = np.flatnonzero(np.array(self._vad.meter()(whole) if whole else []) >= 0.5)
+        if not len(voiced):
+            return b""
+        return pcm[
+            2 * WINDOW * max(0, voiced[0] - MARGIN_WINDOWS) : 2 * WINDOW * (voiced[-1] + MARGIN_WINDOWS)
+        ]
+
+
+def _shortened(encoder: Any) -> Any:
+    """The same layers with fewer positions."""
+    short = copy.deepcopy(encoder, memo={id(encoder.layers): encoder.layers})
+    positions = encoder.config.max_source_positions * SHORT_WINDOW_S // FULL_WINDOW_S
+    short.config.max_source_positions = positions
+    short.embed_positions = torch.nn.Embedding(
+        positions, encoder.config.d_model, _weight=encoder.embed_positions.weight[:positions]
+    )
+    return short

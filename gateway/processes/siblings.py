@@ -1,0 +1,130 @@
+"""`--processes`: one parent holds the slots and the model workers; its children take the calls."""
+
+import asyncio
+import dataclasses
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+import uvloop
+from prometheus_client.multiprocess import mark_process_dead
+
+from duplex_codecs import MediaError
+from gateway.base.errors import UserError
+from gateway.base.logs import LogFormat, start_logging
+from gateway.base.metrics import SHARED_FOLDER
+from gateway.base.network import listen, reachable_url
+from gateway.base.settings import Settings
+from gateway.base.tasks import beside, signals
+from gateway.base.worker_spec import parse_spec
+from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
+from gateway.processes.single import Front, run_process
+from gateway.server.app import Gateway
+from gateway.worker.children import children
+
+log = logging.getLogger(__name__)
+
+CHECK_S = 0.1
+RESTART_S = 1
+
+
+async def run_siblings(
+    count: int,
+    settings: Settings,
+    front: Front,
+    folder: Path,
+    style: LogFormat,
+    on_ready: Callable[[], object],
+) -> None:
+    host, port = front.listener.getsockname()[:2]
+    front.listener.close()  # It has shown that the port is ours alone.
+    os.environ[SHARED_FOLDER] = str(folder)
+    store = settings.store or serve_ledger()
+    spawner, received = multiprocessing.get_context("spawn"), signals()
+    running: dict[int, BaseProcess] = {}
+    mistakes = spawner.SimpleQueue()
+    readiness = [spawner.Event() for _ in range(count)]
+
+    async def keep(number: int, own: Front) -> None:
+        while True:
+            child = running[number] = spawner.Process(
+                target=_child, args=(settings, own, style, readiness[number], mistakes)
+            )
+            child.start()
+            await _until(lambda: running[number].exitcode is not None)
+            mark_process_dead(child.pid)  # type: ignore[no-untyped-call]
+            if not readiness[number].is_set() and child.exitcode and child.exitcode > 0:
+                raise UserError("a gateway process did not start" if mistakes.empty() else mistakes.get())
+            log.warning("a gateway process stopped (exit status %s); restarting it", child.exitcode)
+            await asyncio.sleep(RESTART_S)
+
+    async def announce() -> None:
+        await _until(lambda: all(ready.is_set() for ready in readiness))
+        on_ready()
+
+    def tell_all(number: signal.Signals) -> None:
+        for child in running.values():
+            if child.pid and child.is_alive():
+                os.kill(child.pid, number)
+
+    async def pass_on_signals() -> None:
+        while True:
+            tell_all(await received.get())
+
+    async with children([parse_spec(text) for text in settings.workers]) as specs:
+        settings = dataclasses.replace(settings, workers=[spec.text for spec in specs], store=store)
+        with ExitStack() as stack:
+            # The parent holds each listener, so that connections wait while a child restarts.
+            fronts = [
+                front._replace(listener=stack.enter_context(listen(host, port, shared=True)))
+                for _ in range(count)
+            ]
+            stop = signal.SIGTERM  # A child that is still importing would answer SIGINT with a traceback.
+            try:
+                async with beside(announce(), *(keep(number, own) for number, own in enumerate(fronts))):
+                    stop = await received.get()
+            finally:
+                stack.close()
+                tell_all(stop)
+                async with beside(pass_on_signals()):
+                    await _until(lambda: not any(child.is_alive() for child in running.values()))
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(CHECK_S)
+
+
+def _child(
+    settings: Settings, front: Front, style: LogFormat, ready: Event, mistakes: "SimpleQueue[str]"
+) -> None:
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    os.setsid()  # Ctrl-C reaches it through its parent, once.
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    start_logging(style)
+    try:
+        # The shared port may lead to any sibling, so each has a port of its own for forwarded requests.
+        alone = str(settings.store).startswith(SIBLING_SCHEME)
+        direct = listen("127.0.0.1" if alone else settings.host, 0)
+        own_url = reachable_url(
+            front.scheme, direct, settings.store, None if alone else front.advertised_host
+        )
+        uvloop.run(
+            run_process(Gateway(dataclasses.replace(settings, own_url=own_url)), front, ready.set, direct)
+        )
+    except (UserError, OSError, MediaError) as error:
+        mistakes.put(str(error))
+        raise SystemExit(1) from None

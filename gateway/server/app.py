@@ -1,0 +1,66 @@
+"""The gateway as an ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
+
+from duplex.errors import Refusal
+from gateway.base.http import refusal_response
+from gateway.base.settings import Settings
+from gateway.calls.registry import Switchboard, open_switchboard
+from gateway.server.routes import Routes
+
+
+class Gateway:
+    """`app` serves every route while `lifespan` is entered. An app that mounts it must enter it."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings or Settings()
+        self._running: tuple[Switchboard, Router] | None = None
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/").lower() for origin in self._settings.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Location"],
+        )
+        self.app = Starlette(lifespan=self.lifespan, middleware=[cors], exception_handlers={Refusal: _refuse})
+        self.app.router.default = self._route
+
+    @asynccontextmanager
+    async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
+        async with open_switchboard(self._settings) as board:
+            self._running = board, Routes(board).router
+            try:
+                yield
+            finally:
+                self._running = None
+
+    @property
+    def ready(self) -> bool:
+        """A worker can serve, and the gateway takes new calls."""
+        return self._running is not None and self._running[0].ready
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new calls, wait up to `timeout_s` for the others to finish, then end the rest."""
+        if self._running:
+            await self._running[0].drain(timeout_s)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._running is None:
+            raise RuntimeError(
+                "the gateway is not running: give lifespan=gateway.lifespan to the app that mounts it"
+            )
+        await self._running[1](scope, receive, send)
+
+
+async def _refuse(request: HTTPConnection, refusal: Exception) -> Response:
+    assert isinstance(refusal, Refusal)
+    return refusal_response(refusal)

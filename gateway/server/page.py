@@ -1,0 +1,26 @@
+"""Serves the browser page."""
+
+from pathlib import Path
+
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
+
+# A wheel carries the page inside this package; a checkout has it beside it.
+_PACKAGED = Path(__file__).parents[1] / "web"
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; media-src 'self' blob:; "
+    "connect-src 'self' ws: wss:; frame-ancestors 'self'"
+)
+
+
+class Page(StaticFiles):
+    def __init__(self) -> None:
+        super().__init__(
+            directory=_PACKAGED if _PACKAGED.exists() else _PACKAGED.parent.with_name("web"), html=True
+        )
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update({"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+        return response

@@ -19,9 +19,9 @@ from websockets.frames import Frame, Opcode
 from bench.media import LOOP_S, SIZES, frame, jpeg, talk
 from bench.servers import cpu_s, megabytes
 from duplex_codecs.resample import resample
-from gateway.base.tasks import beside
-from gateway.client.script import Hear
-from gateway.client.webrtc import Packetiser, Rtp, webrtc_line
+from gateway.base.tasks import in_background
+from gateway.client.script import AudioStep
+from gateway.client.webrtc import Packetiser, Rtp, webrtc_transport
 from tests.support.media import pieces
 
 TICKS_PER_S = 50
@@ -78,13 +78,13 @@ async def websocket_caller(server, video=None, fps=5, detection=None, silent=Fal
                     if event["type"] == "response.output_audio.delta":
                         caller.heard((len(event["delta"]) * 3 // 4 - event["delta"][-2:].count("=")) / 48_000)
 
-        async with beside(listen()):
+        async with in_background(listen()):
             yield caller
 
 
 @cache
 def webrtc_ticks(video, fps):
-    ticks = [[packet] for packet in Packetiser().packets(Hear(0, talk()))]
+    ticks = [[packet] for packet in Packetiser().packets(AudioStep(0, talk()))]
     if video:
         vp8 = av.CodecContext.create("libvpx", "w")
         vp8.width, vp8.height = SIZES[video]
@@ -103,7 +103,7 @@ def webrtc_ticks(video, fps):
 @asynccontextmanager
 async def webrtc_caller(server, video=None, fps=30):
     ticks = webrtc_ticks(video, fps)
-    async with httpx.AsyncClient(timeout=30) as http, webrtc_line(server.http, None, http) as line:
+    async with httpx.AsyncClient(timeout=30) as http, webrtc_transport(server.http, None, http) as line:
 
         def send(tick):
             lap, place = divmod(tick, len(ticks))
@@ -116,7 +116,7 @@ async def webrtc_caller(server, video=None, fps=30):
                     caller.heard(len(event["delta"]) * 3 / 4 / 48_000)
 
         caller = Caller(send)
-        async with beside(listen()):
+        async with in_background(listen()):
             yield caller
 
 
@@ -142,7 +142,7 @@ async def measure(server, openers, seconds=10):
         idle_mb = megabytes(server)
         callers = [await stack.enter_async_context(opener(server)) for opener in openers]
         await asyncio.sleep(1)
-        async with beside(stream(callers, WARM_UP_S + seconds + 3)):
+        async with in_background(stream(callers, WARM_UP_S + seconds + 3)):
             await asyncio.sleep(WARM_UP_S)
             before, own, started = cpu_s(server), time.process_time(), time.monotonic()
             await asyncio.sleep(seconds)

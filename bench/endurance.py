@@ -8,9 +8,9 @@ from contextlib import ExitStack, aclosing
 
 from bench.media import jpeg, talk
 from bench.servers import megabytes, ours
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.pool.memory import MemoryStore
-from gateway.pool.store import Offer, Ticket
+from gateway.pool.store import Listing, Ticket
 from gateway.pool.valkey import GRACE_S, ValkeyStore
 from tests.support.clients import client
 from tests.support.servers import command
@@ -29,7 +29,7 @@ async def talk_for(server, seconds):
 
     async with client(server) as call:
         await call.configure()
-        async with beside(speak()):
+        async with in_background(speak()):
             for _ in range(seconds):
                 await call.next("response.output_audio.delta")
                 call.events.clear()
@@ -68,7 +68,7 @@ async def failover():
 
 async def claim_us(store, slots):
     """One call leaves, the head of the line takes its slot, and a new caller joins."""
-    await store.offer([Offer(f"ws://worker-{number}", "", 4) for number in range(slots // 4)])
+    await store.list_workers([Listing(f"ws://worker-{number}", "", 4) for number in range(slots // 4)])
     tickets = [Ticket(f"call_{number}", "", 10**6) for number in range(slots + slots // 10 + 1000)]
     for first in range(0, len(tickets) - 1000, 100):
         await store.sync(tickets[first : first + 100])

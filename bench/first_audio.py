@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from tests.support.clients import client
 from tests.support.media import samples, shape, silence, speech
 from tests.support.servers import command
@@ -28,7 +28,7 @@ async def stream(call, pcm, colour):
             await call.frame(shape(colour, (640 + number % 2, 480)))
             await asyncio.sleep(0.2)
 
-    async with beside(camera()):
+    async with in_background(camera()):
         await call.append(pcm, chunk_bytes=640, real_time=True)
 
 
@@ -37,7 +37,7 @@ async def first_audio_s(server, name, lead_s):
         await call.configure()
         question = silence(lead_s) + speech(name)
         spoken_at = time.monotonic() + voiced_span_s(question)[1]
-        async with beside(stream(call, question + silence(30), "red")):
+        async with in_background(stream(call, question + silence(30), "red")):
             await call.next("response.output_audio.delta")
             delay_s = time.monotonic() - spoken_at
             await call.next("response.done")
@@ -51,7 +51,7 @@ async def interruption_s(server, name):
         await call.next("response.output_audio.delta")
         words = silence(0.5) + speech(name)
         spoken_at = time.monotonic() + voiced_span_s(words)[0]
-        async with beside(call.append(words, chunk_bytes=640, real_time=True)):
+        async with in_background(call.append(words, chunk_bytes=640, real_time=True)):
             await call.next("input_audio_buffer.speech_started")
             return time.monotonic() - spoken_at
 

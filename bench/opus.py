@@ -25,12 +25,12 @@ async def opus():
     import transformers
 
     from gateway.models.cascade.hardware import choose_hardware
-    from gateway.models.cascade.whisper import Hearing
+    from gateway.models.cascade.whisper import Whisper
 
     with ours() as server:
         echoed = [await there_and_back(server, speech(name)) for name in NAMES]
     transformers.logging.set_verbosity_error()
-    hearing = Hearing("openai/whisper-base", choose_hardware("cpu"))
+    hearing = Whisper("openai/whisper-base", choose_hardware("cpu"))
     for name, pcm in zip(NAMES, echoed, strict=True):
         before, after = (hearing.read(to_floats(sound), "en") for sound in (speech(name), pcm))
         same = re.findall(r"\w+", before.lower()) == re.findall(r"\w+", after.lower())

@@ -17,7 +17,7 @@ class SerialCascade(Cascade):
         self.capabilities = replace(self.capabilities, short_units=False)
 
     def listen(self, unit):
-        self._tape.add(unit)
+        self._media.add(unit)
         self._unit_edge = unit.start + RATE
 
     def cue(self, cue):

@@ -21,14 +21,14 @@ TurnDetection = VoiceDetection | Literal["auto"] | None
 UnitReports = Literal["none", "timings", "pictures"]
 
 
-class Settings(Struct, frozen=True):
+class SessionConfig(Struct, frozen=True):
     persona: Persona = Persona()
     turn_detection: VoiceDetection | None = None
     speaks: bool = True
     unit_reports: UnitReports = "none"
 
 
-class Rules(Struct, frozen=True, kw_only=True):
+class Limits(Struct, frozen=True, kw_only=True):
     stack_frames: int = 5
     # How far behind the wall clock a worker may fall before each step is taken.
     shed_composites_s: float = 2.5

@@ -103,7 +103,7 @@ class Unit(Message, frozen=True):
 
 
 class Cue(Message, frozen=True):
-    """News of the user's turn, which so far spans the samples from `start` to `end`."""
+    """A step in the user's turn. So far the turn spans the samples from `start` to `end`."""
 
     kind: Literal["started", "paused", "committed"]
     item_id: str

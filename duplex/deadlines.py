@@ -1,15 +1,15 @@
 """The time limits of a call, each announced before it ends the call."""
 
-from duplex.config import Rules
+from duplex.config import Limits
 from duplex.effects import Effect, Notice
 
 WARNING_S = 30
 
 
 class Deadlines:
-    def __init__(self, rules: Rules, now: float, out: list[Effect]) -> None:
+    def __init__(self, limits: Limits, now: float, out: list[Effect]) -> None:
         self.active_at = now
-        self._rules = rules
+        self._limits = limits
         self._started_at = now
         self._out = out
         self._warned: dict[str, float] = {}
@@ -17,11 +17,11 @@ class Deadlines:
     def expired(self, now: float) -> str | None:
         """The name of the limit that has been reached, if any."""
         limits = (
-            ("max_duration", self._started_at, self._rules.max_duration_s, "it reaches its time limit"),
+            ("max_duration", self._started_at, self._limits.max_duration_s, "it reaches its time limit"),
             (
                 "idle_timeout",
                 self.active_at,
-                self._rules.idle_timeout_s,
+                self._limits.idle_timeout_s,
                 "nothing has arrived from the client",
             ),
         )

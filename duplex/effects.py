@@ -4,59 +4,59 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from duplex.config import Settings
+from duplex.config import SessionConfig
 from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, Turn
 from duplex.input.slicer import Slice
 
 
-class News(Struct, frozen=True):
+class ClientUpdate(Struct, frozen=True):
     """Anything that a dialect may tell the client."""
 
 
-class Queued(News, frozen=True):
+class Queued(ClientUpdate, frozen=True):
     position: int
     length: int
     wait_s: float | None
 
 
-class Opened(News, frozen=True):
+class Opened(ClientUpdate, frozen=True):
     capabilities: Capabilities
-    settings: Settings
+    config: SessionConfig
     max_duration_s: float | None = None
 
 
-class Updated(News, frozen=True):
-    settings: Settings
+class Updated(ClientUpdate, frozen=True):
+    config: SessionConfig
 
 
-class SpeechStarted(News, frozen=True):
+class SpeechStarted(ClientUpdate, frozen=True):
     item_id: str
     at: int
 
 
-class SpeechStopped(News, frozen=True):
+class SpeechStopped(ClientUpdate, frozen=True):
     item_id: str
     at: int
 
 
-class InputCleared(News, frozen=True):
+class InputCleared(ClientUpdate, frozen=True):
     pass
 
 
-class ItemAdded(News, frozen=True):
+class ItemAdded(ClientUpdate, frozen=True):
     turn: Turn
     previous_id: str | None
 
 
-class ItemDeleted(News, frozen=True):
+class ItemDeleted(ClientUpdate, frozen=True):
     item_id: str
 
 
-class ItemRetrieved(News, frozen=True):
+class ItemRetrieved(ClientUpdate, frozen=True):
     turn: Turn
 
 
-class Transcribed(News, frozen=True):
+class Transcribed(ClientUpdate, frozen=True):
     item_id: str
     text: str
     samples: int
@@ -73,18 +73,18 @@ class ReplyRef(Struct, frozen=True):
         return f"item_{self.id}"
 
 
-class PlaybackNoted(News, frozen=True):
+class PlaybackNoted(ClientUpdate, frozen=True):
     reply: ReplyRef
     ms: int
     truncated: bool
 
 
-class ReplyStarted(News, frozen=True):
+class ReplyStarted(ClientUpdate, frozen=True):
     reply: ReplyRef
     previous_id: str | None
 
 
-class Speech(News, frozen=True):
+class Speech(ClientUpdate, frozen=True):
     reply: ReplyRef
     pcm: bytes
     rate: int
@@ -94,7 +94,7 @@ class Speech(News, frozen=True):
     last: bool = False
 
 
-class Attached(News, frozen=True):
+class Attached(ClientUpdate, frozen=True):
     reply: ReplyRef
     attachments: dict[str, Any]
     metadata: dict[str, Any]
@@ -103,20 +103,20 @@ class Attached(News, frozen=True):
 ReplyStatus = Literal["completed", "cancelled", "incomplete", "failed"]
 
 
-class ReplyEnded(News, frozen=True):
+class ReplyEnded(ClientUpdate, frozen=True):
     reply: ReplyRef
     status: ReplyStatus
     reason: str | None
     text: str
 
 
-class Silenced(News, frozen=True):
+class Silenced(ClientUpdate, frozen=True):
     """Speech that is still queued anywhere must not be played."""
 
     reply_id: str | None
 
 
-class UnitReport(News, frozen=True, kw_only=True):
+class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     index: int
     start: int
     end: int
@@ -139,21 +139,21 @@ class UnitReport(News, frozen=True, kw_only=True):
     composite: bytes | None = None
 
 
-class Notice(News, frozen=True):
+class Notice(ClientUpdate, frozen=True):
     """A warning: the call goes on."""
 
     code: str
     message: str
 
 
-class Unsupported(News, frozen=True):
+class Unsupported(ClientUpdate, frozen=True):
     """A setting that this worker lacks. The rest of the update took effect."""
 
     feature: str
     message: str
 
 
-class Problem(News, frozen=True):
+class Problem(ClientUpdate, frozen=True):
     code: str
     message: str
     param: str | None = None
@@ -161,7 +161,7 @@ class Problem(News, frozen=True):
     ours: bool = False
 
 
-class Ended(News, frozen=True):
+class Ended(ClientUpdate, frozen=True):
     reason: str
     failed: bool = False
 
@@ -180,4 +180,4 @@ class Reconnect(Struct, frozen=True):
 
 
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
-Effect = News | WorkerRequest | Reconnect | Cut
+Effect = ClientUpdate | WorkerRequest | Reconnect | Cut

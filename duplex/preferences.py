@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duplex.config import Settings, VoiceDetection
+from duplex.config import SessionConfig, VoiceDetection
 from duplex.contract import Capabilities, Persona
 from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.effects import Unsupported
@@ -20,18 +20,18 @@ NO_DETECTOR = (
 
 
 def configured(
-    settings: Settings, change: Configure, capabilities: Capabilities, can_detect: bool
-) -> tuple[Settings, list[Unsupported]]:
-    persona, refused = changed_persona(settings.persona, change.persona, capabilities)
-    detection = settings.turn_detection if change.turn_detection is UNSET else change.turn_detection
+    config: SessionConfig, change: Configure, capabilities: Capabilities, can_detect: bool
+) -> tuple[SessionConfig, list[Unsupported]]:
+    persona, refused = changed_persona(config.persona, change.persona, capabilities)
+    detection = config.turn_detection if change.turn_detection is UNSET else change.turn_detection
     if detection == "auto":
         detection = None if capabilities.duplex else VoiceDetection()
     if detection is not None and not can_detect:
         refused.append(Unsupported("turn_detection", NO_DETECTOR))
         detection = None
-    speaks = settings.speaks if change.speaks is UNSET else change.speaks
-    reports = settings.unit_reports if change.unit_reports is UNSET else change.unit_reports
-    return Settings(persona, detection, speaks, reports), refused
+    speaks = config.speaks if change.speaks is UNSET else change.speaks
+    reports = config.unit_reports if change.unit_reports is UNSET else change.unit_reports
+    return SessionConfig(persona, detection, speaks, reports), refused
 
 
 def changed_persona(

@@ -6,18 +6,18 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.config import Rules, Settings, VoiceDetection
+from duplex.config import Limits, SessionConfig, VoiceDetection
 from duplex.contract import Capabilities, Cue, Done, Failure, Open, Output, Prompt, Transcript
 from duplex.conversation import Conversation
 from duplex.deadlines import Deadlines
-from duplex.dispatch.dispatcher import Feeder
+from duplex.dispatch.dispatcher import Dispatcher
 from duplex.errors import Refusal
 from duplex.input.echo_guard import EchoGuard
 from duplex.input.slicer import Slice
 from duplex.input.turns import VoiceMeter
-from duplex.input.user_input import Listener
+from duplex.input.user_input import UserInput
 from duplex.preferences import changed_persona, configured, lacks
-from duplex.replies.playback import Speaker
+from duplex.replies.playback import Playback
 from duplex.replies.unanswered import Unanswered
 from duplex.timeline import RATE
 
@@ -34,20 +34,20 @@ class Session:
     """The first event must be `WorkerReady`."""
 
     def __init__(
-        self, call_id: str, rules: Rules, now: float, make_meter: Callable[[], VoiceMeter] | None = None
+        self, call_id: str, limits: Limits, now: float, make_meter: Callable[[], VoiceMeter] | None = None
     ) -> None:
-        self.settings = Settings()
+        self.config = SessionConfig()
         self.capabilities = Capabilities()
         self.ended = False
-        self._rules = rules
+        self._limits = limits
         self._make_meter = make_meter
         self._now = self._heard_at = now
         self._out: list[fx.Effect] = []
         self._conversation = Conversation(call_id)
-        self._listener = Listener(self, self._conversation, self._out, rules.stack_frames)
-        self._speaker = Speaker(self._conversation, self._out)
-        self._feeder = Feeder(rules, self._opening, self._out)
-        self._deadlines = Deadlines(rules, now, self._out)
+        self._user = UserInput(self, self._conversation, self._out, limits.stack_frames)
+        self._playback = Playback(self._conversation, self._out)
+        self._dispatcher = Dispatcher(limits, self._opening, self._out)
+        self._deadlines = Deadlines(limits, now, self._out)
         self._announced = False
         self._unanswered = Unanswered()
         self._prompt: Prompt | None = None
@@ -60,7 +60,7 @@ class Session:
     @property
     def missing_samples(self) -> int:
         """Audio shorter than this has no effect yet, so the caller may gather it."""
-        return self._listener.missing if self._fillers is None else 0
+        return self._user.missing if self._fillers is None else 0
 
     @property
     def _microphone_off(self) -> bool:
@@ -72,7 +72,7 @@ class Session:
 
     def saturated(self, now: float) -> bool:
         """The client is ahead of both the wall clock and the worker: stop reading it."""
-        return not self.ended and self._feeder.backlog.saturated(now)
+        return not self.ended and self._dispatcher.backlog.saturated(now)
 
     def handle(self, event: ev.Event, now: float, event_id: str | None = None) -> list[fx.Effect]:
         if self.ended:
@@ -87,8 +87,8 @@ class Session:
         except Refusal as refusal:
             self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.ended:
-            busy = self._listener.speaking or self._speaker.active or self._unanswered.transcript_due
-            self._feeder.pump(now, quiet=not busy)
+            busy = self._user.speaking or self._playback.active or self._unanswered.transcript_due
+            self._dispatcher.pump(now, quiet=not busy)
             self._finish_closing()
         effects = self._out.copy()
         self._out.clear()
@@ -98,15 +98,15 @@ class Session:
         match event:
             case ev.Audio():
                 self._fillers, self._replied, self._heard_at = None, False, self._now
-                (self._listener.hear_item if event.of_item else self._listener.hear)(event.pcm)
+                (self._user.hear_item if event.of_item else self._user.hear)(event.pcm)
             case ev.Frame():
-                self._listener.see(event)
+                self._user.see(event)
             case ev.Configure():
                 self._configure(event)
             case ev.Commit():
                 self._commit(event)
             case ev.ClearInput():
-                self._listener.clear()
+                self._user.clear()
                 self._out.append(fx.InputCleared())
             case ev.AddItem():
                 self._add_item(event)
@@ -120,24 +120,24 @@ class Session:
             case ev.Interrupt():
                 self._cancel(event)
             case ev.Played():
-                truncated = self._speaker.played(event, self._now)
-                if truncated and truncated is self._speaker.active:
+                truncated = self._playback.played(event, self._now)
+                if truncated and truncated is self._playback.active:
                     self._interrupt("client_cancelled")
             case ev.Close():
                 self._close(event.reason)
 
     def _from_elsewhere(self, event: ev.Event) -> None:
         match event:
-            case Output() if event.epoch == self._speaker.epoch:
+            case Output() if event.epoch == self._playback.epoch:
                 self._output(event)
             case Done():
-                self._feeder.done(event, self._now, replying=self._speaker.active is not None)
+                self._dispatcher.done(event, self._now, replying=self._playback.active is not None)
                 self._forget_input()
             case Transcript():
                 self._transcript(event)
             case Failure(epoch=None):
                 self._fail(event.code, event.message)
-            case Failure() if event.epoch == self._speaker.epoch:
+            case Failure() if event.epoch == self._playback.epoch:
                 self._fail_reply(event.code, event.message)
             case ev.WorkerReady():
                 self._worker_ready(event.capabilities)
@@ -157,19 +157,19 @@ class Session:
                     self._out.append(_cut(request))
                 if not self.capabilities.composites:
                     request = replace(request, cells=(), composite=None)
-            self._feeder.backlog.add(request, self._now)
+            self._dispatcher.backlog.add(request, self._now)
 
     def is_echo(self, window: bytes, samples_ago: int) -> bool:
-        guard = self._speaker.echo_guard
+        guard = self._playback.echo_guard
         return guard is not None and guard.is_echo(window, self._now - samples_ago / RATE)
 
     def user_started(self, options: VoiceDetection) -> None:
-        if options.interrupts and self._speaker.audible(self._now):
+        if options.interrupts and self._playback.audible(self._now):
             self._interrupt("turn_detected")
 
     def user_finished(self, options: VoiceDetection) -> None:
         if options.responds and not self.capabilities.duplex:
-            if self._speaker.active:
+            if self._playback.active:
                 self._reply_owed = True
             else:
                 self._ask(ev.Respond())
@@ -177,30 +177,30 @@ class Session:
     # The client's requests.
 
     def _configure(self, change: ev.Configure) -> None:
-        persona = self.settings.persona
+        persona = self.config.persona
         self._out.extend(self._apply(change))
-        self._out.append(fx.Updated(self.settings))
+        self._out.append(fx.Updated(self.config))
         # A turn-based model gets the persona with each prompt, and would lose its pictures by reopening.
         keeps_going = (
             not self.capabilities.duplex
             and bool(self._conversation.history())
-            and self.settings.persona.language == persona.language
+            and self.config.persona.language == persona.language
         )
-        if self.settings.persona != persona and not keeps_going:
-            self._feeder.persona_changed()
-        self._feeder.open()
+        if self.config.persona != persona and not keeps_going:
+            self._dispatcher.persona_changed()
+        self._dispatcher.open()
 
     def _apply(self, change: ev.Configure) -> list[fx.Unsupported]:
-        self.settings, refused = configured(self.settings, change, self.capabilities, bool(self._make_meter))
-        detection = self.settings.turn_detection
-        self._listener.detect_turns(detection, self._make_meter)
-        self._speaker.echo_guard = (self._speaker.echo_guard or EchoGuard()) if detection else None
+        self.config, refused = configured(self.config, change, self.capabilities, bool(self._make_meter))
+        detection = self.config.turn_detection
+        self._user.detect_turns(detection, self._make_meter)
+        self._playback.echo_guard = (self._playback.echo_guard or EchoGuard()) if detection else None
         return refused
 
     def _commit(self, event: ev.Commit) -> None:
         # Voice detection may have taken the speech already, and left only silence.
-        has_words = self._listener.speaking or not self.settings.turn_detection
-        self._listener.commit(event.item_id)
+        has_words = self._user.speaking or not self.config.turn_detection
+        self._user.commit(event.item_id)
         self._fillers = 0 if self.capabilities.duplex else None
         if event.answered and has_words:
             self.user_finished(VoiceDetection())
@@ -215,15 +215,15 @@ class Session:
         self._replied = False
         # Clients with no video event send their camera as image items.
         for image in turn.images if "image_input" not in features else ():
-            self._listener.see(ev.Frame(image, byte_count=len(image)))
+            self._user.see(ev.Frame(image, byte_count=len(image)))
 
     def _respond(self, request: ev.Respond) -> None:
-        reply, duplex = self._speaker.active, self.capabilities.duplex
-        if reply and (self._feeder.asking or not duplex):
+        reply, duplex = self._playback.active, self.capabilities.duplex
+        if reply and (self._dispatcher.asking or not duplex):
             message = f"{reply.ref.id} is still being written; cancel it or wait for its end"
             raise Refusal("conversation_already_has_active_response", message)
         if not duplex:
-            self._listener.show_camera(self._microphone_off)
+            self._user.show_camera(self._microphone_off)
             self._ask(request)
         elif self._typed:
             self._ask(request)
@@ -233,17 +233,17 @@ class Session:
             self._reply_owed, self._fillers = True, self._fillers or 0
 
     def _ask(self, request: ev.Respond) -> None:
-        persona, refused = changed_persona(self.settings.persona, request.persona, self.capabilities)
+        persona, refused = changed_persona(self.config.persona, request.persona, self.capabilities)
         self._out.extend(refused)
-        speaks = self.settings.speaks if request.speaks is None else request.speaks
+        speaks = self.config.speaks if request.speaks is None else request.speaks
         self._prompt = Prompt(self._conversation.history(), persona, speaks)
         self._typed = self._reply_owed = False
-        self._feeder.backlog.add(self._prompt, self._now)
-        if not self._speaker.active:
-            self._speaker.begin(speaks, self._now, request.metadata)
+        self._dispatcher.backlog.add(self._prompt, self._now)
+        if not self._playback.active:
+            self._playback.begin(speaks, self._now, request.metadata)
 
     def _cancel(self, event: ev.Interrupt) -> None:
-        audible = [reply.ref.id for reply in self._speaker.audible(self._now)]
+        audible = [reply.ref.id for reply in self._playback.audible(self._now)]
         missed = event.reply_id not in audible if event.reply_id else not audible
         if not (missed and event.reply_id):
             self._interrupt(event.reason)
@@ -251,24 +251,24 @@ class Session:
             raise Refusal("response_cancel_not_active", "there is no such response to cancel")
 
     def _interrupt(self, reason: str) -> None:
-        self._speaker.interrupt(reason, self._now)
-        self._feeder.stop(self._speaker.epoch)
+        self._playback.interrupt(reason, self._now)
+        self._dispatcher.stop(self._playback.epoch)
         self._prompt, self._reply_owed, self._fillers = None, False, None
 
     def _close(self, reason: str) -> None:
-        self._listener.flush()
+        self._user.flush()
         self._closing = reason, self._now
 
     def _finish_closing(self) -> None:
         if not self._closing:
             return
         reason, since = self._closing
-        reply = self._speaker.active
-        deadline = max(since, reply.progressed_at if reply else since) + self._rules.close_timeout_s
-        if self._feeder.idle and not (
-            self._feeder.prompted or self._reply_owed or self._unanswered.transcript_due
+        reply = self._playback.active
+        deadline = max(since, reply.progressed_at if reply else since) + self._limits.close_timeout_s
+        if self._dispatcher.idle and not (
+            self._dispatcher.prompted or self._reply_owed or self._unanswered.transcript_due
         ):
-            self._speaker.end()
+            self._playback.end()
             self._end(reason)
         elif self._now > deadline:
             self._out.append(
@@ -279,41 +279,41 @@ class Session:
     # The worker's answers.
 
     def _opening(self) -> Open:
-        self._speaker.note_progress()
-        return Open(self.settings.persona, self._conversation.history())
+        self._playback.note_progress()
+        return Open(self.config.persona, self._conversation.history())
 
     def _worker_ready(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
-        self._listener.slicer.stack_frames = self._rules.stack_frames if capabilities.composites else 1
-        self._feeder.connect(capabilities, self._now)
+        self._user.slicer.stack_frames = self._limits.stack_frames if capabilities.composites else 1
+        self._dispatcher.connect(capabilities, self._now)
         if not self._announced:
             self._announced = True
             self._apply(ev.Configure(turn_detection="auto"))
-            self._out.append(fx.Opened(capabilities, self.settings, self._rules.max_duration_s))
-        elif self._speaker.active and self._prompt:
-            self._speaker.active.progressed_at = self._now
+            self._out.append(fx.Opened(capabilities, self.config, self._limits.max_duration_s))
+        elif self._playback.active and self._prompt:
+            self._playback.active.progressed_at = self._now
         else:
-            self._speaker.end("incomplete", "model_reopened")  # The new session knows nothing of it.
+            self._playback.end("incomplete", "model_reopened")  # The new session knows nothing of it.
 
     def _output(self, output: Output) -> None:
-        reply = self._speaker.active
-        if output.unit is not None and self._feeder.asking:  # Only `respond` ends the reply to a prompt.
+        reply = self._playback.active
+        if output.unit is not None and self._dispatcher.asking:  # Only `respond` ends the reply to a prompt.
             output = replace(output, end_of_turn=False)
         if output.pcm or output.text or output.attachments:
-            self._feeder.spoke(output.unit)
-            reply = reply or self._speaker.begin(self.settings.speaks, self._now)
+            self._dispatcher.spoke(output.unit)
+            reply = reply or self._playback.begin(self.config.speaks, self._now)
             self._prompt = None
         if reply:
-            self._speaker.say(reply, output, self._now)
+            self._playback.say(reply, output, self._now)
         if output.end_of_turn:
-            asked = self._feeder.prompted or self._reply_owed
-            self._feeder.replied()
+            asked = self._dispatcher.prompted or self._reply_owed
+            self._dispatcher.replied()
             if reply:
                 self._end_reply("completed")
                 self._replied = not asked
 
     def _end_reply(self, status: fx.ReplyStatus, reason: str | None = None) -> None:
-        self._speaker.end(status, reason)
+        self._playback.end(status, reason)
         self._prompt = self._fillers = None
         if self._reply_owed and not self.capabilities.duplex:
             self._ask(ev.Respond())
@@ -324,8 +324,8 @@ class Session:
 
     def _forget_input(self) -> None:
         """Keep only what another worker would need, which includes the picture that came with a prompt."""
-        needed_from = min([self._listener.needed_from, *self._unanswered.starts])
-        self._feeder.backlog.forget(before=-1 if self._prompt else needed_from)
+        needed_from = min([self._user.needed_from, *self._unanswered.starts])
+        self._dispatcher.backlog.forget(before=-1 if self._prompt else needed_from)
 
     def _transcript(self, transcript: Transcript) -> None:
         samples = self._unanswered.transcribed(transcript.item_id)
@@ -336,16 +336,16 @@ class Session:
 
     def _fail_reply(self, code: str, message: str) -> None:
         self._out.append(fx.Problem(code, message, ours=True))
-        self._speaker.epoch += 1
-        self._feeder.stop(self._speaker.epoch)
+        self._playback.epoch += 1
+        self._dispatcher.stop(self._playback.epoch)
         self._end_reply("failed", code)
 
     def _worker_lost(self, cause: str) -> None:
-        was_connected, was_prompted = self._feeder.connected, self._feeder.prompted
-        if not self._feeder.lose(self._now):
+        was_connected, was_prompted = self._dispatcher.connected, self._dispatcher.prompted
+        if not self._dispatcher.lose(self._now):
             self._fail("worker_failed", f"the call lost one worker after another ({cause})")
             return
-        self._feeder.prompted = False
+        self._dispatcher.prompted = False
         if was_connected:
             message = (
                 f"The model's worker was lost ({cause}). The call moves on with its instructions, voice, "
@@ -353,61 +353,64 @@ class Session:
             )
             self._out.append(fx.Notice("worker_lost", message))
         if self._prompt is None:
-            if self._speaker.active:
+            if self._playback.active:
                 self._end_reply("incomplete", "worker_lost")
         elif was_prompted:
-            self._feeder.backlog.add(self._prompt, self._now)  # Nothing of the reply was said yet.
+            self._dispatcher.backlog.add(self._prompt, self._now)  # Nothing of the reply was said yet.
 
     # Time.
 
     def _tick(self) -> None:
-        now, rules, feeder, reply = self._now, self._rules, self._feeder, self._speaker.active
+        now, limits, dispatcher, reply = self._now, self._limits, self._dispatcher, self._playback.active
         if limit := self._deadlines.expired(now):
             self._end(limit)
-        elif not feeder.connected:
-            if now - feeder.disconnected_at > rules.failover_timeout_s:
-                self._fail("worker_unavailable", f"no worker came back within {rules.failover_timeout_s:g} s")
-        elif feeder.hung(now):
-            self._worker_lost(f"no answer for {rules.worker_timeout_s:g} s")
+        elif not dispatcher.connected:
+            if now - dispatcher.disconnected_at > limits.failover_timeout_s:
+                self._fail(
+                    "worker_unavailable", f"no worker came back within {limits.failover_timeout_s:g} s"
+                )
+        elif dispatcher.hung(now):
+            self._worker_lost(f"no answer for {limits.worker_timeout_s:g} s")
         elif (
-            feeder.backlog.overflowed
-            or feeder.backlog.lag_s(now) > rules.max_backlog_s + rules.worker_timeout_s * self._stalled()
+            dispatcher.backlog.overflowed
+            or dispatcher.backlog.lag_s(now)
+            > limits.max_backlog_s + limits.worker_timeout_s * self._stalled()
         ):
             self._fail(
-                "worker_overloaded", f"the model is more than {rules.max_backlog_s:g} s behind the call"
+                "worker_overloaded", f"the model is more than {limits.max_backlog_s:g} s behind the call"
             )
-        elif feeder.prompted and reply and now - reply.progressed_at > 2 * rules.worker_timeout_s:
-            self._worker_lost(f"its reply stalled for {2 * rules.worker_timeout_s:g} s")
-        elif self._awaits_duplex_reply and feeder.idle and self._microphone_off:
+        elif dispatcher.prompted and reply and now - reply.progressed_at > 2 * limits.worker_timeout_s:
+            self._worker_lost(f"its reply stalled for {2 * limits.worker_timeout_s:g} s")
+        elif self._awaits_duplex_reply and dispatcher.idle and self._microphone_off:
             self._fill(self._fillers or 0)
-        elif now - feeder.connected_at > OPEN_WITHIN_S:
-            feeder.open()
+        elif now - dispatcher.connected_at > OPEN_WITHIN_S:
+            dispatcher.open()
 
     def _stalled(self) -> bool:
         """A worker that has stopped altogether is a case for failover, not for overload."""
-        in_flight = self._feeder.backlog.in_flight
-        return bool(in_flight) and self._now - in_flight[0].sent_at > self._rules.worker_timeout_s / 2
+        in_flight = self._dispatcher.backlog.in_flight
+        return bool(in_flight) and self._now - in_flight[0].sent_at > self._limits.worker_timeout_s / 2
 
     def _fill(self, given: int) -> None:
-        if given < (FILLERS_TO_FINISH if self._speaker.active else FILLERS_TO_START):
+        if given < (FILLERS_TO_FINISH if self._playback.active else FILLERS_TO_START):
             self._fillers = given + 1
-            self.forward(self._listener.slicer.filler())
+            self.forward(self._user.slicer.filler())
             return
-        if self._reply_owed and not self._speaker.active:
+        if self._reply_owed and not self._playback.active:
             self._out.append(
                 fx.Notice("model_kept_listening", "This model decides when to speak, and did not.")
             )
-            self._speaker.begin(self.settings.speaks, self._now)
-        self._replied = bool(self._speaker.active) and not self._reply_owed
+            self._playback.begin(self.config.speaks, self._now)
+        self._replied = bool(self._playback.active) and not self._reply_owed
         self._end_reply("completed")
 
     def _fail(self, code: str, message: str) -> None:
         self._out.append(fx.Problem(code, message, ours=True))
-        self._speaker.end("failed", code)
+        self._playback.end("failed", code)
         self._end(code, failed=True)
 
     def _end(self, reason: str, failed: bool = False) -> None:
-        self._speaker.end("incomplete", reason)
+        self._playback.end("incomplete", reason)
         self.ended = True
         self._out.append(fx.Ended(reason, failed))
 

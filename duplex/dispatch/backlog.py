@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from duplex.config import Rules
+from duplex.config import Limits
 from duplex.contract import Cue, Prompt
 from duplex.input.slicer import Slice
 from duplex.timeline import RATE
@@ -38,10 +38,10 @@ class Entry:
 
 
 class Backlog:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.waiting: deque[Entry | Cue | Prompt] = deque()
         self.in_flight: deque[Entry] = deque()
-        self._rules = rules
+        self._limits = limits
         # A turn-based model has acknowledged these, but another worker would need them to finish the turn.
         self._kept: deque[Entry | Cue] = deque(maxlen=MAX_WAITING)
         self._due_at = -math.inf
@@ -70,7 +70,7 @@ class Backlog:
     def shed(self, now: float) -> int:
         """Lighten waiting units as far as the lag demands. Returns 0, 1 (composites) or 2 (all frames)."""
         lag_s = self.lag_s(now)
-        level = (lag_s > self._rules.shed_composites_s) + (lag_s > self._rules.shed_frames_s)
+        level = (lag_s > self._limits.shed_composites_s) + (lag_s > self._limits.shed_frames_s)
         for entry in self.waiting if level else ():
             # A snapshot is the one picture that a turn is about.
             if isinstance(entry, Entry) and entry.unit.pcm:

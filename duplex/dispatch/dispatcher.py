@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from duplex.config import Rules
+from duplex.config import Limits
 from duplex.contract import Capabilities, Cue, Done, Open, Prompt, Stop, Turn
 from duplex.dispatch.backlog import WINDOW, Backlog, Entry
-from duplex.dispatch.silence import Lull
+from duplex.dispatch.silence import SilenceTracker
 from duplex.effects import Effect, Notice, Reconnect, UnitReport
 from duplex.input.slicer import Slice
 from duplex.timeline import RATE
@@ -28,14 +28,14 @@ _SHEDDING = {
 }
 
 
-class Feeder:
-    def __init__(self, rules: Rules, opening: Callable[[], Open], out: list[Effect]) -> None:
-        self.backlog = Backlog(rules)
+class Dispatcher:
+    def __init__(self, limits: Limits, opening: Callable[[], Open], out: list[Effect]) -> None:
+        self.backlog = Backlog(limits)
         self.capabilities = Capabilities()
         self.connected = False
         self.connected_at = self.disconnected_at = 0.0
         self.prompted = False
-        self._rules = rules
+        self._limits = limits
         self._opening = opening
         self._out = out
         self._epoch = 0
@@ -44,7 +44,7 @@ class Feeder:
         self._force_listen = False
         self._shedding = 0
         self._context_tokens = self._fresh_tokens = 0
-        self._lull = Lull()
+        self._silence = SilenceTracker()
         self._advanced = True  # past the units that the last rollover sent again
         self._answered_at = 0.0
         self._losses = 0
@@ -87,7 +87,7 @@ class Feeder:
         backlog = self.backlog
         if backlog.waiting or self._shedding:
             self._report_shedding(
-                backlog.shed(now), caught_up=backlog.lag_s(now) < self._rules.shed_composites_s * 0.6
+                backlog.shed(now), caught_up=backlog.lag_s(now) < self._limits.shed_composites_s * 0.6
             )
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
@@ -128,7 +128,7 @@ class Feeder:
     def hung(self, now: float) -> bool:
         if not self.connected or not self.backlog.in_flight:
             return False
-        return now - max(self._answered_at, self.backlog.in_flight[0].sent_at) > self._rules.worker_timeout_s
+        return now - max(self._answered_at, self.backlog.in_flight[0].sent_at) > self._limits.worker_timeout_s
 
     def lose(self, now: float) -> bool:
         """The worker is gone. False if this call seems to be what kills workers."""
@@ -177,7 +177,7 @@ class Feeder:
     def _at_rest(self, unit: Slice) -> bool:
         """Whether a reopening before `unit` would cost the model none of what the user is saying."""
         if self.capabilities.duplex:
-            return self._lull.lasts_through(unit.pcm)
+            return self._silence.lasts_through(unit.pcm)
         return self._advanced and not self._too_much_to_resend()
 
     def _too_much_to_resend(self) -> list[Slice]:
@@ -209,7 +209,7 @@ class Feeder:
             self.prompted |= isinstance(request, Prompt)
             return replace(request, epoch=self._epoch)
         if self.capabilities.duplex and self.capabilities.context_tokens:
-            self._lull.hear(request.unit.pcm)
+            self._silence.hear(request.unit.pcm)
         force_listen, self._force_listen = self._force_listen, False
         return replace(request.unit, epoch=self._epoch, force_listen=force_listen)
 

@@ -11,7 +11,7 @@ REMEMBERED_UNITS = 30
 ABOVE_NOISE = 1.5
 
 
-class Lull:
+class SilenceTracker:
     def __init__(self) -> None:
         self._levels: deque[float] = deque(maxlen=REMEMBERED_UNITS)
 

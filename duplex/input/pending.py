@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from duplex.effects import News, Notice, Problem
+from duplex.effects import ClientUpdate, Notice, Problem
 from duplex.events import AddItem, Audio, ClientEvent, Frame
 from duplex.timeline import RATE
 
@@ -12,7 +12,7 @@ MAX_REQUESTS = 100
 MAX_MEDIA_EVENTS = 4000
 
 
-class Lobby:
+class PendingInput:
     """A short question sent at once is kept whole. A live microphone is not: it would be stale."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Lobby:
         self._samples = self._picture_bytes = self._requests = 0
         self._skipping = False
 
-    def hold(self, event: ClientEvent, event_id: str | None) -> list[News]:
+    def hold(self, event: ClientEvent, event_id: str | None) -> list[ClientUpdate]:
         if isinstance(event, Audio):
             self._samples += len(event.pcm) // 2
         elif isinstance(event, Frame):

@@ -11,7 +11,7 @@ KEPT_SAMPLES = MAX_TURN_SAMPLES + 5 * RATE
 FRESH_SAMPLES = 10 * RATE
 
 
-class Tape:
+class RecentMedia:
     def __init__(self) -> None:
         self._units: deque[Unit] = deque(maxlen=1000)
 

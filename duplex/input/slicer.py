@@ -78,7 +78,7 @@ class Slicer:
     def add_frame(
         self, picture: Any, at: int | None = None, composite: Any = None, byte_count: int = 0
     ) -> bool:
-        """Offer a frame timed `at` samples, by default now. False if one was lost for lack of room."""
+        """Add a frame timed `at` samples, by default now. False if one was lost for lack of room."""
         at = self.position if at is None else at
         if at >= self._last_sent_at:
             insort(self._frames, _Held(at, picture, composite, byte_count), key=_time)

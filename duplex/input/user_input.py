@@ -28,7 +28,7 @@ class Floor(Protocol):
     def user_finished(self, options: VoiceDetection) -> None: ...
 
 
-class Listener:
+class UserInput:
     def __init__(
         self, floor: Floor, conversation: Conversation, out: list[Effect], stack_frames: int
     ) -> None:

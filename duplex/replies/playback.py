@@ -32,7 +32,7 @@ ROUNDING_S = 0.005
 LONGEST_DELTA_S = 2
 
 
-class Speaker:
+class Playback:
     def __init__(self, conversation: Conversation, out: list[Effect]) -> None:
         self.epoch = 0
         self.active: Reply | None = None

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from duplex.config import Rules
+from duplex.config import Limits
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import parse_spec
 
@@ -50,8 +50,8 @@ class Settings:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
 
     @property
-    def rules(self) -> Rules:
-        return Rules(
+    def limits(self) -> Limits:
+        return Limits(
             stack_frames=self.stack_frames,
             idle_timeout_s=self.idle_timeout_s,
             max_duration_s=self.max_duration_s,

@@ -12,7 +12,7 @@ Job = Coroutine[Any, Any, object]
 
 
 @asynccontextmanager
-async def beside(*jobs: Job) -> AsyncIterator[None]:
+async def in_background(*jobs: Job) -> AsyncIterator[None]:
     """Run `jobs` for as long as the block does. The first failure ends all and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -13,13 +13,13 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Capabilities, Output, Unit
 from duplex.errors import Refusal
-from duplex.input.pending import Lobby
+from duplex.input.pending import PendingInput
 from duplex.session import Session
 from duplex.input.slicer import Slice
 from duplex.timeline import RATE
 from duplex.input.turns import VoiceMeter
 from duplex_codecs import EncodedPicture, MediaError, fit
-from gateway.calls.stats import Account
+from gateway.calls.stats import CallStats
 from gateway.links.base import Link, LinkError
 from gateway.base.logs import current_call
 from gateway.calls.outbox import Outbox
@@ -50,11 +50,11 @@ class Call:
         lease: Lease,
         settings: Settings,
         make_meter: Callable[[], VoiceMeter] | None,
-        account: Account,
+        stats: CallStats,
         recorder: Recorder | None,
     ) -> None:
         self.id = lease.ticket.id
-        self.account = account
+        self.stats = stats
         self.key_id = lease.ticket.key
         self.closing = False
         self.outbox = Outbox()
@@ -64,7 +64,7 @@ class Call:
         self._settings = settings
         self._make_meter = make_meter
         self._session: Session | None = None
-        self._lobby = Lobby()
+        self._pending = PendingInput()
         self._missing_samples = 0
         self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # on a worker or in the line
@@ -98,32 +98,32 @@ class Call:
             try:
                 event = await asyncio.to_thread(self._with_fitted_images, event)
             except MediaError as error:
-                self.tell(fx.Problem("invalid_image", str(error), "item.content", event_id))
+                self.notify(fx.Problem("invalid_image", str(error), "item.content", event_id))
                 return
-        self.offer(event, event_id)
+        self.submit_nowait(event, event_id)
         while self._saturated():
             self._progress.clear()
             await self._progress.wait()  # The tick sets it too.
 
-    def offer(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
+    def submit_nowait(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
         """`submit` for a live source, which cannot be slowed."""
         self.closing |= isinstance(event, ev.Close)
         if self._session:
-            self._handle(self._lobby.retimed(event) if isinstance(event, ev.Frame) else event, event_id)
+            self._handle(self._pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id)
         elif isinstance(event, ev.Close):
             self.end(event.reason)
         else:
-            for news in self._lobby.hold(event, event_id):
-                self.tell(news)
+            for update in self._pending.hold(event, event_id):
+                self.notify(update)
 
-    def tell(self, news: fx.News) -> None:
+    def notify(self, update: fx.ClientUpdate) -> None:
         if self.ended.is_set():
             return
-        self.outbox.put(news)
-        self.account.told(news)
+        self.outbox.put(update)
+        self.stats.observe(update)
         if self._recorder and self._session:
-            self._recorder.told(news)
-        if isinstance(news, fx.Ended):
+            self._recorder.observe(update)
+        if isinstance(update, fx.Ended):
             self.ended.set()
             self._placed.set()
             self._progress.set()
@@ -132,12 +132,12 @@ class Call:
             self.fail("slow_client", "the client is not reading what it is sent")
 
     def end(self, reason: str) -> None:
-        self.tell(fx.Ended(reason))
+        self.notify(fx.Ended(reason))
 
     def fail(self, code: str, message: str) -> None:
         self._refusal = Refusal(code, message)
-        self.tell(fx.Problem(code, message, ours=True))
-        self.tell(fx.Ended(code, failed=True))
+        self.notify(fx.Problem(code, message, ours=True))
+        self.notify(fx.Ended(code, failed=True))
 
     async def run(self) -> None:
         current_call.set(self.id)
@@ -150,7 +150,7 @@ class Call:
             self.fail("internal_error", "the gateway failed; its log has the details")
         finally:
             self.end("server_shutdown")
-            self.account.close()
+            self.stats.close()
             if self._recorder:
                 self._recorder.close()
             await self._lease.release()
@@ -165,14 +165,14 @@ class Call:
             self._recorder.received(event)
         for effect in self._session.handle(event, time.monotonic(), event_id):
             if isinstance(effect, fx.UnitReport):
-                self._report(effect, self._session.settings.unit_reports)
-            elif isinstance(effect, fx.News):
-                self.tell(effect)
+                self._report(effect, self._session.config.unit_reports)
+            elif isinstance(effect, fx.ClientUpdate):
+                self.notify(effect)
             elif isinstance(effect, fx.Reconnect):
                 self._reconnect.put_nowait(effect)
             elif isinstance(effect, fx.Cut):
                 if self._recorder:
-                    self._recorder.told(effect)
+                    self._recorder.observe(effect)
             else:
                 self._to_worker.put_nowait(effect)
         self._missing_samples = self._session.missing_samples  # It is asked for with every message.
@@ -184,7 +184,7 @@ class Call:
             report = replace(report, tile_s=tile_s)
             if detail == "pictures":
                 report = replace(report, base=unit.base, composite=unit.composite)
-        self.tell(report)
+        self.notify(report)
 
     async def _tick(self) -> None:
         while True:
@@ -192,10 +192,10 @@ class Call:
             if self._session:
                 self._handle(ev.Tick())
 
-    def _wait_in_line(self, news: fx.News) -> None:
+    def _wait_in_line(self, update: fx.ClientUpdate) -> None:
         self._placed.set()
         if not self._session:
-            self.tell(news)
+            self.notify(update)
 
     async def _stay_linked(self) -> None:
         for attempt in itertools.count(1):
@@ -219,10 +219,10 @@ class Call:
         self._to_worker, self._reconnect = asyncio.Queue(), asyncio.Queue()
         self._rendered.clear()
         self._session = self._session or Session(
-            self.id, self._settings.rules, time.monotonic(), self._make_meter
+            self.id, self._settings.limits, time.monotonic(), self._make_meter
         )
         self._handle(ev.WorkerReady(link.capabilities))
-        held, self._lobby.held = self._lobby.held, []
+        held, self._pending.held = self._pending.held, []
         for event, event_id in held:
             self._handle(event, event_id)
         self._placed.set()
@@ -248,13 +248,13 @@ class Call:
             unit, started = await self._render(request), time.monotonic()
             await link.send(unit)
             size = len(unit.pcm) + sum(map(len, unit.images))
-            self.account.transferred("to_worker", size, time.monotonic() - started)
+            self.stats.transferred("to_worker", size, time.monotonic() - started)
 
     async def _receive(self, link: Link) -> None:
         while True:
             answer = await link.receive()
             if isinstance(answer, Output):
-                self.account.transferred("from_worker", len(answer.pcm) + len(answer.text))
+                self.stats.transferred("from_worker", len(answer.pcm) + len(answer.text))
             if self._reconnect.empty():  # Otherwise the session has already given this worker up.
                 self._handle(answer)
 
@@ -265,7 +265,7 @@ class Call:
         unit, errors = await asyncio.to_thread(render, chosen, self._image_budget())
         self._rendered[unit.index] = unit, time.monotonic() - started
         for error in errors:
-            self.tell(fx.Problem("invalid_image", f"a frame of unit {unit.index} was left out: {error}"))
+            self.notify(fx.Problem("invalid_image", f"a frame of unit {unit.index} was left out: {error}"))
         return unit
 
     def _image_budget(self) -> int:

@@ -1,9 +1,9 @@
-"""News that a transport has yet to send."""
+"""Updates that a transport has yet to send."""
 
 import asyncio
 from collections import deque
 
-from duplex.effects import Attached, News, Silenced, Speech, UnitReport
+from duplex.effects import Attached, ClientUpdate, Silenced, Speech, UnitReport
 
 # About three minutes of speech. Past half of it the client is no longer read; past all, its call ends.
 MAX_BYTES = 8 << 20
@@ -11,7 +11,7 @@ MAX_BYTES = 8 << 20
 
 class Outbox:
     def __init__(self) -> None:
-        self._news: deque[tuple[News, int]] = deque()
+        self._updates: deque[tuple[ClientUpdate, int]] = deque()
         self._bytes = 0
         self._filled = asyncio.Event()
 
@@ -23,36 +23,36 @@ class Outbox:
     def overflowed(self) -> bool:
         return self._bytes > MAX_BYTES
 
-    def put(self, news: News) -> None:
-        if isinstance(news, Silenced):
-            self._news = deque(entry for entry in self._news if not isinstance(entry[0], Speech))
-            self._bytes = sum(size for _, size in self._news)
-        size = _size(news)
-        self._news.append((news, size))
+    def put(self, update: ClientUpdate) -> None:
+        if isinstance(update, Silenced):
+            self._updates = deque(entry for entry in self._updates if not isinstance(entry[0], Speech))
+            self._bytes = sum(size for _, size in self._updates)
+        size = _size(update)
+        self._updates.append((update, size))
         self._bytes += size
         self._filled.set()
 
-    async def get(self) -> News:
-        while not self._news:
+    async def get(self) -> ClientUpdate:
+        while not self._updates:
             self._filled.clear()
             await self._filled.wait()
-        news, size = self._news.popleft()
+        update, size = self._updates.popleft()
         self._bytes -= size
-        return news
+        return update
 
     def clear(self) -> None:
-        self._news.clear()
+        self._updates.clear()
         self._bytes = 0
 
 
-def _size(news: News) -> int:
-    match news:
+def _size(update: ClientUpdate) -> int:
+    match update:
         case Speech():
-            return 256 + len(news.pcm)
+            return 256 + len(update.pcm)
         case UnitReport():
-            return 256 + len(news.base or b"") + len(news.composite or b"")
+            return 256 + len(update.base or b"") + len(update.composite or b"")
         case Attached():
             return 256 + sum(
-                map(len, [news.attachments.get("image", b""), *news.attachments.get("video", ())])
+                map(len, [update.attachments.get("image", b""), *update.attachments.get("video", ())])
             )
     return 256

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import lru_cache, partial
 
 from duplex.effects import Notice
-from gateway.calls.stats import Account
+from gateway.calls.stats import CallStats
 from gateway.calls.call import Call
 from gateway.worker.children import children
 from gateway.dialects.openai.session import read_reference
@@ -22,13 +22,13 @@ from gateway.recording.recorder import Recorder
 from gateway.rtc.ice import Ice
 from gateway.base.settings import Settings
 from gateway.base.worker_spec import parse_spec
-from gateway.base.tasks import Job, beside
+from gateway.base.tasks import Job, in_background
 from gateway.models.silero import Silero, packaged_model
 
 log = logging.getLogger(__name__)
 
 
-class Switchboard:
+class CallRegistry:
     def __init__(
         self,
         settings: Settings,
@@ -56,7 +56,7 @@ class Switchboard:
         lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
         recorder = Recorder(self._archive, call_id, self.settings) if self._archive else None
         call = self.calls[call_id] = Call(
-            lease, self.settings, self._make_meter, Account(self.metrics), recorder
+            lease, self.settings, self._make_meter, CallStats(self.metrics), recorder
         )
         if self.draining:
             call.fail("server_draining", "this gateway is shutting down; connect again")
@@ -69,7 +69,7 @@ class Switchboard:
             if not call.admitted:
                 call.fail("server_draining", "this gateway is shutting down; connect again")
             elif timeout_s:
-                call.tell(
+                call.notify(
                     Notice("server_draining", f"The gateway shuts down in {timeout_s:g} s at the latest.")
                 )
         with suppress(TimeoutError):
@@ -100,7 +100,7 @@ async def _contained(job: Job) -> None:
 
 
 @asynccontextmanager
-async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
+async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
     options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
     backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
     specs = [parse_spec(text) for text in settings.workers]
@@ -117,12 +117,12 @@ async def open_switchboard(settings: Settings) -> AsyncIterator[Switchboard]:
         pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
         metrics = Metrics()
         try:
-            async with beside(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
-                board = Switchboard(settings, pool, metrics, archive, tasks)
+            async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
+                registry = CallRegistry(settings, pool, metrics, archive, tasks)
                 try:
-                    yield board
+                    yield registry
                 finally:
-                    for call in board.calls.values():
+                    for call in registry.calls.values():
                         call.end("server_shutdown")
         except ExceptionGroup as failures:
             raise first_cause(failures) from None

@@ -22,7 +22,7 @@ _REASONS = (
 )
 
 
-class Account:
+class CallStats:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._started_at = time.monotonic()
@@ -43,22 +43,22 @@ class Account:
         if seconds is not None:
             self._transfer_s[transfer] += seconds
 
-    def told(self, news: fx.News) -> None:
-        match news:
+    def observe(self, update: fx.ClientUpdate) -> None:
+        match update:
             case fx.UnitReport():
-                self._unit(news)
+                self._unit(update)
             case fx.Speech() | fx.Attached():
-                self._count("underruns", getattr(news, "underrun", False))
-                self._note_progress(news.metadata)
+                self._count("underruns", getattr(update, "underrun", False))
+                self._note_progress(update.metadata)
             case fx.ReplyEnded():
                 self._close_reply()
             case fx.Opened():
                 self._admitted_at = time.monotonic()
                 self._metrics.calls.inc()
             case fx.Ended():
-                self._reason = news.reason
+                self._reason = update.reason
             case fx.Notice():
-                self._metrics.warnings.labels(news.code).inc()
+                self._metrics.warnings.labels(update.code).inc()
 
     def close(self) -> None:
         now, reason = time.monotonic(), self._reason

@@ -13,10 +13,10 @@ import uvloop
 from gateway.base.errors import UserError
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.caller import Caller
-from gateway.client.dialects import OpenAITalker
+from gateway.client.dialects import OpenAIClientDialect
 from gateway.client.script import read_script
-from gateway.client.transport import REPLY_RATE, Line, websocket_line
-from gateway.client.webrtc import webrtc_line
+from gateway.client.transport import REPLY_RATE, Transport, websocket_transport
+from gateway.client.webrtc import webrtc_transport
 from gateway.recording.reader import is_recording
 
 
@@ -47,14 +47,16 @@ def call(
 
     async def run() -> None:
         async with AsyncExitStack() as stack:
-            line: Line
+            connection: Transport
             if transport == "webrtc":
                 http = await stack.enter_async_context(httpx.AsyncClient())
-                line = await stack.enter_async_context(webrtc_line(url, api_key, http))
+                connection = await stack.enter_async_context(webrtc_transport(url, api_key, http))
             else:
-                line = await stack.enter_async_context(websocket_line(url, api_key, OpenAITalker()))
+                connection = await stack.enter_async_context(
+                    websocket_transport(url, api_key, OpenAIClientDialect())
+                )
             write = _wav_writer(out, stack) if out else lambda _: None
-            caller = Caller(line, _show, write)
+            caller = Caller(connection, _show, write)
             await caller.run(
                 steps,
                 {"instructions": instructions},

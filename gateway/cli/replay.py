@@ -15,7 +15,7 @@ from gateway.base.settings import DialectName
 from gateway.base.tasks import race, signals
 from gateway.base.worker_spec import shown
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
-from gateway.client.dialects import TALKERS
+from gateway.client.dialects import CLIENT_DIALECTS
 from gateway.client.loadtest import report as reports
 from gateway.client.loadtest.capacity import MAX_SESSIONS, find_capacity
 from gateway.client.loadtest.load import Plan, run_load
@@ -73,13 +73,13 @@ def replay(
             raise UserError(f"{out} looks like one more input; --json and --html each take a file to write")
     asked = reports.parse_thresholds(threshold or ())
     defaults = reports.ALWAYS | (reports.FOR_CAPACITY if capacity else {})
-    talker = TALKERS[dialect](read_reference(reference_audio))
+    client_dialect = CLIENT_DIALECTS[dialect](read_reference(reference_audio))
     plan = Plan(
         url=url,
         api_key=api_key,
-        talker=talker,
+        dialect=client_dialect,
         webrtc=transport == "webrtc",
-        tracks=[Track(file, talker, transport == "webrtc", duration) for file in files],
+        tracks=[Track(file, client_dialect, transport == "webrtc", duration) for file in files],
         ramp_s=ramp,
         duration_s=duration,
         speed=speed,

@@ -17,7 +17,7 @@ from gateway.base.settings import DialectName, Settings
 from gateway.cli import terminal as shared
 from gateway.cli.terminal import setting
 from gateway.processes.siblings import run_siblings
-from gateway.processes.single import Front, run_process
+from gateway.processes.single import Frontend, run_process
 from gateway.server.app import Gateway
 from gateway.server.tls import choose_certificate
 
@@ -96,25 +96,25 @@ def serve(
     if "" in (api_keys or ()):
         raise UserError("--api-key is empty")
     os.environ.update(DUPLEX_DEVICE=device or "", DUPLEX_LOG_FORMAT=log_format)  # For child workers.
-    workers = _with_brain(workers or ([] if store else Settings.workers), llm_url, llm_model)
+    workers = _with_language_model(workers or ([] if store else Settings.workers), llm_url, llm_model)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
-        front = Front(listener, certificate, drain_s, advertised_host)
+        frontend = Frontend(listener, certificate, drain_s, advertised_host)
         tls_cert = certificate.chain if certificate else None
         flags = locals()  # They have the names of their settings.
         given = {field.name: flags.get(field.name) for field in dataclasses.fields(Settings)}
-        given["own_url"] = store and reachable_url(front.scheme, listener, store, advertised_host)
+        given["own_url"] = store and reachable_url(frontend.scheme, listener, store, advertised_host)
         settings = Settings(**{name: value for name, value in given.items() if value is not None})
-        url = url_of(front.scheme, listener)
+        url = url_of(frontend.scheme, listener)
         log.info("listening on %s; waiting for a model", url)
         announce = partial(log.info, "ready: %s", url)
         if processes == 1:
-            uvloop.run(run_process(Gateway(settings), front, announce))
+            uvloop.run(run_process(Gateway(settings), frontend, announce))
         else:
-            uvloop.run(run_siblings(processes, settings, front, Path(folder), log_format, announce))
+            uvloop.run(run_siblings(processes, settings, frontend, Path(folder), log_format, announce))
 
 
-def _with_brain(workers: Sequence[str], llm_url: str | None, llm_model: str | None) -> list[str]:
+def _with_language_model(workers: Sequence[str], llm_url: str | None, llm_model: str | None) -> list[str]:
     if not llm_url:
         return list(workers)
     if not any(text.partition("?")[0] == "cascade" for text in workers):

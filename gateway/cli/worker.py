@@ -12,10 +12,10 @@ import uvloop
 from gateway.base.errors import UserError
 from gateway.base.logs import LogFormat, start_logging
 from gateway.base.network import is_loopback, listen, reachable_url, url_of
-from gateway.base.tasks import beside, race, signals
+from gateway.base.tasks import in_background, race, signals
 from gateway.cli import terminal as shared
 from gateway.pool.listing import stay_listed
-from gateway.pool.store import Offer
+from gateway.pool.store import Listing
 from gateway.pool.valkey import ValkeyStore
 from gateway.worker.loading import load_model
 from gateway.worker.server import WorkerServer
@@ -79,13 +79,13 @@ def worker(
                 jobs.append(
                     stay_listed(
                         ValkeyStore(store),
-                        Offer(url, name, server.capabilities.slots),
+                        Listing(url, name, server.capabilities.slots),
                         lambda: server.healthy,
                     )
                 )
             if not child_socket:
                 log.info("ready: %s", url_of("ws", listener))
-            async with beside(*jobs):
+            async with in_background(*jobs):
                 stop = await received.get()
             if stop == signal.SIGTERM:
                 log.info("draining: calls have %g s to finish", drain_s)

@@ -8,10 +8,10 @@ import pybase64
 
 from duplex.timeline import RATE
 from gateway.base.errors import UserError
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.client.dialects import Message
-from gateway.client.script import Hear, Step
-from gateway.client.transport import REPLY_RATE, Line
+from gateway.client.script import AudioStep, Step
+from gateway.client.transport import REPLY_RATE, Transport
 
 ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.
@@ -19,9 +19,11 @@ TRAILING_SILENCE_S = 1
 
 
 class Caller:
-    def __init__(self, line: Line, show: Callable[[str, str], None], keep: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, transport: Transport, show: Callable[[str, str], None], keep: Callable[[bytes], None]
+    ) -> None:
         self.replies = 0
-        self._line = line
+        self._transport = transport
         self._show = show
         self._keep = keep
         self._session: Message = {}
@@ -34,14 +36,16 @@ class Caller:
         self, script: Iterator[Step], session: Message, text: str | None, real_time: bool, ends_turn: bool
     ) -> None:
         """A recording has the ends of its turns in it. For any other file, `ends_turn` adds one."""
-        async with beside(self._speak(script, text, real_time, ends_turn)):
-            while message := await self._line.receive():
+        async with in_background(self._speak(script, text, real_time, ends_turn)):
+            while message := await self._transport.receive():
                 if message.get("type") == "session.created":
                     formats = {
                         "input": {"format": {"rate": RATE}},
                         "output": {"format": {"rate": REPLY_RATE}},
                     }
-                    await self._line.send({"type": "session.update", "session": session | {"audio": formats}})
+                    await self._transport.send(
+                        {"type": "session.update", "session": session | {"audio": formats}}
+                    )
                 elif message.get("type") == "session.closed" and message["reason"] == "client_closed":
                     return
                 else:
@@ -56,32 +60,32 @@ class Caller:
 
         async def play(step: Step) -> None:
             await asyncio.sleep(started + step.due_s - time.monotonic() if real_time else 0)
-            await self._line.play(step)
+            await self._transport.play(step)
 
         while step := await asyncio.to_thread(next, script, None):
             due_s = step.due_s
             await play(step)
         if not ends_turn:
-            await asyncio.sleep(self._line.media_lag_s)
+            await asyncio.sleep(self._transport.media_lag_s)
         elif self._session["audio"]["input"]["turn_detection"]:
             for fiftieths in range(1, 50 * TRAILING_SILENCE_S + 1):
-                await play(Hear(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
+                await play(AudioStep(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
         else:
-            await asyncio.sleep(self._line.media_lag_s)
+            await asyncio.sleep(self._transport.media_lag_s)
             await self._ask({"type": "input_audio_buffer.commit"})
         if text:
             await self._until_reply_done(self._replying)
             item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
             self._show("you", text)
             await self._ask({"type": "conversation.item.create", "item": item})
-        await self._line.send({"type": "session.close"})
+        await self._transport.send({"type": "session.close"})
         await asyncio.sleep(ANSWER_TIMEOUT_S)
         raise UserError("the server did not close the call")
 
     async def _ask(self, message: Message) -> None:
         self._reply_done.clear()
-        await self._line.send(message)
-        await self._line.send({"type": "response.create"})
+        await self._transport.send(message)
+        await self._transport.send({"type": "response.create"})
         await self._until_reply_done(True)
 
     async def _until_reply_done(self, expected: bool) -> None:

@@ -9,7 +9,7 @@ from duplex_codecs import EncodedPicture, pcm
 from duplex_codecs.resample import LiveResampler
 from gateway.base.settings import DialectName
 from gateway.calls.pictures import render
-from gateway.client.script import Act, Hear, See, Step
+from gateway.client.script import AudioStep, ControlStep, FrameStep, Step
 from gateway.protocols.completions import data_url
 from gateway.protocols.openai import DETECTION_FIELDS
 
@@ -18,7 +18,7 @@ Message = dict[str, Any]
 _TIMINGS: Message = {"gateway": {"unit_reports": "timings"}}
 
 
-class OpenAITalker:
+class OpenAIClientDialect:
     query: ClassVar[dict[str, str]] = {}
     headers: ClassVar[dict[str, str]] = {}
     # The events after which the opening is sent, and after which media may be.
@@ -40,9 +40,9 @@ class OpenAITalker:
         return ((step, self.messages(step)) for step in steps)
 
     def messages(self, step: Step) -> list[Message]:
-        if isinstance(step, Hear):
+        if isinstance(step, AudioStep):
             return [{"type": "input_audio_buffer.append", "audio": step.pcm}]
-        if isinstance(step, See):
+        if isinstance(step, FrameStep):
             pair = {"composite": step.composite} if step.composite else {}
             return [
                 {
@@ -85,7 +85,7 @@ class OpenAITalker:
         return {"audio": {"input": {"turn_detection": detection}}}
 
 
-class BetaTalker(OpenAITalker):
+class BetaClientDialect(OpenAIClientDialect):
     headers: ClassVar[dict[str, str]] = {"OpenAI-Beta": "realtime=v1"}
     reply_format = pcm.AudioFormat("pcm16", 24_000)
 
@@ -98,7 +98,7 @@ class BetaTalker(OpenAITalker):
             yield (
                 step,
                 self.messages(
-                    step._replace(pcm=resampler.feed(step.pcm)) if isinstance(step, Hear) else step
+                    step._replace(pcm=resampler.feed(step.pcm)) if isinstance(step, AudioStep) else step
                 ),
             )
 
@@ -106,7 +106,7 @@ class BetaTalker(OpenAITalker):
         return {"turn_detection": detection}
 
 
-class _UnitTalker(OpenAITalker):
+class _UnitClientDialect(OpenAIClientDialect):
     """These servers take no camera stream, so the client tiles. Their models choose their own turns."""
 
     sends_units = True
@@ -116,10 +116,10 @@ class _UnitTalker(OpenAITalker):
         slicer, force_listen = Slicer(), False
         for step in steps:
             messages = []
-            if isinstance(step, See):
+            if isinstance(step, FrameStep):
                 composite = step.composite and EncodedPicture(step.composite)
                 slicer.add_frame(EncodedPicture(step.image), step.at, composite)
-            elif isinstance(step, Act):
+            elif isinstance(step, ControlStep):
                 force_listen |= step.kind == "interrupt"
             else:
                 for chosen in slicer.add_audio(step.pcm):
@@ -135,7 +135,7 @@ class _UnitTalker(OpenAITalker):
         return {"type": "input_audio_buffer.append", "audio": audio, **extras}
 
 
-class VllmOmniTalker(_UnitTalker):
+class VllmOmniClientDialect(_UnitClientDialect):
     query: ClassVar[dict[str, str]] = {"duplex": "1", "autostart": "0"}
     greeting = None
     ready = "session.created"
@@ -147,7 +147,7 @@ class VllmOmniTalker(_UnitTalker):
         return {"type": "session.update", "session": session}
 
 
-class MiniCpmTalker(_UnitTalker):
+class MiniCpmClientDialect(_UnitClientDialect):
     query: ClassVar[dict[str, str]] = {"mode": "video"}
     greeting = "session.queue_done"
     ready = "session.created"
@@ -163,11 +163,11 @@ class MiniCpmTalker(_UnitTalker):
         return {"type": "input.append", "input": {"audio": pcm.encode(audio, "float32"), **extras}}
 
 
-TALKERS: dict[DialectName, type[OpenAITalker]] = {
-    "openai": OpenAITalker,
-    "openai-beta": BetaTalker,
-    "vllm-omni": VllmOmniTalker,
-    "minicpm": MiniCpmTalker,
+CLIENT_DIALECTS: dict[DialectName, type[OpenAIClientDialect]] = {
+    "openai": OpenAIClientDialect,
+    "openai-beta": BetaClientDialect,
+    "vllm-omni": VllmOmniClientDialect,
+    "minicpm": MiniCpmClientDialect,
 }
 
 

@@ -10,28 +10,28 @@ from duplex.timeline import RATE
 from duplex_codecs import fit
 from duplex_codecs.files import Sight, Sound, read_media
 from gateway.recording.reader import is_recording, read_recording
-from gateway.recording.records import Control, Heard, Seen
+from gateway.recording.records import Control, InputAudio, InputFrame
 from gateway.recording.timeline import PAUSE_S
 
 FRAMES_PER_S = 5
 LARGEST_FRAME = 1280 * 720
 
 
-class Hear(NamedTuple):
+class AudioStep(NamedTuple):
     """PCM16 at 16 kHz, due when its last sample has been spoken."""
 
     due_s: float
     pcm: bytes
 
 
-class See(NamedTuple):
+class FrameStep(NamedTuple):
     due_s: float
     image: bytes
     at: int
     composite: bytes | None = None
 
 
-class Act(NamedTuple):
+class ControlStep(NamedTuple):
     """A recording's control event."""
 
     due_s: float
@@ -39,7 +39,7 @@ class Act(NamedTuple):
     fields: dict[str, Any]
 
 
-Step = Hear | See | Act
+Step = AudioStep | FrameStep | ControlStep
 
 
 def read_script(path: Path) -> Iterator[Step]:
@@ -54,18 +54,18 @@ def recorded_script(path: Path) -> Iterator[Step]:
     due_s = spoken_s = delay_s = 0.0
     chunk_bytes = 2 * RATE // 50
     for time_s, record in read_recording(path):
-        if isinstance(record, Heard):
+        if isinstance(record, InputAudio):
             start_s = time_s + delay_s - len(record.pcm) / 2 / RATE
             spoken_s = start_s if start_s > spoken_s + PAUSE_S else spoken_s
             for at in range(0, len(record.pcm), chunk_bytes):
                 chunk = record.pcm[at : at + chunk_bytes]
                 spoken_s += len(chunk) / 2 / RATE
-                yield Hear(due_s := max(due_s, spoken_s, start_s + (at + len(chunk)) / 2 / RATE), chunk)
+                yield AudioStep(due_s := max(due_s, spoken_s, start_s + (at + len(chunk)) / 2 / RATE), chunk)
             delay_s = max(delay_s, spoken_s - time_s)
-        elif isinstance(record, Seen):
-            yield See(due_s := max(due_s, time_s + delay_s), record.image, record.at, record.composite)
+        elif isinstance(record, InputFrame):
+            yield FrameStep(due_s := max(due_s, time_s + delay_s), record.image, record.at, record.composite)
         elif isinstance(record, Control):
-            yield Act(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
+            yield ControlStep(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
 
 
 def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:
@@ -76,8 +76,8 @@ def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PE
     def slot_s(sight: Sight) -> float:
         return math.ceil(round(sight.time_s * frames_per_s, 3)) / frames_per_s
 
-    def see(sight: Sight) -> See:
-        return See(
+    def see(sight: Sight) -> FrameStep:
+        return FrameStep(
             max(sent / RATE, sight.time_s), fit(sight.picture, LARGEST_FRAME), round(sight.time_s * RATE)
         )
 
@@ -93,12 +93,12 @@ def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PE
                 yield see(held)
                 held = None
             sent += chunk_bytes // 2
-            yield Hear(sent / RATE, pcm[:chunk_bytes])
+            yield AudioStep(sent / RATE, pcm[:chunk_bytes])
             pcm = pcm[chunk_bytes:]
     if held:
         yield see(held)
     if pcm:
-        yield Hear((sent + len(pcm) // 2) / RATE, pcm)
+        yield AudioStep((sent + len(pcm) // 2) / RATE, pcm)
 
 
 def media_slices(path: Path, stack_frames: int) -> Iterator[Slice]:

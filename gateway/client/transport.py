@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
-from gateway.client.dialects import Message, OpenAITalker
+from gateway.client.dialects import Message, OpenAIClientDialect
 from gateway.client.script import Step
 
 REPLY_RATE = 24_000
@@ -19,7 +19,7 @@ REPLY_RATE = 24_000
 MAX_UNSENT_BYTES = 64 << 20
 
 
-class Line(Protocol):
+class Transport(Protocol):
     # How far an event can overtake the media that was sent before it.
     media_lag_s: float
 
@@ -50,7 +50,7 @@ def unreachable(url: str, error: Exception) -> UserError:
     return UserError(f"cannot reach {address} ({str(error).replace(url, address)}); {hint}")
 
 
-class WebSocketLine:
+class WebSocketTransport:
     media_lag_s = 0.0
 
     def __init__(self, socket: ClientConnection) -> None:
@@ -63,7 +63,7 @@ class WebSocketLine:
             )
 
     async def play(self, step: Step) -> None:
-        for message in OpenAITalker().messages(step):
+        for message in OpenAIClientDialect().messages(step):
             await self.send(message)
 
     async def receive(self) -> Message | None:
@@ -76,12 +76,14 @@ class WebSocketLine:
 
 
 @asynccontextmanager
-async def websocket_line(url: str, api_key: str | None, talker: OpenAITalker) -> AsyncIterator[WebSocketLine]:
-    headers = talker.headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+async def websocket_transport(
+    url: str, api_key: str | None, dialect: OpenAIClientDialect
+) -> AsyncIterator[WebSocketTransport]:
+    headers = dialect.headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
     parts = urlsplit(endpoint(url, "ws", ""))
     try:
         socket = await connect(
-            parts._replace(query=urlencode(talker.query | dict(parse_qsl(parts.query)))).geturl(),
+            parts._replace(query=urlencode(dialect.query | dict(parse_qsl(parts.query)))).geturl(),
             additional_headers=headers,
             compression=None,
             max_size=64 << 20,
@@ -97,4 +99,4 @@ async def websocket_line(url: str, api_key: str | None, talker: OpenAITalker) ->
     except (OSError, WebSocketException, ValueError) as error:
         raise unreachable(url, error) from error
     async with socket:
-        yield WebSocketLine(socket)
+        yield WebSocketTransport(socket)

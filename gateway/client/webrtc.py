@@ -21,8 +21,8 @@ from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.base.errors import UserError
 from gateway.base.network import address_towards
-from gateway.client.dialects import Message, OpenAITalker
-from gateway.client.script import Act, Hear, See, Step
+from gateway.client.dialects import Message, OpenAIClientDialect
+from gateway.client.script import AudioStep, ControlStep, FrameStep, Step
 from gateway.client.transport import REPLY_RATE, endpoint, unreachable
 from gateway.rtc import hooks
 from gateway.rtc.ice import Ice
@@ -49,8 +49,8 @@ class Packetiser:
         self._pcm = b""
         self._packets = 0
 
-    def packets(self, step: Hear | See) -> list[Rtp]:
-        if isinstance(step, See):
+    def packets(self, step: AudioStep | FrameStep) -> list[Rtp]:
+        if isinstance(step, FrameStep):
             return self._picture(step)
         packets, self._pcm = [], self._pcm + step.pcm
         while len(self._pcm) >= PACKET_BYTES:
@@ -58,7 +58,7 @@ class Packetiser:
             self._pcm, self._packets = self._pcm[PACKET_BYTES:], self._packets + 1
         return packets
 
-    def _picture(self, step: See) -> list[Rtp]:
+    def _picture(self, step: FrameStep) -> list[Rtp]:
         picture = EncodedPicture(step.image)
         if self._vp8 is None:
             self._vp8 = vp8 = av.CodecContext.create("libvpx", "w")
@@ -73,7 +73,7 @@ class Packetiser:
         return [Rtp("video", step.at / RATE, bytes(packet)) for packet in self._vp8.encode(frame)]
 
 
-class WebRtcLine:
+class WebRtcTransport:
     """Speech from the audio track is handed on as if it had come in delta events."""
 
     media_lag_s = 0.1
@@ -104,8 +104,8 @@ class WebRtcLine:
             )
 
     async def play(self, step: Step) -> None:
-        if isinstance(step, Act):
-            for message in OpenAITalker().messages(step):
+        if isinstance(step, ControlStep):
+            for message in OpenAIClientDialect().messages(step):
                 await self.send(message)
         else:
             for packet in self._packetiser.packets(step):
@@ -138,9 +138,9 @@ class WebRtcLine:
 
 
 @asynccontextmanager
-async def webrtc_line(
+async def webrtc_transport(
     url: str, api_key: str | None, http: httpx.AsyncClient, decodes: bool = True
-) -> AsyncIterator[WebRtcLine]:
+) -> AsyncIterator[WebRtcTransport]:
     url = endpoint(url, "http", "/calls")
     headers = {"Content-Type": "application/sdp"} | (
         {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -149,28 +149,30 @@ async def webrtc_line(
         ice = Ice(address_towards(urlsplit(url).hostname or ""))
     except OSError as error:
         raise unreachable(url, error) from error
-    line = WebRtcLine(ice, decodes)
+    transport = WebRtcTransport(ice, decodes)
     try:
-        ice.bind(line.connection)
-        await line.connection.setLocalDescription(await line.connection.createOffer())
+        ice.bind(transport.connection)
+        await transport.connection.setLocalDescription(await transport.connection.createOffer())
         try:
-            response = await http.post(url, content=line.connection.localDescription.sdp, headers=headers)
+            response = await http.post(
+                url, content=transport.connection.localDescription.sdp, headers=headers
+            )
         except httpx.HTTPError as error:
             raise unreachable(url, error) from error
         if response.status_code != 201:
             raise UserError(f"the call was refused with HTTP {response.status_code}: {_cause(response)}")
-        line.location = response.headers.get("Location", "")
-        await line.connection.setRemoteDescription(RTCSessionDescription(response.text, "answer"))
+        transport.location = response.headers.get("Location", "")
+        await transport.connection.setRemoteDescription(RTCSessionDescription(response.text, "answer"))
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                await line.opened.wait()
+                await transport.opened.wait()
         except TimeoutError:
             raise UserError(
                 "WebRTC could not connect: open the gateway's UDP ports or use --transport ws"
             ) from None
-        yield line
+        yield transport
     finally:
-        await line.connection.close()
+        await transport.connection.close()
 
 
 def _cause(response: httpx.Response) -> str:

@@ -1,4 +1,4 @@
-"""A dialect turns one client's messages into events, and a session's news into that client's messages."""
+"""A dialect turns one client's messages into events, and a session's update into that client's messages."""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.media import Microphone
 
 Message = dict[str, Any]
-Decoded = Iterator[ClientEvent | fx.News]
+Decoded = Iterator[ClientEvent | fx.ClientUpdate]
 
 MAX_ID_LENGTH = 512
 
@@ -27,13 +27,13 @@ class Wire(msgspec.Struct, tag_field="type", kw_only=True):
     event_id: str | None = None
 
 
-class Direct(fx.News, frozen=True):
-    """An answer that needs no session, sent in its place among the news."""
+class Direct(fx.ClientUpdate, frozen=True):
+    """An answer that needs no session, sent in its place among the update."""
 
     message: Message
 
 
-class Acknowledged(fx.News, frozen=True):
+class Acknowledged(fx.ClientUpdate, frozen=True):
     """The client has every event up to this number."""
 
     seq: int
@@ -59,7 +59,7 @@ class Dialect(ABC):
         self.loudspeaker = AudioEncoder(self.output_format)
         self._in_line = False
 
-    def decode(self, text: str | bytes) -> Iterator[tuple[ClientEvent | fx.News, str | None]]:
+    def decode(self, text: str | bytes) -> Iterator[tuple[ClientEvent | fx.ClientUpdate, str | None]]:
         """Each event with the client's id for it. Bad input becomes a `Problem`, never an exception."""
         event_id = None
         try:
@@ -93,16 +93,16 @@ class Dialect(ABC):
         """May raise `Refusal`."""
 
     @abstractmethod
-    def encode(self, news: fx.News) -> Iterable[Message]: ...
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]: ...
 
-    def line_message(self, news: fx.Queued) -> Message:
+    def line_message(self, update: fx.Queued) -> Message:
         kind, self._in_line = "session.queue_update" if self._in_line else "session.queued", True
         return {
             "type": kind,
             "ticket_id": self.call_id,
-            "position": news.position,
-            "queue_length": news.length,
-            "estimated_wait_s": news.wait_s and round(news.wait_s, 1),
+            "position": update.position,
+            "queue_length": update.length,
+            "estimated_wait_s": update.wait_s and round(update.wait_s, 1),
         }
 
 

@@ -15,11 +15,11 @@ from duplex import Capabilities, Cue, Model, Prompt, Turn, Unit
 from duplex.contract import Answer, Request
 from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.errors import Refusal
-from duplex.input.recent_media import Tape
+from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.links.base import Backend, LinkError
 from gateway.protocols import completions
 from gateway.protocols.minicpm import plain_word
@@ -60,19 +60,19 @@ class ChatModel(Model):
 
     def __init__(self, backend: "ChatBackend") -> None:
         self._backend = backend
-        self._tape = Tape()
+        self._media = RecentMedia()
         self._sounds: dict[str, bytes] = {}
         self._frames: list[bytes] = []
 
     async def listen(self, unit: Unit) -> AsyncIterator[Envelope]:
-        self._tape.add(unit)
+        self._media.add(unit)
         yield {}
 
     async def cue(self, cue: Cue) -> AsyncIterator[Envelope]:
         if cue.kind == "committed":
-            sound = to_wav(self._tape.audio(cue.start, cue.end), RATE)
+            sound = to_wav(self._media.audio(cue.start, cue.end), RATE)
             self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
-            frames = self._tape.pictures(cue.start, cue.end)
+            frames = self._media.pictures(cue.start, cue.end)
             places = np.linspace(len(frames) - 1, 0, min(len(frames), FRAMES_PER_TURN)).round().astype(int)
             self._frames = [frames[place] for place in reversed(places)]
         yield {}
@@ -116,7 +116,7 @@ class ChatModel(Model):
         if turns and turns[-1].role == "user" and not turns[-1].images:
             frames = self._frames if turns[-1].spoken else []
             turns[-1] = replace(
-                turns[-1], images=tuple(frames or filter(None, [self._tape.latest_picture()]))
+                turns[-1], images=tuple(frames or filter(None, [self._media.latest_picture()]))
             )
         system = [Turn("", "system", persona.instructions)] if persona.instructions else []
         while (
@@ -223,7 +223,7 @@ class ChatBackend(Backend):
             await self.probe()
         link = ChatLink(self)
         try:
-            async with beside(link.host.run()):
+            async with in_background(link.host.run()):
                 yield link
         finally:
             await link.host.close()

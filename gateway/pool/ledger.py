@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gateway.pool.store import LEASE_S, Group, Offer, Standing, Ticket, holders_first
+from gateway.pool.store import LEASE_S, Group, Listing, Ticket, TicketStatus, holders_first
 
 
 class Ledger:
     def __init__(self) -> None:
         # Both are in order of expiry.
-        self._offers: OrderedDict[str, tuple[Offer, float]] = OrderedDict()
+        self._listings: OrderedDict[str, tuple[Listing, float]] = OrderedDict()
         self._tickets: OrderedDict[str, tuple[Ticket, float]] = OrderedDict()
         self._lines: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
         # Heaps of (share of slots in use, url). Entries go stale; `_least_loaded` skips those.
@@ -24,23 +24,23 @@ class Ledger:
         self._calls_by_key: Counter[str] = Counter()
         self._last_order = 0
 
-    def offer(self, offers: Sequence[Offer], now: float) -> None:
-        for offer in offers:
-            if self._offers.get(offer.url, (None,))[0] != offer:
-                self.withdraw(offer.url)
-                self._offers[offer.url] = offer, now
-                self._slots[offer.group] += offer.slots
-                self._advertise(offer.url)
-            self._offers[offer.url] = offer, now + LEASE_S
-            self._offers.move_to_end(offer.url)
+    def list_workers(self, listings: Sequence[Listing], now: float) -> None:
+        for listing in listings:
+            if self._listings.get(listing.url, (None,))[0] != listing:
+                self.withdraw(listing.url)
+                self._listings[listing.url] = listing, now
+                self._slots[listing.group] += listing.slots
+                self._advertise(listing.url)
+            self._listings[listing.url] = listing, now + LEASE_S
+            self._listings.move_to_end(listing.url)
 
     def withdraw(self, url: str) -> None:
-        if entry := self._offers.pop(url, None):
+        if entry := self._listings.pop(url, None):
             self._slots[entry[0].group] -= entry[0].slots
 
-    def sync(self, tickets: Sequence[Ticket], now: float) -> list[Standing]:
+    def sync(self, tickets: Sequence[Ticket], now: float) -> list[TicketStatus]:
         self._expire(now)
-        refusals: dict[str, Standing] = {}
+        refusals: dict[str, TicketStatus] = {}
         for ticket in holders_first(tickets):
             known = self._tickets.get(ticket.id)
             if known and ticket.worker in (None, known[0].worker):
@@ -50,7 +50,7 @@ class Ledger:
                 refusals[ticket.id] = refusal
         for group in {ticket.group for ticket in tickets}:
             self._grant(group)
-        return [refusals.get(ticket.id) or self._standing(self._tickets[ticket.id][0]) for ticket in tickets]
+        return [refusals.get(ticket.id) or self._status(self._tickets[ticket.id][0]) for ticket in tickets]
 
     def release(self, ticket_id: str) -> None:
         if not (entry := self._tickets.pop(ticket_id, None)):
@@ -75,15 +75,15 @@ class Ledger:
         }
         return {name: group for name, group in found.items() if group != Group()}
 
-    def _enter(self, ticket: Ticket, now: float) -> Standing | None:
+    def _enter(self, ticket: Ticket, now: float) -> TicketStatus | None:
         self.release(ticket.id)
         order = ticket.order
         if order is None:
             self._grant(ticket.group)
             if ticket.key_limit and self._calls_by_key[ticket.key] >= ticket.key_limit:
-                return Standing(refusal="too_many_calls")
+                return TicketStatus(refusal="too_many_calls")
             if len(self._lines[ticket.group]) >= ticket.max_waiting and not self._least_loaded(ticket.group):
-                return Standing(refusal="queue_full")
+                return TicketStatus(refusal="queue_full")
             order = self._last_order + 1
         self._last_order = max(self._last_order, order)
         self._tickets[ticket.id] = replace(ticket, order=order), now + LEASE_S
@@ -108,10 +108,10 @@ class Ledger:
         self._advertise(url)
 
     def _advertise(self, url: str) -> None:
-        if (entry := self._offers.get(url)) and self._loads[url] < entry[0].slots:
+        if (entry := self._listings.get(url)) and self._loads[url] < entry[0].slots:
             vacancies = self._vacancies[entry[0].group]
             heapq.heappush(vacancies, (self._loads[url] / entry[0].slots, url))
-            if len(vacancies) > 4 * len(self._offers) + 16:
+            if len(vacancies) > 4 * len(self._listings) + 16:
                 vacancies[:] = sorted(
                     {vacancy for vacancy in vacancies if self._current(entry[0].group, *vacancy)}
                 )
@@ -123,21 +123,21 @@ class Ledger:
         return vacancies[0][1] if vacancies else None
 
     def _current(self, group: str, share: float, url: str) -> bool:
-        entry = self._offers.get(url)
+        entry = self._listings.get(url)
         return entry is not None and entry[0].group == group and share == self._loads[url] / entry[0].slots
 
     def _expire(self, now: float) -> None:
-        for entries, drop in ((self._offers, self.withdraw), (self._tickets, self.release)):
+        for entries, drop in ((self._listings, self.withdraw), (self._tickets, self.release)):
             while entries and entries[oldest := next(iter(entries))][1] <= now:
                 drop(oldest)
 
     def _place(self, ticket: Ticket) -> int:
         return bisect_left(self._lines[ticket.group], (ticket.order, ticket.id))
 
-    def _standing(self, ticket: Ticket) -> Standing:
+    def _status(self, ticket: Ticket) -> TicketStatus:
         if ticket.worker:
-            return Standing(ticket.order or 0, ticket.worker)
-        return Standing(ticket.order or 0, None, self._place(ticket) + 1, len(self._lines[ticket.group]))
+            return TicketStatus(ticket.order or 0, ticket.worker)
+        return TicketStatus(ticket.order or 0, None, self._place(ticket) + 1, len(self._lines[ticket.group]))
 
 
 def _count_down(counter: Counter[str], name: str) -> None:

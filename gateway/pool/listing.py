@@ -5,18 +5,18 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from gateway.pool.store import RENEW_S, Offer, Store, StoreError
+from gateway.pool.store import RENEW_S, Listing, Store, StoreError
 
 log = logging.getLogger(__name__)
 
 
-async def stay_listed(store: Store, offer: Offer, healthy: Callable[[], bool]) -> None:
+async def stay_listed(store: Store, listing: Listing, healthy: Callable[[], bool]) -> None:
     """Until cancelled."""
     reachable = True
     try:
         while True:
             try:
-                await (store.offer([offer]) if healthy() else store.withdraw(offer.url))
+                await (store.list_workers([listing]) if healthy() else store.withdraw(listing.url))
                 reachable = True
             except StoreError as error:
                 if reachable:
@@ -24,6 +24,6 @@ async def stay_listed(store: Store, offer: Offer, healthy: Callable[[], bool]) -
                 reachable = False
             await asyncio.sleep(RENEW_S)
     finally:
-        with suppress(StoreError):  # Then the offer expires by itself.
-            await store.withdraw(offer.url)
+        with suppress(StoreError):  # Then the listing expires by itself.
+            await store.withdraw(listing.url)
         await store.aclose()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from gateway.pool.ledger import Ledger
-from gateway.pool.store import Group, Offer, Standing, Ticket
+from gateway.pool.store import Group, Listing, Ticket, TicketStatus
 
 
 class MemoryStore:
@@ -12,13 +12,13 @@ class MemoryStore:
         self._ledger = Ledger()
         self._clock = clock
 
-    async def offer(self, offers: Sequence[Offer]) -> None:
-        self._ledger.offer(offers, self._clock())
+    async def list_workers(self, listings: Sequence[Listing]) -> None:
+        self._ledger.list_workers(listings, self._clock())
 
     async def withdraw(self, url: str) -> None:
         self._ledger.withdraw(url)
 
-    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+    async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         return self._ledger.sync(tickets, self._clock())
 
     async def release(self, ticket_id: str) -> None:

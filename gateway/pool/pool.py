@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from duplex.effects import News, Notice, Queued
+from duplex.effects import ClientUpdate, Notice, Queued
 from duplex.errors import Refusal
 from gateway.base.settings import Settings
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.base.worker_spec import WorkerSpec
 from gateway.links.base import Backend, LinkError
-from gateway.pool.store import RENEW_S, Group, Offer, Standing, Store, StoreError, Ticket
+from gateway.pool.store import RENEW_S, Group, Listing, Store, StoreError, Ticket, TicketStatus
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Pool:
         return groups[0]
 
     async def run(self) -> None:
-        async with beside(*map(self._watch, self._specs)):
+        async with in_background(*map(self._watch, self._specs)):
             while True:
                 self._changed.clear()
                 await self._sync()
@@ -111,7 +111,7 @@ class Pool:
 
     async def _tell_store(self, leases: list["Lease"]) -> None:
         try:
-            standings = await self.store.sync([lease.ticket for lease in leases])
+            statuses = await self.store.sync([lease.ticket for lease in leases])
         except StoreError as error:
             if self.store_reachable:
                 log.error("the store is unreachable (%s); calls go on, new ones are refused", error)
@@ -120,19 +120,19 @@ class Pool:
         if not self.store_reachable:
             log.info("the store is reachable again")
         self.store_reachable = True
-        for lease, standing in zip(leases, standings, strict=True):
-            lease.update(standing)
+        for lease, status in zip(leases, statuses, strict=True):
+            lease.update(status)
 
     async def _watch(self, spec: WorkerSpec) -> None:
-        """Check a worker's health, which takes no slot, and offer it to the store while it is well."""
+        """Check a worker's health, which takes no slot, and list it in the store while it is well."""
         backend = self.backend_for(spec.target)
         was_up: bool | None = None
         while True:
             with suppress(StoreError):
                 try:
                     capabilities = await backend.probe()
-                    await self.store.offer(
-                        [Offer(spec.identity, spec.model, spec.slots or capabilities.slots)]
+                    await self.store.list_workers(
+                        [Listing(spec.identity, spec.model, spec.slots or capabilities.slots)]
                     )
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
@@ -157,17 +157,17 @@ class Lease:
         self.ticket = Ticket(call_id, "", pool.settings.max_waiting, key, key_limit, owner=pool.own_url or "")
         self._pool = pool
         self._model = model
-        self._standing: Standing | None = None
+        self._status: TicketStatus | None = None
         self._moved = asyncio.Event()
         self._granted_at: float | None = None
 
-    def update(self, standing: Standing) -> None:
-        if standing != self._standing:
-            self._standing = standing
-            self.ticket = replace(self.ticket, order=standing.order or None, worker=standing.worker)
+    def update(self, status: TicketStatus) -> None:
+        if status != self._status:
+            self._status = status
+            self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
             self._moved.set()
 
-    async def backend(self, tell: Callable[[News], None]) -> Backend:
+    async def backend(self, tell: Callable[[ClientUpdate], None]) -> Backend:
         """Wait for a slot, and `tell` how the wait is going."""
         pool = self._pool
         if not self.ticket.worker:
@@ -193,7 +193,7 @@ class Lease:
             with suppress(StoreError):
                 await self._pool.store.withdraw(worker)  # Its next good health check brings it back.
         await self._pool.leave(self)
-        self.ticket, self._standing = replace(self.ticket, worker=None), None
+        self.ticket, self._status = replace(self.ticket, worker=None), None
 
     async def release(self) -> None:
         pool = self._pool
@@ -202,17 +202,17 @@ class Lease:
             pool.typical_call_s = 0.8 * (pool.typical_call_s or held_s) + 0.2 * held_s
         await pool.leave(self)
 
-    async def _wait(self, tell: Callable[[News], None]) -> None:
+    async def _wait(self, tell: Callable[[ClientUpdate], None]) -> None:
         warned = False
         while not self.ticket.worker:
             self._moved.clear()
-            if standing := self._standing:
-                if standing.refusal:
-                    raise Refusal(standing.refusal, _REFUSALS[standing.refusal])
+            if status := self._status:
+                if status.refusal:
+                    raise Refusal(status.refusal, _REFUSALS[status.refusal])
                 slots = self._pool.groups.get(self.ticket.group, Group()).slots
                 typical_s = self._pool.typical_call_s
-                wait_s = standing.position * typical_s / slots if slots and typical_s else None
-                tell(Queued(standing.position, standing.length, wait_s))
+                wait_s = status.position * typical_s / slots if slots and typical_s else None
+                tell(Queued(status.position, status.length, wait_s))
                 if not slots and not warned:
                     warned = True
                     tell(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))

@@ -9,7 +9,7 @@ from multiprocessing.managers import BaseManager
 from typing import Any
 
 from gateway.pool.ledger import Ledger
-from gateway.pool.store import Group, Offer, Standing, StoreError, Ticket
+from gateway.pool.store import Group, Listing, StoreError, Ticket, TicketStatus
 
 SIBLING_SCHEME = "sibling://"
 
@@ -45,13 +45,13 @@ class SiblingStore:
         # Not the default executor, where a claim would wait behind pictures.
         self._thread = ThreadPoolExecutor(1, "store")
 
-    async def offer(self, offers: Sequence[Offer]) -> None:
-        await self._call("offer", offers, timed=True)
+    async def list_workers(self, listings: Sequence[Listing]) -> None:
+        await self._call("list_workers", listings, timed=True)
 
     async def withdraw(self, url: str) -> None:
         await self._call("withdraw", url)
 
-    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+    async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         return list(await self._call("sync", tickets, timed=True))
 
     async def release(self, ticket_id: str) -> None:

@@ -5,12 +5,12 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-# An offer or a ticket that is not renewed for this long is gone.
+# A listing or a ticket that is not renewed for this long is gone.
 LEASE_S = 6.0
 RENEW_S = 1.0
 
 
-class Offer(Struct, frozen=True):
+class Listing(Struct, frozen=True):
     """A worker that can serve. Workers that name the same model form a group, with one line."""
 
     url: str
@@ -31,7 +31,7 @@ class Ticket(Struct, frozen=True):
     owner: str = ""  # the URL of the process that has the call
 
 
-class Standing(Struct, frozen=True):
+class TicketStatus(Struct, frozen=True):
     order: int = 0
     worker: str | None = None
     position: int = 0
@@ -55,12 +55,12 @@ class StoreError(Exception):
 
 
 class Store(Protocol):
-    async def offer(self, offers: Sequence[Offer]) -> None: ...
+    async def list_workers(self, listings: Sequence[Listing]) -> None: ...
 
     async def withdraw(self, url: str) -> None:
         """Place no more calls on this worker. Those it has keep their slots."""
 
-    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+    async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         """Enter or renew each ticket, fill free slots from the lines' heads, and say where each stands."""
 
     async def release(self, ticket_id: str) -> None: ...

@@ -12,7 +12,16 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from gateway.base.errors import UserError
-from gateway.pool.store import LEASE_S, RENEW_S, Group, Offer, Standing, StoreError, Ticket, holders_first
+from gateway.pool.store import (
+    LEASE_S,
+    RENEW_S,
+    Group,
+    Listing,
+    StoreError,
+    Ticket,
+    TicketStatus,
+    holders_first,
+)
 
 T = TypeVar("T")
 
@@ -41,20 +50,20 @@ class ValkeyStore:
         self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
         self._clock = clock
 
-    async def offer(self, offers: Sequence[Offer]) -> None:
-        await self._run("offer", object, offers=offers)
+    async def list_workers(self, listings: Sequence[Listing]) -> None:
+        await self._run("offer", object, offers=listings)
 
     async def withdraw(self, url: str) -> None:
         await self._run("withdraw", object, url=url)
 
-    async def sync(self, tickets: Sequence[Ticket]) -> list[Standing]:
+    async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         # In Lua a JSON null is not nil, so empty fields are left out.
         given = [
             {name: value for name, value in msgspec.structs.asdict(ticket).items() if value is not None}
             for ticket in holders_first(tickets)
         ]
-        standings = await self._run("sync", dict[str, Standing], tickets=given)
-        return [standings[ticket.id] for ticket in tickets]
+        statuses = await self._run("sync", dict[str, TicketStatus], tickets=given)
+        return [statuses[ticket.id] for ticket in tickets]
 
     async def release(self, ticket_id: str) -> None:
         await self._run("release", object, id=ticket_id)

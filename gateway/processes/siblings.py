@@ -23,10 +23,10 @@ from gateway.base.logs import LogFormat, start_logging
 from gateway.base.metrics import SHARED_FOLDER
 from gateway.base.network import listen, reachable_url
 from gateway.base.settings import Settings
-from gateway.base.tasks import beside, signals
+from gateway.base.tasks import in_background, signals
 from gateway.base.worker_spec import parse_spec
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
-from gateway.processes.single import Front, run_process
+from gateway.processes.single import Frontend, run_process
 from gateway.server.app import Gateway
 from gateway.worker.children import children
 
@@ -39,13 +39,13 @@ RESTART_S = 1
 async def run_siblings(
     count: int,
     settings: Settings,
-    front: Front,
+    frontend: Frontend,
     folder: Path,
     style: LogFormat,
     on_ready: Callable[[], object],
 ) -> None:
-    host, port = front.listener.getsockname()[:2]
-    front.listener.close()  # It has shown that the port is ours alone.
+    host, port = frontend.listener.getsockname()[:2]
+    frontend.listener.close()  # It has shown that the port is ours alone.
     os.environ[SHARED_FOLDER] = str(folder)
     store = settings.store or serve_ledger()
     spawner, received = multiprocessing.get_context("spawn"), signals()
@@ -53,7 +53,7 @@ async def run_siblings(
     mistakes = spawner.SimpleQueue()
     readiness = [spawner.Event() for _ in range(count)]
 
-    async def keep(number: int, own: Front) -> None:
+    async def keep(number: int, own: Frontend) -> None:
         while True:
             child = running[number] = spawner.Process(
                 target=_child, args=(settings, own, style, readiness[number], mistakes)
@@ -83,18 +83,20 @@ async def run_siblings(
         settings = dataclasses.replace(settings, workers=[spec.text for spec in specs], store=store)
         with ExitStack() as stack:
             # The parent holds each listener, so that connections wait while a child restarts.
-            fronts = [
-                front._replace(listener=stack.enter_context(listen(host, port, shared=True)))
+            frontends = [
+                frontend._replace(listener=stack.enter_context(listen(host, port, shared=True)))
                 for _ in range(count)
             ]
             stop = signal.SIGTERM  # A child that is still importing would answer SIGINT with a traceback.
             try:
-                async with beside(announce(), *(keep(number, own) for number, own in enumerate(fronts))):
+                async with in_background(
+                    announce(), *(keep(number, own) for number, own in enumerate(frontends))
+                ):
                     stop = await received.get()
             finally:
                 stack.close()
                 tell_all(stop)
-                async with beside(pass_on_signals()):
+                async with in_background(pass_on_signals()):
                     await _until(lambda: not any(child.is_alive() for child in running.values()))
 
 
@@ -104,7 +106,7 @@ async def _until(condition: Callable[[], bool]) -> None:
 
 
 def _child(
-    settings: Settings, front: Front, style: LogFormat, ready: Event, mistakes: "SimpleQueue[str]"
+    settings: Settings, frontend: Frontend, style: LogFormat, ready: Event, mistakes: "SimpleQueue[str]"
 ) -> None:
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -120,10 +122,10 @@ def _child(
         alone = str(settings.store).startswith(SIBLING_SCHEME)
         direct = listen("127.0.0.1" if alone else settings.host, 0)
         own_url = reachable_url(
-            front.scheme, direct, settings.store, None if alone else front.advertised_host
+            frontend.scheme, direct, settings.store, None if alone else frontend.advertised_host
         )
         uvloop.run(
-            run_process(Gateway(dataclasses.replace(settings, own_url=own_url)), front, ready.set, direct)
+            run_process(Gateway(dataclasses.replace(settings, own_url=own_url)), frontend, ready.set, direct)
         )
     except (UserError, OSError, MediaError) as error:
         mistakes.put(str(error))

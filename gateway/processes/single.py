@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gateway.base.tasks import beside, race, signals
+from gateway.base.tasks import in_background, race, signals
 from gateway.server.app import Gateway
 from gateway.server.runner import serving
 from gateway.server.tls import Certificate
@@ -16,7 +16,7 @@ from gateway.server.tls import Certificate
 log = logging.getLogger(__name__)
 
 
-class Front(NamedTuple):
+class Frontend(NamedTuple):
     """How the gateway meets its clients."""
 
     listener: socket.socket
@@ -30,7 +30,7 @@ class Front(NamedTuple):
 
 
 async def run_process(
-    gateway: Gateway, front: Front, on_ready: Callable[[], object], *more: socket.socket
+    gateway: Gateway, frontend: Frontend, on_ready: Callable[[], object], *more: socket.socket
 ) -> None:
     received = signals()
 
@@ -40,7 +40,7 @@ async def run_process(
         gc.freeze()  # Otherwise each full collection walks every imported module while calls wait.
         on_ready()
 
-    async with serving(gateway, [front.listener, *more], front.certificate), beside(announce()):
+    async with serving(gateway, [frontend.listener, *more], frontend.certificate), in_background(announce()):
         if await received.get() == signal.SIGTERM:
-            log.info("draining: calls have %g s to finish", front.drain_s)
-            await race(gateway.drain(front.drain_s), received.get())
+            log.info("draining: calls have %g s to finish", frontend.drain_s)
+            await race(gateway.drain(frontend.drain_s), received.get())

@@ -18,7 +18,7 @@ from duplex.events import Frame
 from duplex_codecs import EncodedPicture, MediaError
 from duplex_codecs.pictures import Picture
 from gateway.base.errors import UserError
-from gateway.recording.records import HEADER, TOPICS, VERSION, Record, Seen
+from gateway.recording.records import HEADER, TOPICS, VERSION, InputFrame, Record
 
 log = logging.getLogger(__name__)
 
@@ -167,10 +167,10 @@ class Archive:
             self._stop(file, "live calls alone fill --record-max-mb")
 
 
-def _seen(frame: Frame) -> Seen:
+def _seen(frame: Frame) -> InputFrame:
     def stored(picture: Picture | bytes) -> bytes:
         if isinstance(picture, bytes):
             return picture
         return picture.data if isinstance(picture, EncodedPicture) else picture.jpeg(picture.size)
 
-    return Seen(frame.at or 0, stored(frame.picture), frame.composite and stored(frame.composite))
+    return InputFrame(frame.at or 0, stored(frame.picture), frame.composite and stored(frame.composite))

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from duplex_codecs import EncodedPicture, MediaError
 from gateway.base.errors import UserError
 from gateway.recording.reader import read_recording
-from gateway.recording.records import Seen
+from gateway.recording.records import InputFrame
 from gateway.recording.timeline import SOUND_RATE, Caption, Timeline
 
 FPS = 10
@@ -68,7 +68,7 @@ def _sound(timeline: Timeline, tick: int) -> av.AudioFrame:
 
 
 def _pictures(path: Path, timeline: Timeline, font: Font) -> Iterator[Image.Image]:
-    images = (record.image for _, record in read_recording(path) if isinstance(record, Seen))
+    images = (record.image for _, record in read_recording(path) if isinstance(record, InputFrame))
     frames = zip(timeline.frame_times_s, images, strict=False)
     upcoming, camera = next(frames, None), Image.new("RGB", SIZE, BACKGROUND)
     for tick in range(int(timeline.duration_s * FPS) + 1):

@@ -23,26 +23,26 @@ class Recorder:
     def received(self, event: ev.Event) -> None:
         if isinstance(event, ev.Audio):
             self._position += len(event.pcm) // 2
-            self._archive.write(self._file, records.Heard(event.pcm), len(event.pcm))
+            self._archive.write(self._file, records.InputAudio(event.pcm), len(event.pcm))
         elif isinstance(event, ev.Frame):
             at = self._position if event.at is None else event.at
             self._archive.write(self._file, msgspec.structs.replace(event, at=at), event.byte_count)
         elif control := _control(event):
             self._archive.write(self._file, control, len(msgspec.msgpack.encode(control)))
 
-    def told(self, effect: fx.News | fx.Cut) -> None:
+    def observe(self, effect: fx.ClientUpdate | fx.Cut) -> None:
         if record := self._record(effect):
             self._archive.write(self._file, record, len(getattr(record, "pcm", b"")))
 
     def close(self) -> None:
         self._archive.finish(self._file)
 
-    def _record(self, effect: fx.News | fx.Cut) -> Record | None:
+    def _record(self, effect: fx.ClientUpdate | fx.Cut) -> Record | None:
         match effect:
             case fx.Cut():
                 return records.Cut(effect.kind, effect.end)
             case fx.Speech():
-                return records.Said(effect.reply.id, effect.pcm, effect.rate, effect.text)
+                return records.OutputSpeech(effect.reply.id, effect.pcm, effect.rate, effect.text)
             case fx.UnitReport():
                 return msgspec.convert(effect, records.Timing, from_attributes=True)
             case fx.Opened(model):

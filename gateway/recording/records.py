@@ -9,11 +9,11 @@ VERSION = 1
 HEADER = "duplex-gateway"
 
 
-class Heard(Struct, frozen=True):
+class InputAudio(Struct, frozen=True):
     pcm: bytes  # PCM16 at 16 kHz
 
 
-class Seen(Struct, frozen=True):
+class InputFrame(Struct, frozen=True):
     at: int  # in microphone samples
     image: bytes
     composite: bytes | None = None
@@ -31,7 +31,7 @@ class Cut(Struct, frozen=True):
     end: int
 
 
-class Said(Struct, frozen=True):
+class OutputSpeech(Struct, frozen=True):
     reply: str
     pcm: bytes
     rate: int
@@ -55,14 +55,14 @@ class Timing(Struct, frozen=True):
     round_trip_s: float
 
 
-Record = Heard | Seen | Control | Cut | Said | Event | Timing
+Record = InputAudio | InputFrame | Control | Cut | OutputSpeech | Event | Timing
 
 TOPICS: dict[type[Record], str] = {
-    Heard: "/input/audio",
-    Seen: "/input/frame",
+    InputAudio: "/input/audio",
+    InputFrame: "/input/frame",
     Control: "/input/control",
     Cut: "/input/cut",
-    Said: "/output/speech",
+    OutputSpeech: "/output/speech",
     Event: "/output/event",
     Timing: "/unit",
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from duplex import Slice, Slicer
 from duplex_codecs import EncodedPicture
 from gateway.recording.reader import read_recording
-from gateway.recording.records import Control, Cut, Event, Heard, Seen
+from gateway.recording.records import Control, Cut, Event, InputAudio, InputFrame
 
 
 def recorded_slicing(path: Path) -> tuple[int, int]:
@@ -30,10 +30,10 @@ def recorded_slices(path: Path, stack_frames: int) -> Iterator[Slice]:
                 yield from (
                     slicer.snapshot() if record.kind == "snapshot" else slicer.cut(record.kind == "padded")
                 )
-        elif isinstance(record, Heard | Seen | Control):
+        elif isinstance(record, InputAudio | InputFrame | Control):
             yield from slicer.add_audio(held)
-            held = record.pcm if isinstance(record, Heard) else b""
-            if isinstance(record, Seen):
+            held = record.pcm if isinstance(record, InputAudio) else b""
+            if isinstance(record, InputFrame):
                 composite = record.composite and EncodedPicture(record.composite)
                 slicer.add_frame(EncodedPicture(record.image), record.at, composite, len(record.image))
             elif isinstance(record, Control) and record.kind == "clear":

@@ -9,7 +9,7 @@ from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.resample import Resampler
 from duplex_codecs.stream import AudioEncoder
 from gateway.recording.reader import read_recording
-from gateway.recording.records import Control, Event, Heard, Said, Seen
+from gateway.recording.records import Control, Event, InputAudio, InputFrame, OutputSpeech
 
 SOUND_RATE = 24_000
 # A shorter hold-up is the network's doing, not a pause of the microphone.
@@ -53,12 +53,12 @@ class Timeline:
         for wall_s, record in read_recording(path):
             now = wall_s + ahead_s
             match record:
-                case Heard(pcm):
+                case InputAudio(pcm):
                     self._hear(pcm, now)
                     ahead_s = max(ahead_s, self.user.end_s - wall_s)
-                case Seen(at):
+                case InputFrame(at):
                     self.frame_times_s.append(self._time_of(at) if self._position else min(now, at / RATE))
-                case Said():
+                case OutputSpeech():
                     self._say(record, now)
                 case Event("silenced"):
                     self.model.cut(now)
@@ -83,7 +83,7 @@ class Timeline:
         self.user.pcm += self._microphone.feed(pcm)
         self._position += len(pcm) // 2
 
-    def _say(self, said: Said, now: float) -> None:
+    def _say(self, said: OutputSpeech, now: float) -> None:
         model = self.model
         if said.reply != self._reply or now > model.end_s + PAUSE_S / 2:
             model.wait_until(now)

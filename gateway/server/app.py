@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from duplex.errors import Refusal
 from gateway.base.http import refusal_response
 from gateway.base.settings import Settings
-from gateway.calls.registry import Switchboard, open_switchboard
+from gateway.calls.registry import CallRegistry, open_registry
 from gateway.server.routes import Routes
 
 
@@ -23,7 +23,7 @@ class Gateway:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self._running: tuple[Switchboard, Router] | None = None
+        self._running: tuple[CallRegistry, Router] | None = None
         cors = Middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/").lower() for origin in self._settings.allowed_origins],
@@ -36,8 +36,8 @@ class Gateway:
 
     @asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
-        async with open_switchboard(self._settings) as board:
-            self._running = board, Routes(board).router
+        async with open_registry(self._settings) as registry:
+            self._running = registry, Routes(registry).router
             try:
                 yield
             finally:

@@ -16,10 +16,10 @@ TIMEOUT_S = 20
 LINGER_S = 10
 
 
-class Doorstep(H11Protocol):
+class BoundedHttpProtocol(H11Protocol):
     """A connection that is not yet a call. The oldest gives way, so that idle ones keep no caller out."""
 
-    _deadlines: ClassVar[dict["Doorstep", asyncio.TimerHandle]] = {}
+    _deadlines: ClassVar[dict["BoundedHttpProtocol", asyncio.TimerHandle]] = {}
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -53,7 +53,7 @@ class Doorstep(H11Protocol):
         return deadline is not None
 
 
-class CallSocket(WebSocketsSansIOProtocol):
+class CallSocketProtocol(WebSocketsSansIOProtocol):
     _heard = False
 
     def handle_text(self, event: Frame) -> None:

@@ -11,13 +11,13 @@ from starlette.websockets import WebSocket
 
 from duplex.errors import Refusal
 from gateway.base.http import read_body, refusal_response
-from gateway.calls.registry import Switchboard
+from gateway.calls.registry import CallRegistry
 from gateway.dialects.openai.dialect import OpenAI
 from gateway.server.access import Access
 from gateway.server.page import Page
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.signalling import Signalling
-from gateway.transports.websocket.endpoint import WebSockets
+from gateway.transports.websocket.endpoint import WebSocketEndpoint
 
 MAX_SECRET_REQUEST_BYTES = 64 << 10
 
@@ -32,12 +32,12 @@ class _SecretRequest(msgspec.Struct):
 
 
 class Routes:
-    def __init__(self, board: Switchboard) -> None:
-        self._board = board
-        self._access = Access(board.settings)
-        forwarder = Forwarder(board.pool, board.settings.tls_cert)
-        self._websockets = WebSockets(board, forwarder)
-        self._signalling = Signalling(board, forwarder)
+    def __init__(self, registry: CallRegistry) -> None:
+        self._registry = registry
+        self._access = Access(registry.settings)
+        forwarder = Forwarder(registry.pool, registry.settings.tls_cert)
+        self._websockets = WebSocketEndpoint(registry, forwarder)
+        self._signalling = Signalling(registry, forwarder)
         call, page = "/v1/realtime/calls/{call_id}", Page()
         self.router = Router(
             [
@@ -93,11 +93,11 @@ class Routes:
 
     async def _ice_servers(self, request: Request) -> Response:
         self._access.admit(request)
-        return JSONResponse({"ice_servers": self._board.ice.servers_for_browsers})
+        return JSONResponse({"ice_servers": self._registry.ice.servers_for_browsers})
 
     async def _models(self, request: Request) -> Response:
         self._access.admit(request)
-        pool = self._board.pool
+        pool = self._registry.pool
         names = [name or pool.unnamed_model for name in pool.models]
         models = [
             {"id": name, "object": "model", "created": 0, "owned_by": "duplex-gateway"} for name in names
@@ -106,13 +106,15 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         self._access.admit(request, key_only=True)
-        return Response(self._board.metrics.render(self._board.pool.groups), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            self._registry.metrics.render(self._registry.pool.groups), media_type=CONTENT_TYPE_LATEST
+        )
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def _readiness(self, _: Request) -> Response:
-        board = self._board
-        lack = "no worker is ready" if board.pool.store_reachable else "the store is unreachable"
-        status = "ready" if board.ready else "draining" if board.draining else lack
-        return JSONResponse({"status": status}, 200 if board.ready else 503)
+        registry = self._registry
+        lack = "no worker is ready" if registry.pool.store_reachable else "the store is unreachable"
+        status = "ready" if registry.ready else "draining" if registry.draining else lack
+        return JSONResponse({"status": status}, 200 if registry.ready else 503)

@@ -9,7 +9,7 @@ import uvicorn
 
 from gateway.base.settings import MAX_MESSAGE_BYTES
 from gateway.server.app import Gateway
-from gateway.server.connections import CallSocket, Doorstep
+from gateway.server.connections import BoundedHttpProtocol, CallSocketProtocol
 from gateway.server.tls import Certificate
 
 PING_S = 10.0
@@ -30,8 +30,8 @@ async def serving(
     config = uvicorn.Config(
         gateway.app,
         lifespan="off",
-        http=Doorstep,
-        ws=CallSocket,
+        http=BoundedHttpProtocol,
+        ws=CallSocketProtocol,
         ws_per_message_deflate=False,  # It adds half to the cost of a call and gains little on base64.
         # Up to twice the limit, a message can be refused without ending the call.
         ws_max_size=2 * MAX_MESSAGE_BYTES,

@@ -33,7 +33,7 @@ class _Allowance:
         return allowed
 
 
-class Intake:
+class MessageReader:
     def __init__(self, call: Call, dialect: Dialect, journal: Journal | None = None) -> None:
         self._call = call
         self._dialect = dialect
@@ -46,25 +46,27 @@ class Intake:
         """Take the message if it is only sound that the session has no use for yet."""
         absorbed = self._dialect.absorb(text)
         if absorbed:
-            self._call.account.transferred("from_client", len(text))
+            self._call.stats.transferred("from_client", len(text))
         return absorbed
 
     async def take(self, text: str | bytes) -> None:
         call = self._call
-        call.account.transferred("from_client", len(text))
+        call.stats.transferred("from_client", len(text))
         if len(text) > MAX_MESSAGE_BYTES:
-            call.tell(fx.Problem("event_too_large", f"a message may hold at most {MAX_MESSAGE_BYTES} bytes"))
+            call.notify(
+                fx.Problem("event_too_large", f"a message may hold at most {MAX_MESSAGE_BYTES} bytes")
+            )
             return
         while not self._within(self._events, f"Events beyond {EVENTS_PER_S} a second are read late."):
             await asyncio.sleep(0.05)
         for event, event_id in self._dialect.decode(text):
             await self.route(event, event_id)
 
-    async def route(self, event: ev.ClientEvent | fx.News, event_id: str | None = None) -> None:
+    async def route(self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None) -> None:
         if isinstance(event, Acknowledged):
             self._acknowledge(event.seq, event_id)
-        elif isinstance(event, fx.News):
-            self._call.tell(event)
+        elif isinstance(event, fx.ClientUpdate):
+            self._call.notify(event)
         elif not isinstance(event, ev.Frame) or self._within(
             self._frames, f"Frames beyond {FRAMES_PER_S} a second are dropped."
         ):
@@ -76,7 +78,7 @@ class Intake:
             return True
         if not allowance.warned:
             allowance.warned = True
-            self._call.tell(fx.Notice("rate_limit_exceeded", warning))
+            self._call.notify(fx.Notice("rate_limit_exceeded", warning))
         return False
 
     def _acknowledge(self, seq: int, event_id: str | None) -> None:
@@ -84,4 +86,4 @@ class Intake:
             if self._journal:
                 self._journal.acknowledge(seq)
         except Refusal as refusal:
-            self._call.tell(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
+            self._call.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))

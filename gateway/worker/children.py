@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from gateway.base.errors import AlreadySaid, UserError
-from gateway.base.tasks import beside, race
+from gateway.base.tasks import in_background, race
 from gateway.base.worker_spec import WorkerSpec
 from gateway.links.base import LinkError, LinkOptions
 from gateway.links.native import CHILD_SCHEME, NativeBackend
@@ -32,7 +32,7 @@ async def children(specs: Sequence[WorkerSpec]) -> AsyncIterator[list[WorkerSpec
     # Only this user can enter the folder, so the sockets in it need no secret.
     with tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         sockets = {index: Path(folder, str(index + 1)) for index, spec in enumerate(specs) if spec.is_child}
-        async with beside(*(_supervise(specs[index], socket) for index, socket in sockets.items())):
+        async with in_background(*(_supervise(specs[index], socket) for index, socket in sockets.items())):
             yield [
                 spec._replace(target=f"{CHILD_SCHEME}{sockets[index]}") if index in sockets else spec
                 for index, spec in enumerate(specs)

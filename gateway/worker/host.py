@@ -29,7 +29,7 @@ from duplex.model import Model
 from gateway.base.errors import first_cause
 from gateway.worker.envelope import Normaliser
 from gateway.worker.metadata import EnvelopeError
-from gateway.worker.model_thread import Lane
+from gateway.worker.model_thread import ModelThread
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Host:
         self._capabilities = capabilities
         self._answer = answer
         self._requests: asyncio.Queue[tuple[Work, float]] = asyncio.Queue(MAX_REQUESTS)
-        self._listening, self._replying = Lane(), Lane()
+        self._listening, self._replying = ModelThread(), ModelThread()
         self._normaliser = Normaliser(capabilities)
         self._reply: asyncio.Task[None] | None = None
         self._epoch = self._unit = 0
@@ -118,11 +118,15 @@ class Host:
             await self._answer(Output(prompt.epoch, end_of_turn=True))
 
     async def _relay(
-        self, lane: Lane, method: Callable[..., object], request: Unit | Cue | Prompt, normaliser: Normaliser
+        self,
+        thread: ModelThread,
+        method: Callable[..., object],
+        request: Unit | Cue | Prompt,
+        normaliser: Normaliser,
     ) -> None:
         unit = None if isinstance(request, Prompt) else self._unit
         convert = partial(normaliser.normalise, epoch=request.epoch, unit=unit)
-        async with aclosing(lane.stream(method, request, convert)) as outputs:
+        async with aclosing(thread.stream(method, request, convert)) as outputs:
             async for output, transcript in outputs:
                 if transcript is not None and isinstance(request, Cue):
                     self._transcripts = dict(

@@ -10,8 +10,8 @@ T = TypeVar("T")
 _END = object()
 
 
-class Lane:
-    """Blocking code always runs on the lane's one thread, because torch's modes are per thread."""
+class ModelThread:
+    """Blocking code always runs on the same thread, because torch's modes are per thread."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "model")

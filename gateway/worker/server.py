@@ -15,7 +15,7 @@ from websockets.http11 import Request, Response
 
 from duplex.contract import Answer, Failure, Open
 from duplex.model import Model
-from gateway.base.tasks import beside, race
+from gateway.base.tasks import in_background, race
 from gateway.protocols import native as wire
 from gateway.worker.host import Host
 
@@ -103,7 +103,7 @@ class WorkerServer:
         self.calls += 1
         try:
             await host.submit(opening)
-            async with beside(host.run()):
+            async with in_background(host.run()):
                 while not isinstance(request := wire.decode_request(await socket.recv()), wire.Finish):
                     await host.submit(request)
         finally:

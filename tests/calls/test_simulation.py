@@ -14,14 +14,14 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output
 from gateway import Settings
-from gateway.calls.stats import Account
+from gateway.calls.stats import CallStats
 from gateway.calls.call import Call
 from gateway.links.base import LinkError
 from gateway.base.metrics import Metrics
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Lease, Pool
 from gateway.base.worker_spec import WorkerSpec
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from tests.support.virtual_time import run_stepped
 
 SETTINGS = Settings(worker_timeout_s=3)
@@ -97,7 +97,7 @@ class Link:
 
 async def caller(number, pool, chance, processed):
     await asyncio.sleep(chance.random() * 4)
-    call = Call(Lease(pool, f"call_{number}", None), SETTINGS, None, Account(METRICS), None)
+    call = Call(Lease(pool, f"call_{number}", None), SETTINGS, None, CallStats(METRICS), None)
     seconds, news, interrupts = chance.randint(2, 7), [], chance.random() < 0.3
 
     async def speak():
@@ -116,7 +116,7 @@ async def caller(number, pool, chance, processed):
         call.end("connection_lost")
 
     running = asyncio.create_task(call.run())
-    async with beside(speak(), cut()):
+    async with in_background(speak(), cut()):
         while not news or not isinstance(news[-1], fx.Ended):
             news.append(await call.outbox.get())
     await running
@@ -137,7 +137,7 @@ async def schedule(seed):
     workers = {url: Worker(url, chance, processed) for url in ["ws://a", "ws://b"][: chance.randint(1, 2)]}
     store = MemoryStore(time.monotonic)
     pool = Pool(store, list(map(WorkerSpec, workers)), SETTINGS, workers.get)
-    async with asyncio.timeout(600), beside(pool.run(), *(worker.misbehave() for worker in workers.values())):
+    async with asyncio.timeout(600), in_background(pool.run(), *(worker.misbehave() for worker in workers.values())):
         outcomes = await asyncio.gather(
             *(caller(n, pool, chance, processed) for n in range(chance.randint(2, 4)))
         )

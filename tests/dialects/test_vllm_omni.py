@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from duplex_codecs.pcm import to_wav
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.models.echo import Echo
 from tests.support.clients import b64, client
 from tests.support.media import level, noise, shape, silence, solid, speech, tone
@@ -50,7 +50,7 @@ async def test_the_minicpm_preset_streams_pairs_and_gets_every_sample_back():
             await asyncio.sleep(0)
             await call.ack_playback(1500, response_id=response.response_id)
             assert (await acknowledged).raw["event"]["played_ms"] == 1500
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
     assert (response.decision, len(audio)) == ("speak", 3 * 48_000) and "unit 2" in response.transcript
     assert [unit.images for unit in model.units] == list(map(list, zip(bases, tiles, strict=True)))
 
@@ -82,13 +82,13 @@ async def test_resume_repeats_and_loses_nothing(half_open):
                 await call.wait_for("input_audio_buffer.committed", timeout_s=10)
                 relay.cut(half_open)
 
-            async with beside(cut_in_the_reply()):
+            async with in_background(cut_in_the_reply()):
                 await asyncio.sleep(0)
                 await call.stream_pcm(sound, realtime=False)
                 await call.commit()
                 _, audio = await first_reply(call)
             assert audio == sound and call.resume_token != token
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
 
 
 async def test_a_wrong_token_is_refused_and_a_right_one_replaces_the_old_socket(echo):

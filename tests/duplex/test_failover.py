@@ -7,7 +7,7 @@ from duplex import Cue, Open, Prompt, Slice, Turn
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output, Transcript
-from duplex.input.pending import Lobby
+from duplex.input.pending import PendingInput
 from tests.support.media import level, pieces, silence, tone
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
 
@@ -122,7 +122,7 @@ def test_a_silent_client_still_opens_its_session_before_a_model_server_gives_up(
 
 
 def test_what_waits_in_line_is_bounded():
-    lobby, told = Lobby(), []
+    lobby, told = PendingInput(), []
     for _ in range(500):
         for event in (ev.Audio(level(1)), ev.Frame("720p", byte_count=1 << 20), ev.Commit()):
             told += lobby.hold(event, None)

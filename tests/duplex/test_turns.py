@@ -107,7 +107,7 @@ def test_voice_detection_without_a_detector_is_refused_by_name():
     call = Stepped(TURN_BASED, meter=None)
     call(ev.Configure({"instructions": "Hi"}, VoiceDetection()))
     assert [news.feature for news in call.all(fx.Unsupported)] == ["turn_detection"]
-    assert call.session.settings.persona.instructions == "Hi"
+    assert call.session.config.persona.instructions == "Hi"
 
 
 def replying(silero, reply):

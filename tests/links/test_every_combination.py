@@ -10,7 +10,7 @@ import pytest
 
 from duplex_codecs import pcm
 from duplex_codecs.resample import resample
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from tests.support import stand_ins
 from tests.support.clients import b64, client
 from tests.support.media import DATA, level, near, opened, rms, samples, silence, solid, speech, tone
@@ -160,7 +160,7 @@ async def test_unit_k_holds_frame_k_and_every_sample_comes_back(dialect, link):
     async with (
         behind(link) as (server, reached),
         client(server, talk.path, talk.first, **talk.options) as call,
-        beside(speak(call)),
+        in_background(speak(call)),
     ):
         async for text in call.socket:
             call.events.append(json.loads(text))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from openai import AsyncOpenAI
 
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from tests.support import long_call
 from tests.support.clients import b64
 from tests.support.media import DATA, near, pieces, samples, solid
@@ -45,7 +45,7 @@ async def test_every_second_arrives_once_and_every_answer_whole():
         gateway(peer.url, reference_audio=DATA / "q_see.wav") as server,
         AsyncOpenAI(base_url=f"{server.http}/v1", api_key="unused") as sdk,
         sdk.realtime.connect(model="gpt-realtime") as connection,
-        beside(speak(connection)),
+        in_background(speak(connection)),
     ):
         async for event in connection:
             assert event.type not in ("error", "gateway.warning"), event

@@ -40,7 +40,7 @@ async def test_the_persona_reaches_the_model_and_the_slot_is_freed():
         await call.configure(instructions="Be kind.", temperature=0.2, gateway={"reference_audio": reference})
         await call.append(silence(1))
         await call.finish()
-        await until(lambda: not call.server.board.calls)
+        await until(lambda: not call.server.registry.calls)
         (session,) = await peer.sessions()
     assert (session["instructions"], session["reference_bytes"], session["closed"]) == (
         "Be kind.",

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex import Turn, Unit
-from duplex.input.recent_media import Tape
+from duplex.input.recent_media import RecentMedia
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.language_model import as_shown
 from gateway.models.cascade.piper import Voice
@@ -53,7 +53,7 @@ def test_recent_questions_keep_what_the_camera_saw():
 
 
 def test_the_tape_finds_audio_by_position_and_forgets_a_camera_that_is_off():
-    tape = Tape()
+    tape = RecentMedia()
     tape.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
     tape.add(Unit(1, 8000, level(2)))
     assert tape.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and tape.latest_picture() == b"picture"

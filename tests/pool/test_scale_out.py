@@ -141,9 +141,9 @@ async def test_workers_register_and_drain_while_the_gateway_runs(tmp_path, store
             async with client(server, "/v1/realtime?model=parrot") as call:
                 await call.configure()
                 await asyncio.to_thread(stack.enter_context, command(tmp_path, *flags))
-                await until(lambda: server.board.pool.groups["parrot"].slots == 6)
+                await until(lambda: server.registry.pool.groups["parrot"].slots == 6)
                 first.terminate()
-                await until(lambda: server.board.pool.groups["parrot"].slots == 3)
+                await until(lambda: server.registry.pool.groups["parrot"].slots == 3)
                 await call.append(level(5))
                 await call.finish()
             await until(lambda: first.poll() == 0)
@@ -186,10 +186,12 @@ async def resume_and_hang_up(there, elsewhere):
         key, candidate = {"Authorization": "Bearer sesame"}, "a=candidate:1 1 udp 1 127.0.0.1 9 typ host"
         for place in elsewhere:
             assert (
-                httpx.patch(place.http + call.line.location, content=candidate, headers=key).status_code
+                httpx.patch(place.http + call.transport.location, content=candidate, headers=key).status_code
                 == 204
             )
-        assert httpx.post(f"{elsewhere[0].http}{call.line.location}/hangup", headers=key).status_code == 200
+        assert (
+            httpx.post(f"{elsewhere[0].http}{call.transport.location}/hangup", headers=key).status_code == 200
+        )
         assert (await call.next("session.closed"))["reason"] == "hung_up"
 
 

@@ -8,7 +8,7 @@ import trustme
 from msgspec.structs import replace
 
 from gateway.pool.memory import MemoryStore
-from gateway.pool.store import LEASE_S, Group, Offer, Standing, StoreError, Ticket
+from gateway.pool.store import LEASE_S, Group, Listing, StoreError, Ticket, TicketStatus
 from gateway.pool.valkey import GRACE_S, ValkeyStore
 from tests.support.stores import StoreServer
 
@@ -19,11 +19,11 @@ class Clock:
     def __call__(self):
         return self.now
 
-    async def advance(self, seconds, store, tickets=(), offers=()):
+    async def advance(self, seconds, store, tickets=(), listings=()):
         """With one gateway that goes on renewing these."""
         for _ in range(int(seconds)):
             self.now += 1
-            await store.offer(offers)
+            await store.list_workers(listings)
             await store.sync(tickets)
 
 
@@ -55,10 +55,10 @@ def ticket(name, group="", **fields):
 
 
 async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(store):
-    await store.offer([Offer("a", "", 1), Offer("b", "", 2), Offer("other", "model é", 5)])
+    await store.list_workers([Listing("a", "", 1), Listing("b", "", 2), Listing("other", "model é", 5)])
     tickets = [ticket(name) for name in "zyxwv"]
-    standings = await store.sync(tickets)
-    assert [(each.worker, each.position) for each in standings] == [
+    statuses = await store.sync(tickets)
+    assert [(each.worker, each.position) for each in statuses] == [
         ("a", 0),
         ("b", 0),
         ("b", 0),
@@ -68,44 +68,44 @@ async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(st
     assert await store.groups() == {"": Group(3, 3, 2), "model é": Group(5, 0, 0)}
     await store.release("z")
     assert await store.sync([ticket("late"), ticket("v")]) == [
-        Standing(6, None, 2, 2),
-        Standing(5, None, 1, 2),
+        TicketStatus(6, None, 2, 2),
+        TicketStatus(5, None, 1, 2),
     ]
     assert (await store.sync([ticket("w")]))[0].worker == "a"
 
 
 async def test_a_worker_offered_by_several_gateways_counts_once_and_keeps_its_calls_when_withdrawn(store):
     for _ in range(3):
-        await store.offer([Offer("a", "", 1)])
+        await store.list_workers([Listing("a", "", 1)])
     await store.sync([ticket("first", owner="http://one"), ticket("second")])
     await store.withdraw("a")
-    await store.offer([Offer("a", "", 1)])
+    await store.list_workers([Listing("a", "", 1)])
     assert await store.groups() == {"": Group(1, 1, 1)}
     assert [await store.owner(name) for name in ("first", "second", "none")] == ["http://one", None, None]
 
 
 async def test_the_line_and_each_key_are_bounded(store):
-    await store.offer([Offer("a", "", 1)])
-    standings = await store.sync(
+    await store.list_workers([Listing("a", "", 1)])
+    statuses = await store.sync(
         [ticket(str(n), max_waiting=1, key=key, key_limit=1) for n, key in enumerate("aabc")]
     )
-    assert [each.refusal for each in standings] == [None, "too_many_calls", None, "queue_full"]
+    assert [each.refusal for each in statuses] == [None, "too_many_calls", None, "queue_full"]
     await store.release("0")
     assert not (await store.sync([ticket("4", max_waiting=1, key="a", key_limit=1)]))[0].refusal
 
 
 async def test_what_is_not_renewed_expires(store, clock):
-    offers, waiting = [Offer("a", "", 1)], [ticket("waiting")]
-    await store.offer([*offers, Offer("dead", "elsewhere", 1)])
+    listings, waiting = [Listing("a", "", 1)], [ticket("waiting")]
+    await store.list_workers([*listings, Listing("dead", "elsewhere", 1)])
     await store.sync([ticket("killed"), *waiting])
-    await clock.advance(LEASE_S - 1, store, waiting, offers)
+    await clock.advance(LEASE_S - 1, store, waiting, listings)
     assert await store.groups() == {"": Group(1, 1, 1), "elsewhere": Group(1, 0, 0)}
-    await clock.advance(1, store, waiting, offers)
+    await clock.advance(1, store, waiting, listings)
     assert await store.groups() == {"": Group(1, 1, 0)}
 
 
 async def test_a_call_that_lost_its_worker_goes_to_the_head_of_the_line(store):
-    await store.offer([Offer("a", "", 1)])
+    await store.list_workers([Listing("a", "", 1)])
     moved, _ = await store.sync([ticket("moved"), ticket("waiting")])
     await store.withdraw("a")
     await store.release("moved")
@@ -121,7 +121,7 @@ async def test_both_stores_agree_on_a_random_history(valkey, clock):
         )
         method, *arguments = chance.choice(
             [
-                ("offer", [Offer(url, "m" * (url > "w2"), chance.randint(1, 3))]),
+                ("list_workers", [Listing(url, "m" * (url > "w2"), chance.randint(1, 3))]),
                 ("groups",),
                 ("release", name),
                 ("withdraw", url),
@@ -138,19 +138,19 @@ async def test_both_stores_agree_on_a_random_history(valkey, clock):
 
 
 async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_anyone(server, valkey, clock):
-    offers = [Offer("a", "", 1)]
+    listings = [Listing("a", "", 1)]
     server.kill()
     with pytest.raises(StoreError):
         await valkey.groups()
     server.start()
-    await valkey.offer(offers)
+    await valkey.listing(listings)
     waiting, holder = ticket("waiting", order=8), ticket("holder", order=7, worker="a")
     assert await valkey.sync([waiting, ticket("new")]) == [
-        Standing(8, None, 1, 1),
-        Standing(refusal="store_unavailable"),
+        TicketStatus(8, None, 1, 1),
+        TicketStatus(refusal="store_unavailable"),
     ]
-    await clock.advance(GRACE_S, valkey, [holder, waiting], offers)
-    assert await valkey.sync([ticket("new"), holder]) == [Standing(9, None, 2, 2), Standing(7, "a")]
+    await clock.advance(GRACE_S, valkey, [holder, waiting], listings)
+    assert await valkey.sync([ticket("new"), holder]) == [TicketStatus(9, None, 2, 2), TicketStatus(7, "a")]
 
 
 async def test_tls_and_a_wrong_password(tmp_path):

@@ -13,7 +13,7 @@ from gateway.links import sockets
 from gateway.models.echo import Echo
 from gateway.server import connections
 from gateway.server import runner as gateway_server
-from gateway.transports.websocket import resumable as tether
+from gateway.transports.websocket import resumable
 from gateway.worker import server as worker_server
 from tests.support.clients import client
 from tests.support.media import level, noise
@@ -76,7 +76,7 @@ async def test_calls_go_to_the_least_loaded_worker():
         gateway(small.url, large.url) as server,
         AsyncExitStack() as stack,
     ):
-        await until(lambda: server.board.pool.groups[""].slots == 8)
+        await until(lambda: server.registry.pool.groups[""].slots == 8)
         for _ in range(4):
             await (await stack.enter_async_context(client(server))).configure()
         await until(lambda: small.calls + large.calls == 4)
@@ -108,7 +108,7 @@ class Torrent(Model):
 
 
 async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, caplog):
-    monkeypatch.setattr(tether, "WRITE_TIMEOUT_S", 1)
+    monkeypatch.setattr(resumable, "WRITE_TIMEOUT_S", 1)
     monkeypatch.setattr(connections, "LINGER_S", 0.1)
     async with gateway_for(Torrent()) as server, client(server) as other:
         await other.configure()
@@ -117,7 +117,7 @@ async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, 
         await type(other)(deaf).append(level(30_000, 2))
         await other.append(level(1))
         await other.next("response.output_audio.delta")
-        await until(lambda: len(server.board.calls) == 1 and server.worker.calls == 1)
+        await until(lambda: len(server.registry.calls) == 1 and server.worker.calls == 1)
         await until(lambda: "read nothing" in caplog.text)
         ends = deaf.remote_address, deaf.local_address
         await until(lambda: all((c.laddr, c.raddr) != ends for c in psutil.Process().net_connections()))
@@ -141,9 +141,9 @@ async def test_a_hung_model_is_given_no_new_calls_and_its_call_moves_on(monkeypa
             well.draining = False
             await call.append(level(3))
             await call.next("response.output_audio.delta")
-            await until(lambda: server.board.pool.groups[""].slots == 1000)
+            await until(lambda: server.registry.pool.groups[""].slots == 1000)
             release.set()
-            await until(lambda: server.board.pool.groups[""].slots == 1001)
+            await until(lambda: server.registry.pool.groups[""].slots == 1001)
     assert call.audio() == level(3)
 
 

@@ -41,9 +41,9 @@ async def test_a_call_moves_to_another_worker_with_every_sample(tmp_path, fault)
     with ExitStack() as stack:
         workers = [stack.enter_context(command(tmp_path, "worker", "--model", "echo")) for _ in range(2)]
         async with gateway(*(worker.url for worker in workers)) as server:
-            await until(lambda: server.board.pool.groups[""].slots == 2000)
+            await until(lambda: server.registry.pool.groups[""].slots == 2000)
             async with client(server) as call:
-                (running,) = server.board.calls.values()
+                (running,) = server.registry.calls.values()
                 (serving,) = (worker for worker in workers if worker.url == running._lease.ticket.worker)
                 await converse_across(call, lambda: serving.send_signal(fault))
 

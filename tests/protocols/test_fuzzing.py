@@ -96,10 +96,10 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
     dialect, call = DIALECTS[name]("call_test", {}), Stepped(capabilities)
     for text in ['{"type":"session.init"}', *messages]:
         for event, _ in dialect.decode(text):
-            assert isinstance(event, ev.ClientEvent | fx.News)
-            call.effects.append(event) if isinstance(event, fx.News) else call(event)
+            assert isinstance(event, ev.ClientEvent | fx.ClientUpdate)
+            call.effects.append(event) if isinstance(event, fx.ClientUpdate) else call(event)
         call.acknowledge()
-    told = [message for news in call.all(fx.News) for message in dialect.encode(news)]
+    told = [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
     errors = [event["error"] for event in json.loads(msgspec.json.encode(told)) if event["type"] == "error"]
     assert all(error["code"] and error["type"] == "invalid_request_error" for error in errors)
     assert not call.session.ended and all(map(wire.encode, call.all(Open | Prompt)))
@@ -135,7 +135,7 @@ def test_the_native_link_gives_typed_errors_or_messages_that_a_session_can_take(
             call(ev.Audio(level(1)))
             call(wire.decode_answer(data))
             assert msgspec.json.encode(
-                [message for news in call.all(fx.News) for message in dialect.encode(news)]
+                [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
             )
 
 

@@ -106,7 +106,7 @@ async def test_it_is_plain_mcap_with_a_version_and_no_secret(tmp_path):
         assert {channel.topic for channel in reader.get_summary().channels.values()} == set(
             records.TOPICS.values()
         )
-    assert b"".join(said.pcm for said in of_kind(path, records.Said)) == noise(2)
+    assert b"".join(said.pcm for said in of_kind(path, records.OutputSpeech)) == noise(2)
     assert [timing.index for timing in of_kind(path, records.Timing)] == [0, 1]
     secrets = (b"sesame", b"classified", call.events[0]["resume_token"].encode())
     assert b"Be kind." in path.read_bytes() and not any(secret in path.read_bytes() for secret in secrets)
@@ -120,9 +120,9 @@ async def test_after_a_kill_it_opens_with_what_was_heard(tmp_path):
             await call.append(noise(3))
             await until(lambda: sum(file.stat().st_size for file in (tmp_path / "calls").iterdir()) > 192_000)
             server.kill()
-    assert b"".join(heard.pcm for heard in of_kind(*(tmp_path / "calls").iterdir(), records.Heard)) == noise(
-        3
-    )
+    assert b"".join(
+        heard.pcm for heard in of_kind(*(tmp_path / "calls").iterdir(), records.InputAudio)
+    ) == noise(3)
 
 
 def test_a_recording_cut_anywhere_gives_what_came_before_or_a_named_error(tmp_path):
@@ -173,10 +173,10 @@ async def test_the_cap_deletes_the_oldest_recordings_and_nothing_else(tmp_path):
 def test_version_1_opens_whole():
     found = [record for _, record in read_recording(VERSION_1)]
     assert {type(record) for record in found} == set(records.TOPICS)
-    assert b"".join(r.pcm for r in found if isinstance(r, records.Heard)).startswith(
+    assert b"".join(r.pcm for r in found if isinstance(r, records.InputAudio)).startswith(
         silence(0.4) + speech("see")
     )
-    assert near(opened(of_kind(VERSION_1, records.Seen)[0].image).getpixel((80, 60)), (255, 0, 0))
+    assert near(opened(of_kind(VERSION_1, records.InputFrame)[0].image).getpixel((80, 60)), (255, 0, 0))
     assert found[-1] == records.Event("ended", {"reason": "client_closed"})
 
 
@@ -211,7 +211,7 @@ def test_export_refuses_other_files_in_one_line(tmp_path):
 
 
 def test_a_burst_is_replayed_in_real_time_and_a_pause_is_kept(monkeypatch):
-    second, commit = records.Heard(level(1)), records.Control("commit")
+    second, commit = records.InputAudio(level(1)), records.Control("commit")
     recorded = [(0, second), (0, second), (0, second), (1, second), (1.5, commit), (7, second)]
     monkeypatch.setattr(script, "read_recording", lambda _: recorded)
     steps = list(script.recorded_script(None))
@@ -224,4 +224,4 @@ async def test_audio_is_recorded_as_it_comes_and_not_when_its_unit_closes(tmp_pa
         await call.append(level(1, 1.5), 640)
         await call.finish()
     (recording,) = tmp_path.iterdir()
-    assert [len(heard.pcm) for heard in of_kind(recording, records.Heard)] == [3200] * 15
+    assert [len(heard.pcm) for heard in of_kind(recording, records.InputAudio)] == [3200] * 15

@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 from gateway.models.echo import Echo
 from gateway.server import access, connections
 from gateway.server.tls import choose_certificate
-from gateway.transports import reader as intake
+from gateway.transports import reader
 from tests.support.clients import client
 from tests.support.media import level, solid
 from tests.support.peers import rtc_client
@@ -23,7 +23,7 @@ async def refusal(server, path="/v1/realtime", **options):
     with pytest.raises(InvalidStatus) as refused:
         async with client(server, path, **options):
             pass
-    assert not server.board.calls
+    assert not server.registry.calls
     return refused.value.response.status_code
 
 
@@ -65,7 +65,7 @@ async def test_a_client_secret_opens_calls_until_it_expires_and_nothing_else(mon
         for connection in (client(server, f"/v1/realtime?token={secret}"), rtc_client(server, secret)):
             async with connection as call:
                 assert call.all("session.created")[0]["session"]["instructions"] == "Be kind."
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
         bearer = {"Authorization": f"Bearer {secret}"}
         assert (await http.post("/v1/realtime/client_secrets", headers=bearer)).status_code == 401
         assert (await http.get("/metrics", headers=bearer)).status_code == 401
@@ -75,7 +75,7 @@ async def test_a_client_secret_opens_calls_until_it_expires_and_nothing_else(mon
         async with client(server, f"/v1/realtime?resume_call=1&token={secret}", first=None) as call:
             await call.send("session.update", session={})
             await call.rest()
-        assert call.errors() == ["invalid_api_key"] and not server.board.calls
+        assert call.errors() == ["invalid_api_key"] and not server.registry.calls
 
 
 async def test_each_key_has_its_own_limit():
@@ -85,7 +85,7 @@ async def test_each_key_has_its_own_limit():
                 await third.rest()
             assert third.errors() == ["too_many_calls"]
             await first.finish()
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
         async with client(server, "/v1/realtime?token=a") as again:
             assert not again.errors()
 
@@ -146,7 +146,7 @@ async def test_connections_that_ask_for_nothing_are_bounded_and_keep_no_caller_o
 
 
 async def test_a_flood_of_frames_or_events_is_cut_down_and_the_call_goes_on(echo, monkeypatch):
-    monkeypatch.setattr(intake, "BURST_S", 0.1)
+    monkeypatch.setattr(reader, "BURST_S", 0.1)
     async with client(echo) as call:
         await call.configure()
         for _ in range(400):

@@ -9,9 +9,9 @@ import httpx
 import numpy as np
 from aiortc import AudioStreamTrack, RTCRtpSender, RTCSessionDescription, VideoStreamTrack
 
-from gateway.base.tasks import beside
-from gateway.client.script import Hear, See
-from gateway.client.webrtc import webrtc_line
+from gateway.base.tasks import in_background
+from gateway.client.script import AudioStep, FrameStep
+from gateway.client.webrtc import webrtc_transport
 from gateway.rtc.ice import Ice
 from tests.support.clients import Client
 from tests.support.media import pieces
@@ -22,15 +22,15 @@ SDP = {"Content-Type": "application/sdp"}
 class LineClient(Client):
     """The project's own WebRTC client, with the helpers of the WebSocket one."""
 
-    def __init__(self, line):
-        self.line, self.events, self.sent = line, [], 0
+    def __init__(self, transport):
+        self.transport, self.events, self.sent = transport, [], 0
 
     async def send(self, type, **fields):
-        await self.line.send({"type": type, **fields})
+        await self.transport.send({"type": type, **fields})
 
     async def next(self, *types, timeout_s=30):
         async with asyncio.timeout(timeout_s):
-            while event := await self.line.receive():
+            while event := await self.transport.receive():
                 self.events.append(event)
                 if event["type"] in types:
                     return event
@@ -40,17 +40,20 @@ class LineClient(Client):
         started = time.monotonic()
         for count, piece in enumerate(pieces(data, 640), 1):
             await asyncio.sleep(started + count / 50 - time.monotonic())
-            await self.line.play(Hear(0, piece))
+            await self.transport.play(AudioStep(0, piece))
             self.sent += 320
 
     async def frame(self, image):
-        await self.line.play(See(0, image, self.sent))
+        await self.transport.play(FrameStep(0, image, self.sent))
 
 
 @asynccontextmanager
 async def rtc_client(server, api_key=None, first="session.created"):
-    async with httpx.AsyncClient(timeout=30) as http, webrtc_line(server.http, api_key, http) as line:
-        call = LineClient(line)
+    async with (
+        httpx.AsyncClient(timeout=30) as http,
+        webrtc_transport(server.http, api_key, http) as transport,
+    ):
+        call = LineClient(transport)
         if first:
             await call.next(first)
         yield call
@@ -93,7 +96,7 @@ async def stock_peer(video=None):
 
     try:
         await peer.setLocalDescription(await peer.createOffer())
-        async with beside(listen()):
+        async with in_background(listen()):
             yield peer
     finally:
         await peer.close()

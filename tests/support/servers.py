@@ -49,7 +49,7 @@ async def gateway(*workers, wait=True, **settings):
                 address=address,
                 url=f"ws://{address}",
                 http=f"http://{address}",
-                board=running._running[0],
+                registry=running._running[0],
                 app=running,
             )
 

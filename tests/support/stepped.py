@@ -3,7 +3,7 @@
 from duplex import Capabilities, Slice
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.config import Rules
+from duplex.config import Limits
 from duplex.contract import Done
 from duplex.session import Session
 from tests.support.media import pieces, rms
@@ -19,11 +19,11 @@ def loudness_meter():
 
 
 class Stepped:
-    def __init__(self, capabilities=DUPLEX, meter=loudness_meter, **rules):
+    def __init__(self, capabilities=DUPLEX, meter=loudness_meter, **limits):
         self.now = 0.0
         self.effects = []
         self.capabilities = capabilities
-        self.session = Session("call_test", Rules(**rules), self.now, meter)
+        self.session = Session("call_test", Limits(**limits), self.now, meter)
         self._acknowledged = 0
         self(ev.WorkerReady(capabilities))
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gateway.client.script import Hear
+from gateway.client.script import AudioStep
 from gateway.transports.webrtc import inbound, peer
 from tests.support.clients import client
 from tests.support.media import level, tone
@@ -18,7 +18,7 @@ async def test_a_bug_in_one_call_leaves_the_others_running(echo, monkeypatch, ca
         await other.configure()
         monkeypatch.setattr(inbound.Inbound, "flush", lambda _: 1 / 0)
         await call.send("input_audio_buffer.clear")
-        await until(lambda: "the others go on" in caplog.text and len(echo.board.calls) == 1)
+        await until(lambda: "the others go on" in caplog.text and len(echo.registry.calls) == 1)
         await other.append(level(1))
         await other.finish()
     assert other.audio() == level(1)
@@ -37,5 +37,5 @@ async def test_a_channel_too_small_for_any_event_still_carries_speech(echo, monk
 async def test_audio_far_faster_than_real_time_ends_the_call(echo, monkeypatch):
     monkeypatch.setattr(inbound, "MAX_SPEED", 0.05)
     async with rtc_client(echo) as call:
-        await call.line.play(Hear(0, tone(1.9)))
+        await call.transport.play(AudioStep(0, tone(1.9)))
         assert (await call.next("session.closed"))["reason"] == "rate_limit_exceeded"

@@ -10,8 +10,8 @@ import pytest
 from aiortc.rtp import RtpPacket
 
 from gateway.base.metrics import Metrics
-from gateway.base.tasks import beside
-from gateway.calls.stats import Account
+from gateway.base.tasks import in_background
+from gateway.calls.stats import CallStats
 from gateway.rtc import hooks
 from gateway.rtc.ice import Ice
 from gateway.transports.webrtc import camera
@@ -66,7 +66,9 @@ async def test_video_reaches_the_model_although_its_first_keyframe_is_lost(codec
 async def test_lost_and_muted_audio_becomes_silence_of_the_same_length():
     model = Witness()
     async with gateway_for(model) as server, rtc_client(server) as call:
-        intercept(call.line.connection.getSenders()[0], lambda count: count % 25 == 0 or 30 < count < 100)
+        intercept(
+            call.transport.connection.getSenders()[0], lambda count: count % 25 == 0 or 30 < count < 100
+        )
         await call.append(tone(0.2) + silence(2) + tone(0.2) + silence(1.2))
         await until(lambda: len(model.units) >= 3)
     heard = b"".join(unit.pcm for unit in model.units)
@@ -102,7 +104,7 @@ async def test_an_interrupt_silences_a_finished_reply_and_cuts_it_where_it_was_w
         item = (await call.next("response.done"))["response"]["output"][0]
         while len(call.audio()) < 48_000:
             await call.next("response.output_audio.delta")
-        async with beside(
+        async with in_background(
             call.send("output_audio_buffer.clear") if by == "event" else call.append(speech("stop"))
         ):
             await call.next("output_audio_buffer.cleared")
@@ -135,8 +137,8 @@ async def test_video_is_drained_while_waiting_in_line():
         for _ in range(5):
             await second.frame(solid("blue", (1280, 720)))
             await second.append(silence(0.1))
-        waiting = list(server.board.calls.values())[1]
-        assert not waiting._lobby.held
+        waiting = list(server.registry.calls.values())[1]
+        assert not waiting._pending.held
         await first.send("session.close")
         await second.next("session.created")
 
@@ -157,7 +159,7 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
                 await asyncio.sleep(0.2)
             if ending == "vanished":
                 peer.getSenders()[0].transport.transport._send = lambda data: asyncio.sleep(0)
-                await until(lambda: call_id not in server.board.calls)
+                await until(lambda: call_id not in server.registry.calls)
         return call_id
 
     def held():
@@ -174,9 +176,9 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
             async with asyncio.TaskGroup() as cycles:
                 for ending in endings[at : at + 17]:
                     cycles.create_task(cycle(server, http, ending))
-        await until(lambda: not server.board.calls and server.worker.calls == 0)
+        await until(lambda: not server.registry.calls and server.worker.calls == 0)
         await until(lambda: all(now <= before for now, before in zip(held(), baseline, strict=True)))
-        assert (await server.board.pool.store.groups())[""].busy == 0
+        assert (await server.registry.pool.store.groups())[""].busy == 0
 
 
 async def test_undecoded_frames_are_bounded_and_a_loss_asks_for_one_keyframe():
@@ -193,7 +195,7 @@ async def test_undecoded_frames_are_bounded_and_a_loss_asks_for_one_keyframe():
 
     receiver._handle_rtp_packet, receiver._send_rtcp = original, send_rtcp
     receiver._set_rtcp_ssrc(1)
-    unread = camera.Camera(receiver, Account(Metrics()))
+    unread = camera.Camera(receiver, CallStats(Metrics()))
     for _ in range(100):
         await receiver._handle_rtp_packet(RtpPacket(ssrc=7), arrival_time_ms=0)
     await peer.close()

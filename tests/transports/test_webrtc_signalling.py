@@ -45,7 +45,7 @@ async def test_the_official_sdk_makes_and_hangs_up_a_call_with_no_data_channel(s
         await accept(peer, created.text)
         await until(lambda: sum(peak > 4000 for peak in peer.heard) > 25)
         await sdk.realtime.calls.hangup(response.headers["location"].removeprefix(f"{CALLS}/"))
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
     assert model.openings[0].persona.instructions == (session and "Be kind.")
 
 
@@ -67,7 +67,7 @@ async def test_trickled_candidates_connect_and_delete_hangs_up(echo):
         await until(lambda: peer.connectionState == "connected")
         assert (await post(echo, "", {}, location, "DELETE")).status_code == 200
         await until(lambda: peer.connectionState == "closed")
-        await until(lambda: not echo.board.calls)
+        await until(lambda: not echo.registry.calls)
 
 
 async def test_an_offer_with_only_local_names_connects_without_resolving_them(echo, monkeypatch):
@@ -94,7 +94,7 @@ async def test_ports_come_from_the_range_run_out_clearly_and_are_reused():
         assert "b=AS:600" in answers[0].text
         assert (answers[4].status_code, answers[4].json()["error"]["code"]) == (503, "no_free_port")
         await post(server, "", {}, answers[1].headers["location"], "DELETE")
-        await until(lambda: len(server.board.calls) == 3)
+        await until(lambda: len(server.registry.calls) == 3)
         await asyncio.sleep(0.2)
         assert candidates((await post(server, peer.localDescription.sdp)).text) == offered[1]
 
@@ -127,7 +127,7 @@ async def test_a_call_goes_through_a_real_turn_server(tmp_path):
         async with gateway_for(Echo(), ice_servers=servers) as server, stock_peer() as peer:
             answer = (await post(server, re.sub(r"a=candidate.*\r\n", "", peer.localDescription.sdp))).text
             assert {kind for _, _, kind in candidates(answer)} == {"host", "srflx", "relay"}
-            await post(server, "", {}, f"{CALLS}/{next(iter(server.board.calls))}", "DELETE")
+            await post(server, "", {}, f"{CALLS}/{next(iter(server.registry.calls))}", "DELETE")
             answer = (await post(server, peer.localDescription.sdp)).text
             await accept(peer, re.sub(r"a=candidate.* typ (host|srflx).*\r\n", "", answer))
             await until(lambda: any(peak > 4000 for peak in peer.heard))
@@ -154,7 +154,7 @@ async def test_bad_offers_are_refused_by_name_and_hold_nothing(echo):
             response = await post(echo, body, headers)
             assert (response.status_code, response.json()["error"]["code"]) == (status, code)
     assert (await post(echo, "", {}, f"{CALLS}/nothing/hangup")).status_code == 404
-    await until(lambda: not echo.board.calls)
+    await until(lambda: not echo.registry.calls)
 
 
 async def test_cors_is_given_to_configured_origins_only():

@@ -216,8 +216,8 @@ async def test_a_dropped_connection_frees_its_slot(echo):
         await call.append(silence(1, 24_000))
         await call.next("response.created")
         call.socket.transport.abort()
-    await until(lambda: not echo.board.calls and echo.worker.calls == 0)
-    assert (await echo.board.pool.store.groups())[""].busy == 0
+    await until(lambda: not echo.registry.calls and echo.worker.calls == 0)
+    assert (await echo.registry.pool.store.groups())[""].busy == 0
 
 
 async def test_appends_taken_without_a_task_keep_their_place_among_other_events(echo):

@@ -77,7 +77,7 @@ async def test_by_keyboard_a_reply_plays_stays_text_and_is_silenced(browser, tra
         await expect(page.locator("#captions p")).to_have_text(["<i>hi</i>", Markup.TEXT])
         assert await page.locator("#captions :is(img, b, i)").count() == 0
         await page.get_by_role("button", name="Hang up").click()
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)
     assert model.prompts[0].persona.instructions == "Be kind."
 
 
@@ -207,7 +207,7 @@ async def test_the_page_resumes_after_a_cut_and_says_so_when_it_cannot(browser):
         await expect(page.locator("#captions")).to_contain_text("unit 3:")
         assert re.findall(r"unit (\d)", await page.locator("#captions").inner_text())[:4] == list("0123")
         assert len(model.openings) == 1
-        next(iter(server.board.calls.values())).end("connection_lost")
+        next(iter(server.registry.calls.values())).end("connection_lost")
         relay.cut()
         await expect(page.get_by_role("alert")).to_contain_text("was lost")
 
@@ -234,12 +234,12 @@ async def test_the_page_notices_a_silent_socket_and_resumes_with_an_expired_secr
         browser(f"{relay.http}/#key=k") as page,
     ):
         await start(page)
-        (call,) = server.board.calls
+        (call,) = server.registry.calls
         monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
         relay.go_silent()
         heard = len(model.units)
         await until(lambda: len(model.units) > heard + 1, 60)
-        assert list(server.board.calls) == [call]
+        assert list(server.registry.calls) == [call]
 
 
 async def test_a_message_typed_while_reconnecting_is_sent_after_the_resume(browser):
@@ -285,7 +285,7 @@ async def test_the_module_makes_one_call_at_a_time_and_leaves_no_device_on(brows
             }
             return [sources, tracks.filter((track) => track.readyState === "live").length];
         }""")
-        await until(lambda: not echo.board.calls)
+        await until(lambda: not echo.registry.calls)
     assert (sources, left_on) == (["camera", "camera", "off", "screen", "off"] * 2, 0)
 
 
@@ -294,6 +294,6 @@ async def test_hanging_up_before_webrtc_connects_gives_the_slot_back(browser, mo
     never = "RTCPeerConnection.prototype.setRemoteDescription = () => new Promise(() => {});"
     async with gateway_for(Echo()) as server, browser(server.http, script=never) as page:
         await start(page, "WebRTC", None)
-        await until(lambda: server.board.calls)
+        await until(lambda: server.registry.calls)
         await page.evaluate("dispatchEvent(new Event('pagehide'))")
-        await until(lambda: not server.board.calls)
+        await until(lambda: not server.registry.calls)

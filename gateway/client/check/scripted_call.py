@@ -12,7 +12,7 @@ from duplex.contract import Answer, Cue, Done, Failure, Open, Output, Persona, P
 from duplex.errors import Refusal
 from duplex.input.echo_guard import AUDIBLE, loudness
 from duplex.timeline import RATE
-from gateway.base.tasks import beside
+from gateway.base.tasks import in_background
 from gateway.links.base import Backend, Link
 
 # The first unit of a freshly loaded model can take many times as long as the rest.
@@ -111,6 +111,6 @@ class ScriptedCall:
 async def scripted_call(backend: Backend) -> AsyncIterator[ScriptedCall]:
     async with backend.connect() as link:
         call = ScriptedCall(link)
-        async with beside(call.read()):
+        async with in_background(call.read()):
             await link.send(Open(call.persona))
             yield call

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import httpx
 
 from gateway.base.errors import UserError
-from gateway.base.tasks import beside
-from gateway.client.dialects import OpenAITalker
+from gateway.base.tasks import in_background
+from gateway.client.dialects import OpenAIClientDialect
 from gateway.client.loadtest.meter import Meter
 from gateway.client.loadtest.tally import Tally
 from gateway.client.loadtest.track import Track
-from gateway.client.transport import Line, websocket_line
-from gateway.client.webrtc import Rtp, WebRtcLine, webrtc_line
+from gateway.client.transport import Transport, websocket_transport
+from gateway.client.webrtc import Rtp, WebRtcTransport, webrtc_transport
 
 READY_TIMEOUT_S = 660
 CLOSE_TIMEOUT_S = 60
@@ -27,7 +27,7 @@ LAG_CHECK_S = 0.05
 class Plan:
     url: str
     api_key: str | None = None
-    talker: OpenAITalker
+    dialect: OpenAIClientDialect
     webrtc: bool = False
     tracks: Sequence[Track]
     ramp_s: float = 1
@@ -39,7 +39,7 @@ class Plan:
 async def run_load(plan: Plan, sessions: int, tally: Tally) -> None:
     async with (
         httpx.AsyncClient(timeout=30) as http,
-        beside(_watch_own_lag(tally)),
+        in_background(_watch_own_lag(tally)),
         asyncio.TaskGroup() as tasks,
     ):
         for number in range(sessions):
@@ -65,31 +65,31 @@ class _Session:
         self._tally = tally
         self._track = plan.tracks[number % len(plan.tracks)]
         self._random = random.Random(number)
-        self._meter = Meter(tally, plan.talker.reply_format, plan.speed, plan.webrtc)
+        self._meter = Meter(tally, plan.dialect.reply_format, plan.speed, plan.webrtc)
         self._closing = False
         self._is_minicpm_backend = plan.url.endswith("/backend")
 
     async def run(self, due_at: float, http: httpx.AsyncClient) -> None:
         plan, tally, finished = self._plan, self._tally, False
-        line: Line | None = None
+        transport: Transport | None = None
         tally.started += 1
         tally.live += 1
         try:
             async with AsyncExitStack() as stack:
                 if plan.webrtc:
-                    line = await stack.enter_async_context(
-                        webrtc_line(plan.url, plan.api_key, http, decodes=False)
+                    transport = await stack.enter_async_context(
+                        webrtc_transport(plan.url, plan.api_key, http, decodes=False)
                     )
                 else:
-                    line = await stack.enter_async_context(
-                        websocket_line(plan.url, plan.api_key, plan.talker)
+                    transport = await stack.enter_async_context(
+                        websocket_transport(plan.url, plan.api_key, plan.dialect)
                     )
-                await self._open(line, due_at)
-                async with beside(self._send(line)):
-                    await self._receive(line)
+                await self._open(transport, due_at)
+                async with in_background(self._send(transport)):
+                    await self._receive(transport)
                 tally.completed += 1
         except UserError as error:
-            tally.error("connect_failed" if line is None else "malformed_event", str(error))
+            tally.error("connect_failed" if transport is None else "malformed_event", str(error))
         except (KeyError, TypeError, AttributeError) as error:
             tally.error("malformed_event", repr(error))
         except asyncio.CancelledError:
@@ -102,20 +102,20 @@ class _Session:
             finished = True
         finally:
             tally.live -= 1
-            track_lost_s = line.lost_s if isinstance(line, WebRtcLine) else None
+            track_lost_s = transport.lost_s if isinstance(transport, WebRtcTransport) else None
             if verdict := self._meter.audit.verdict(track_lost_s, finished):
                 tally.counts.update(lost_samples=verdict[0], repeated_samples=verdict[1])
 
-    async def _open(self, line: Line, due_at: float) -> None:
-        talker, queued_at, kind = self._plan.talker, None, None
+    async def _open(self, transport: Transport, due_at: float) -> None:
+        dialect, queued_at, kind = self._plan.dialect, None, None
         # A MiniCPM-o backend has no waiting line, so its client speaks first.
-        greeting = None if self._is_minicpm_backend else talker.greeting
+        greeting = None if self._is_minicpm_backend else dialect.greeting
         with suppress(TimeoutError):
             async with asyncio.timeout(READY_TIMEOUT_S):
-                while kind != talker.ready:
+                while kind != dialect.ready:
                     if kind == greeting:
-                        await line.send(talker.opening())
-                    kind = await self._next(line)
+                        await transport.send(dialect.opening())
+                    kind = await self._next(transport)
                     if kind == "session.queued":
                         queued_at, self._tally.queued = time.monotonic(), self._tally.queued + 1
                 now = time.monotonic()
@@ -124,12 +124,12 @@ class _Session:
                 return
         raise _Failed("no_session", f"no session began in {READY_TIMEOUT_S} s")
 
-    async def _receive(self, line: Line) -> None:
-        while await self._next(line) != "session.closed":
+    async def _receive(self, transport: Transport) -> None:
+        while await self._next(transport) != "session.closed":
             pass
 
-    async def _next(self, line: Line) -> str:
-        message = await line.receive()
+    async def _next(self, transport: Transport) -> str:
+        message = await transport.receive()
         if message is None:
             raise _Failed("connection_lost", "the server closed the connection")
         self._meter.received(message, time.monotonic())
@@ -141,7 +141,7 @@ class _Session:
                 raise _Failed(str(reason), "the server ended the call")
         return str(message["type"])
 
-    async def _send(self, line: Line) -> None:
+    async def _send(self, transport: Transport) -> None:
         plan, started_at, due_at = self._plan, time.monotonic(), 0.0
         for beat in self._track.play(plan.duration_s):
             due_at = max(due_at, started_at + beat.due_s / plan.speed + self._random.random() * plan.jitter_s)
@@ -149,14 +149,14 @@ class _Session:
                 await asyncio.sleep(due_at - time.monotonic())
             self._meter.sent(beat, due_at)
             for payload in beat.payloads:
-                if isinstance(payload, Rtp) and isinstance(line, WebRtcLine):
-                    line.push(payload)
+                if isinstance(payload, Rtp) and isinstance(transport, WebRtcTransport):
+                    transport.push(payload)
                 elif isinstance(payload, bytes):
-                    await line.send(payload)
-        await asyncio.sleep(line.media_lag_s)
+                    await transport.send(payload)
+        await asyncio.sleep(transport.media_lag_s)
         self._closing = True
-        self._meter.flushed(due_at + line.media_lag_s)
-        await line.send({"type": "session.close", "reason": "load_test"})
+        self._meter.flushed(due_at + transport.media_lag_s)
+        await transport.send({"type": "session.close", "reason": "load_test"})
         # A server that reads slowly still has all that was sent early ahead of it.
         await asyncio.sleep(CLOSE_TIMEOUT_S + max(0, (due_at - started_at) * (plan.speed - 1)))
         raise _Failed("close_timeout", "the server did not close the call")

@@ -12,8 +12,8 @@ import numpy as np
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError
-from gateway.client.dialects import OpenAITalker
-from gateway.client.script import Act, Hear, See, Step, read_script
+from gateway.client.dialects import OpenAIClientDialect
+from gateway.client.script import AudioStep, ControlStep, FrameStep, Step, read_script
 from gateway.client.webrtc import Packetiser, Rtp
 from gateway.recording.reader import is_recording
 
@@ -40,28 +40,30 @@ class Beat(NamedTuple):
 
 
 class Track:
-    def __init__(self, path: Path, talker: OpenAITalker, webrtc: bool, longest_s: float | None) -> None:
+    def __init__(
+        self, path: Path, dialect: OpenAIClientDialect, webrtc: bool, longest_s: float | None
+    ) -> None:
         steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), read_script(path))
         packetiser = Packetiser()
         self.beats: list[Beat] = []
         size, last_loud = 0, None
         recorded = is_recording(path)
         # Played once, a recording is left as it is, so that it gives its call's own units.
-        exact = recorded and not longest_s and not talker.sends_units
-        for step, messages in talker.script(steps if exact else _padded(steps, ends_turn=not recorded)):
-            if webrtc and not isinstance(step, Act):
+        exact = recorded and not longest_s and not dialect.sends_units
+        for step, messages in dialect.script(steps if exact else _padded(steps, ends_turn=not recorded)):
+            if webrtc and not isinstance(step, ControlStep):
                 payloads: tuple[bytes | Stamped | Rtp, ...] = tuple(packetiser.packets(step))
             else:
                 payloads = tuple(map(_encoded, messages))
-            mark = _ACT_MARKS.get(step.kind) if isinstance(step, Act) else None
-            if isinstance(step, Hear) and _is_loud(step.pcm):
+            mark = _ACT_MARKS.get(step.kind) if isinstance(step, ControlStep) else None
+            if isinstance(step, AudioStep) and _is_loud(step.pcm):
                 mark, last_loud = "speech_started" if last_loud is None else None, len(self.beats)
             elif last_loud is not None and step.due_s - self.beats[last_loud].due_s > TURN_GAP_S:
                 self.beats[last_loud], last_loud = self.beats[last_loud]._replace(mark="speech_ended"), None
             self.beats.append(
-                Beat(step.due_s, payloads, len(step.pcm) // 2 if isinstance(step, Hear) else 0, mark)
+                Beat(step.due_s, payloads, len(step.pcm) // 2 if isinstance(step, AudioStep) else 0, mark)
             )
-            size += len(step.image) * 4 // 3 if isinstance(step, See) else 2000
+            size += len(step.image) * 4 // 3 if isinstance(step, FrameStep) else 2000
             if size > MAX_BYTES:
                 raise UserError(
                     f"{path} takes over {MAX_BYTES >> 20} MiB to hold; shorten it with --duration"
@@ -93,13 +95,13 @@ def _padded(steps: Iterable[Step], ends_turn: bool) -> Iterator[Step]:
     for step in steps:
         yield step
         due_s = step.due_s
-        if isinstance(step, Hear):
+        if isinstance(step, AudioStep):
             samples += len(step.pcm) // 2
             loud_at = samples if ends_turn and _is_loud(step.pcm) else loud_at
     missing = -(-max(samples, loud_at + RATE * 3 // 4) // RATE) * RATE - samples
     for sent in range(0, missing, RATE // 50):
         length = min(RATE // 50, missing - sent)
-        yield Hear(due_s + (sent + length) / RATE, bytes(2 * length))
+        yield AudioStep(due_s + (sent + length) / RATE, bytes(2 * length))
 
 
 def _encoded(message: dict[str, object]) -> bytes | Stamped:

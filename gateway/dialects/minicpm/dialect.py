@@ -136,26 +136,26 @@ class MiniCpm(Dialect):
             self._warned.add(feature)
             yield fx.Unsupported(feature, message)
 
-    def encode(self, news: fx.News) -> Iterator[Message]:
-        match news:
+    def encode(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        match update:
             case fx.Speech():
-                audio = self.loudspeaker.feed(news.pcm, news.rate) + (
-                    self.loudspeaker.finish() if news.last else b""
+                audio = self.loudspeaker.feed(update.pcm, update.rate) + (
+                    self.loudspeaker.finish() if update.last else b""
                 )
-                self._speaking = not (news.last and self._earlier)
-                yield from self._speech(news.reply.id, news.text, audio, news.last)
+                self._speaking = not (update.last and self._earlier)
+                yield from self._speech(update.reply.id, update.text, audio, update.last)
             case fx.ReplyEnded():
                 tail, speaking, self._speaking = self.loudspeaker.finish(), self._speaking, False
-                if speaking and news.status != "cancelled":
-                    yield from self._speech(news.reply.id, "", tail, last=True)
+                if speaking and update.status != "cancelled":
+                    yield from self._speech(update.reply.id, "", tail, last=True)
                     if not self._earlier:
                         yield self._listen()
             case fx.UnitReport():
-                self._context_tokens = news.context_tokens
-                if news.listened and ends_a_second(news):
+                self._context_tokens = update.context_tokens
+                if update.listened and ends_a_second(update):
                     yield self._listen()
             case fx.Queued():
-                yield self.line_message(news)
+                yield self.line_message(update)
             case fx.Opened():
                 yield {"type": "session.queue_done"}
             case fx.Updated():
@@ -166,21 +166,21 @@ class MiniCpm(Dialect):
                     "prompt_length": 0,
                 }
             case fx.Ended():
-                reason = "error" if news.failed else _CLOSE_REASONS.get(news.reason, news.reason)
+                reason = "error" if update.failed else _CLOSE_REASONS.get(update.reason, update.reason)
                 yield {
                     "type": "session.closed",
                     "session_id": self.call_id,
                     "reason": reason,
-                    "diagnostic": news.reason,
+                    "diagnostic": update.reason,
                 }
             case fx.Problem():
-                yield {"type": "error", "error": error_fields(news)}
+                yield {"type": "error", "error": error_fields(update)}
             case fx.Unsupported():
-                yield warning("unsupported_feature", news.message)
+                yield warning("unsupported_feature", update.message)
             case fx.Notice():
-                yield warning(news.code, news.message)
+                yield warning(update.code, update.message)
             case Direct():
-                yield news.message
+                yield update.message
 
     def _speech(self, reply_id: str, text: str, audio: bytes, last: bool) -> Iterator[Message]:
         if self._earlier:

@@ -36,8 +36,8 @@ class OpenAIBeta(OpenAI):
             session[name] = names.get(value["type"], "pcm16") if field == "format" else value
         return _with_beta_modalities(session) | {"max_response_output_tokens": session["max_output_tokens"]}
 
-    def messages(self, news: fx.News) -> Iterator[Message]:
-        for message in super().messages(news):
+    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        for message in super().messages(update):
             kind = message["type"]
             if kind == "conversation.item.added":
                 message["type"] = "conversation.item.created"

@@ -8,7 +8,7 @@ import msgspec
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.config import Settings
+from duplex.config import SessionConfig
 from duplex.contract import Turn
 from duplex.errors import Refusal
 from duplex.timeline import RATE, to_ms, to_samples
@@ -35,7 +35,7 @@ class OpenAI(Dialect):
         # The session that the client is first told of must already hold what it asked for.
         self.created_on_update = False
         self.opened: fx.Opened | None = None
-        self.settings = Settings()
+        self.config = SessionConfig()
         self._writer: ReplyWriter | None = None
         self._event_count = 0
 
@@ -147,54 +147,54 @@ class OpenAI(Dialect):
                 yield ev.Audio(piece.pcm, of_item=True)
             yield ev.Commit(item.id)
 
-    def encode(self, news: fx.News) -> Iterable[Message]:
-        for message in self.messages(news):
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
+        for message in self.messages(update):
             self._event_count += 1
             message["event_id"] = f"event_{self._event_count}"
             yield message
 
-    def messages(self, news: fx.News) -> Iterator[Message]:
-        match news:
+    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        match update:
             case fx.Speech() if self._writer:
-                yield from self._writer.speech(news)
-            case fx.UnitReport() if self.settings.unit_reports != "none":
-                yield _unit_report(news)
+                yield from self._writer.speech(update)
+            case fx.UnitReport() if self.config.unit_reports != "none":
+                yield _unit_report(update)
             case fx.ReplyStarted():
-                self._writer = ReplyWriter(news, self.loudspeaker)
+                self._writer = ReplyWriter(update, self.loudspeaker)
                 yield from self._writer.start()
             case fx.Attached() if self._writer:
-                yield from self._writer.attached(news)
+                yield from self._writer.attached(update)
             case fx.ReplyEnded() if self._writer:
-                yield from self._writer.end(news)
+                yield from self._writer.end(update)
             case fx.Opened():
-                self.opened, self.settings = news, news.settings
+                self.opened, self.config = update, update.config
                 if not self.created_on_update:
                     yield {"type": "session.created", "session": self.describe_session()}
             case fx.Updated():
-                self.settings = news.settings
+                self.config = update.config
                 kind = "session.created" if self.created_on_update else "session.updated"
                 self.created_on_update = False
                 yield {"type": kind, "session": self.describe_session()}
             case fx.Queued():
-                yield self.line_message(news)
+                yield self.line_message(update)
             case fx.Ended():
-                yield {"type": "session.closed", "session_id": self.call_id, "reason": news.reason}
+                yield {"type": "session.closed", "session_id": self.call_id, "reason": update.reason}
             case fx.Problem():
-                yield {"type": "error", "error": error_fields(news)}
+                yield {"type": "error", "error": error_fields(update)}
             case fx.Unsupported():
-                problem = fx.Problem("unsupported_feature", news.message, news.feature)
+                problem = fx.Problem("unsupported_feature", update.message, update.feature)
                 yield {"type": "error", "error": error_fields(problem)}
             case fx.Notice():
-                yield warning(news.code, news.message)
+                yield warning(update.code, update.message)
             case Direct():
-                yield news.message
+                yield update.message
             case _:
-                yield from _conversation_messages(news)
+                yield from _conversation_messages(update)
 
     def describe_session(self) -> Message:
         assert self.opened
         capabilities = self.opened.capabilities
-        return sessions.describe(self.settings, self.microphone.format, self.loudspeaker.target) | {
+        return sessions.describe(self.config, self.microphone.format, self.loudspeaker.target) | {
             "id": self.call_id,
             "model": self.model or capabilities.name,
             "capabilities": {
@@ -208,8 +208,8 @@ class OpenAI(Dialect):
         }
 
 
-def _conversation_messages(news: fx.News) -> Iterator[Message]:
-    match news:
+def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
+    match update:
         case fx.SpeechStarted(item_id, at):
             yield {
                 "type": "input_audio_buffer.speech_started",

@@ -63,32 +63,32 @@ class ReplyWriter:
         if speech.text or extra:
             yield {"type": f"{self._text_event}.delta", **self._ids, "delta": speech.text, **extra}
 
-    def attached(self, news: fx.Attached) -> Iterator[Message]:
+    def attached(self, update: fx.Attached) -> Iterator[Message]:
         yield {
             "type": "response.output_payload",
             **self._ids,
-            "payload": news.attachments,
-            "metadata": news.metadata,
+            "payload": update.attachments,
+            "metadata": update.metadata,
         }
 
-    def end(self, news: fx.ReplyEnded) -> Iterator[Message]:
+    def end(self, update: fx.ReplyEnded) -> Iterator[Message]:
         tail = self._loudspeaker.finish()
-        if tail and news.status != "cancelled":
+        if tail and update.status != "cancelled":
             yield self._audio(tail)
         if self._reply.speaks:
             yield {"type": "response.output_audio.done", **self._ids}
-        item = self._item(news.text, "completed" if news.status == "completed" else "incomplete")
-        yield {"type": f"{self._text_event}.done", **self._ids, self._text_key: news.text}
-        yield {"type": "response.content_part.done", **self._ids, "part": self._part(news.text)}
+        item = self._item(update.text, "completed" if update.status == "completed" else "incomplete")
+        yield {"type": f"{self._text_event}.done", **self._ids, self._text_key: update.text}
+        yield {"type": "response.content_part.done", **self._ids, "part": self._part(update.text)}
         yield {"type": "response.output_item.done", **self._place, "item": item}
         yield {"type": "conversation.item.done", "previous_item_id": self._previous_id, "item": item}
-        response = self._response(news.status, [item])
-        if news.reason in _REASONS:
-            response["status_details"] = {"type": news.status, "reason": _REASONS[news.reason]}
-        elif news.reason:
+        response = self._response(update.status, [item])
+        if update.reason in _REASONS:
+            response["status_details"] = {"type": update.status, "reason": _REASONS[update.reason]}
+        elif update.reason:
             response["status_details"] = {
-                "type": news.status,
-                "error": {"type": "server_error", "code": news.reason},
+                "type": update.status,
+                "error": {"type": "server_error", "code": update.reason},
             }
         if self._output_tokens:
             response["usage"] = {"output_tokens": self._output_tokens}

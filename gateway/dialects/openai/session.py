@@ -1,4 +1,4 @@
-"""OpenAI's session object, to and from the gateway's settings."""
+"""OpenAI's session object, to and from the `SessionConfig`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import UNSET
 
-from duplex.config import Settings, VoiceDetection
+from duplex.config import SessionConfig, VoiceDetection
 from duplex.effects import Unsupported
 from duplex.errors import Refusal
 from duplex.events import Configure
@@ -113,13 +113,13 @@ def audio_format(given: wire.Format) -> AudioFormat:
     return AudioFormat(encoding, given.rate or (8000 if encoding in ("ulaw", "alaw") else 24_000))
 
 
-def describe(settings: Settings, source: AudioFormat, target: AudioFormat) -> Message:
-    persona, detection = settings.persona, settings.turn_detection
+def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) -> Message:
+    persona, detection = config.persona, config.turn_detection
     return {
         "type": "realtime",
         "object": "realtime.session",
         "instructions": persona.instructions or "",
-        "output_modalities": ["audio" if settings.speaks else "text"],
+        "output_modalities": ["audio" if config.speaks else "text"],
         "max_output_tokens": persona.max_output_tokens or "inf",
         "tools": [],
         "audio": {

@@ -142,11 +142,11 @@ class VllmOmni(OpenAI):
             "extra_body": {"auto_response": self._auto_response},
         }
 
-    def messages(self, news: fx.News) -> Iterator[Message]:
-        first_update = isinstance(news, fx.Updated) and self.created_on_update
-        match news:
+    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        first_update = isinstance(update, fx.Updated) and self.created_on_update
+        match update:
             case fx.Unsupported():
-                yield warning("unsupported_feature", news.message)
+                yield warning("unsupported_feature", update.message)
                 return
             case fx.Ended(reason="idle_timeout"):
                 yield {"type": "session.expired", "session_id": self.call_id, "reason": "idle_ttl_expired"}
@@ -154,9 +154,9 @@ class VllmOmni(OpenAI):
             case fx.Silenced():
                 self._epoch += 1
             case fx.PlaybackNoted(truncated=False):
-                played = {"item_id": news.reply.item_id, "played_ms": news.ms, "committed_ms": news.ms}
+                played = {"item_id": update.reply.item_id, "played_ms": update.ms, "committed_ms": update.ms}
                 yield {"type": "playback.acknowledged", "event": played | {"history_committed": True}}
-            case fx.UnitReport(listened=True) if ends_a_second(news):
+            case fx.UnitReport(listened=True) if ends_a_second(update):
                 response = {"status": "listening", "metadata": {"reason": "model_listen"}}
                 yield {
                     "type": "response.listen",
@@ -164,12 +164,12 @@ class VllmOmni(OpenAI):
                     "epoch": self._epoch,
                     "response": response,
                 }
-        for message in super().messages(news):
-            yield from self._extended(message, news)
+        for message in super().messages(update):
+            yield from self._extended(message, update)
         if first_update:
             yield {"type": "session.updated", "session": self.describe_session()}
 
-    def _extended(self, message: Message, news: fx.News) -> Iterator[Message]:
+    def _extended(self, message: Message, update: fx.ClientUpdate) -> Iterator[Message]:
         kind = message["type"]
         if kind == "response.output_audio.delta":
             encoding, rate = self.loudspeaker.target
@@ -177,7 +177,7 @@ class VllmOmni(OpenAI):
             marks = {
                 "epoch": self._epoch,
                 "audio_duration_ms": to_ms(samples, rate),
-                "end_of_turn": getattr(news, "last", True),
+                "end_of_turn": getattr(update, "last", True),
             }
             message |= {
                 "format": self._output_name(),
@@ -187,8 +187,8 @@ class VllmOmni(OpenAI):
             message["delta"] = to_wav(message["delta"], rate) if self._wav else message["delta"]
         elif kind in ("response.created", "response.done"):
             message["response_id"] = message["response"]["id"]
-            if isinstance(news, fx.ReplyEnded) and news.status == "cancelled":
-                message["response"]["status_details"]["reason"] = news.reason
+            if isinstance(update, fx.ReplyEnded) and update.status == "cancelled":
+                message["response"]["status_details"]["reason"] = update.reason
         elif kind == "error":
             message["error"]["code"] = _ERROR_CODES.get(message["error"]["code"], message["error"]["code"])
         yield message

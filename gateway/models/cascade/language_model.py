@@ -11,7 +11,7 @@ from duplex import Persona, Turn
 ILLUSTRATED_TURNS = 3
 
 
-class Mind(Protocol):
+class Chat(Protocol):
     """One call's use of a language model."""
 
     def prepare(self, turns: Sequence[Turn]) -> None:
@@ -20,11 +20,11 @@ class Mind(Protocol):
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]: ...
 
 
-class Brain(Protocol):
+class LanguageModel(Protocol):
     # Small models ramble, and being told to be brief only makes them worse.
     max_sentences: int | None
 
-    def mind(self) -> Mind: ...
+    def new_chat(self) -> Chat: ...
 
 
 def as_shown(history: Sequence[Turn], instructions: str | None, camera: Mapping[str, bytes]) -> list[Turn]:

@@ -14,17 +14,17 @@ import transformers
 
 from duplex import Capabilities, Cue, Model, Open, Persona, Prompt, Turn, Unit
 from duplex.errors import Refusal
-from duplex.input.recent_media import Tape
+from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.hardware import choose_hardware
-from gateway.models.cascade.language_model import ILLUSTRATED_TURNS, Brain, as_shown
+from gateway.models.cascade.language_model import ILLUSTRATED_TURNS, LanguageModel, as_shown
 from gateway.models.cascade.piper import Voice
-from gateway.models.cascade.remote import RemoteBrain
+from gateway.models.cascade.remote import RemoteLanguageModel
 from gateway.models.cascade.smolvlm import SmolVlm
-from gateway.models.cascade.whisper import Hearing
+from gateway.models.cascade.whisper import Whisper
 
 SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -35,7 +35,7 @@ NEW_SCENE = 12
 # Small models answer these with nonsense; the right answer is silence.
 STOP_PHRASE = re.compile(
     r"(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
-    r"|hold on|be quiet|shut up|never mind|please)\b)+\W*",
+    r"|hold on|be quiet|shut up|never new_chat|please)\b)+\W*",
     re.IGNORECASE,
 )
 
@@ -57,10 +57,12 @@ class Cascade(Model):
             lambda make, args, options: make(*args, **options | {"disable": True})
         )
         hardware = choose_hardware(device)
-        self._hearing = Hearing(stt, hardware)
+        self._whisper = Whisper(stt, hardware)
         self._voice = Voice(tts)
         vlm = vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM)
-        self._brain: Brain = RemoteBrain(llm_url, llm_model) if llm_url else SmolVlm(vlm, hardware)
+        self._language_model: LanguageModel = (
+            RemoteLanguageModel(llm_url, llm_model) if llm_url else SmolVlm(vlm, hardware)
+        )
         self._language = language
         self.capabilities = Capabilities(
             name="cascade",
@@ -83,17 +85,17 @@ class Cascade(Model):
             ),
         )
         # The first run of each part is several times slower; no caller should get it.
-        self._hearing.read(np.zeros(RATE, np.float32), language)
+        self._whisper.read(np.zeros(RATE, np.float32), language)
         self._voice.speak("Ready.", None)
-        self._brain.mind().prepare([Turn("", "user", "Hello")])
+        self._language_model.new_chat().prepare([Turn("", "user", "Hello")])
 
     def open(self, call: Open) -> None:
         self._language = call.persona.language or self._language
-        if not self._hearing.knows(self._language):
+        if not self._whisper.knows(self._language):
             raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
         self._persona = call.persona
-        self._mind = self._brain.mind()
-        self._tape = Tape()
+        self._chat = self._language_model.new_chat()
+        self._media = RecentMedia()
         self._camera: dict[str, bytes] = {}
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
         self._prepared: bytes | None = None
@@ -101,15 +103,15 @@ class Cascade(Model):
         self._stt_s = 0.0
 
     def listen(self, unit: Unit) -> Iterable[Envelope]:
-        self._tape.add(unit)
-        picture = self._tape.latest_picture()
+        self._media.add(unit)
+        picture = self._media.latest_picture()
         if self._history is None or picture is None:
             return ()
         # A unit with no audio is the gateway's snapshot of the moment when speech began.
         if self._prepared is None or not unit.pcm or _differs(picture, self._prepared):
             self._prepared = picture
             turns = [*self._history, Turn("", "user")]
-            self._mind.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
+            self._chat.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
         return ()
 
     def cue(self, cue: Cue) -> Iterator[Envelope]:
@@ -123,7 +125,7 @@ class Cascade(Model):
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
         last = prompt.history[-1] if prompt.history else Turn("", "user", "Hello.")
-        picture, self._prepared = (last.spoken and self._prepared) or self._tape.latest_picture(), None
+        picture, self._prepared = (last.spoken and self._prepared) or self._media.latest_picture(), None
         if last.role == "user" and last.spoken and (not last.text or STOP_PHRASE.fullmatch(last.text)):
             return
         if picture and last.role == "user":
@@ -135,7 +137,7 @@ class Cascade(Model):
     def _say(
         self, turns: list[Turn], persona: Persona, speaks: bool, stages: dict[str, float]
     ) -> Iterator[Envelope]:
-        splitter = Clauses(self._brain.max_sentences)
+        splitter = Clauses(self._language_model.max_sentences)
         stages |= {"language_model": 0.0, "speech": 0.0}
         tokens = 0
 
@@ -148,7 +150,7 @@ class Cascade(Model):
                 yield {"payload": {"audio": audio, "text": piece}, "metadata": metadata}
 
         started = time.monotonic()
-        with closing(self._mind.reply(turns, persona)) as stream:
+        with closing(self._chat.reply(turns, persona)) as stream:
             for text in stream:
                 tokens += 1
                 stages["language_model"] += time.monotonic() - started
@@ -162,7 +164,7 @@ class Cascade(Model):
     def _transcribe(self, cue: Cue) -> str:
         if self._heard[0] != (cue.start, cue.end):
             started = time.monotonic()
-            text = self._hearing.transcribe(self._tape.audio(cue.start, cue.end), self._language)
+            text = self._whisper.transcribe(self._media.audio(cue.start, cue.end), self._language)
             self._heard, self._stt_s = ((cue.start, cue.end), text), time.monotonic() - started
         return self._heard[1]
 

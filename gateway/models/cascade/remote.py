@@ -13,8 +13,8 @@ from gateway.protocols import completions
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 
 
-class RemoteBrain:
-    """It keeps no state, so it is every call's mind as well."""
+class RemoteLanguageModel:
+    """It keeps no state, so it is every call's `Chat` as well."""
 
     max_sentences: int | None = None
 
@@ -30,7 +30,7 @@ class RemoteBrain:
                 "check that it is running and that the URL ends in /v1, or give --llm-model"
             ) from error
 
-    def mind(self) -> "RemoteBrain":
+    def new_chat(self) -> "RemoteLanguageModel":
         return self
 
     def prepare(self, turns: Sequence[Turn]) -> None:

@@ -44,8 +44,8 @@ class SmolVlm:
             self.tokenizer.eos_token_id,
         }
 
-    def mind(self) -> "SmolVlmMind":
-        return SmolVlmMind(self)
+    def new_chat(self) -> "SmolVlmChat":
+        return SmolVlmChat(self)
 
     def see(self, jpeg: bytes) -> torch.Tensor:
         pixels = np.array(EncodedPicture(jpeg).pixels((self._side, self._side)))
@@ -57,11 +57,11 @@ class SmolVlm:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
 
-class SmolVlmMind:
+class SmolVlmChat:
     """Keeps the attention cache between prompts, and reads only what is new in each."""
 
     def __init__(self, brain: SmolVlm) -> None:
-        self._brain = brain
+        self._language_model = brain
         self._busy = threading.Lock()
         self._cache = DynamicCache()
         self._cached: list[Symbol] = []
@@ -79,17 +79,21 @@ class SmolVlmMind:
     @torch.inference_mode()
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]:
         with self._busy:
-            symbols = self._prompt(turns) + list(self._brain.tokens("<end_of_utterance>\nAssistant:"))
+            symbols = self._prompt(turns) + list(
+                self._language_model.tokens("<end_of_utterance>\nAssistant:")
+            )
             written: list[int] = []
             shown = ""
             for _ in range(persona.max_output_tokens or MAX_TOKENS):
                 token = _pick(self._read([*symbols, *written]), persona.temperature)
-                if token in self._brain.stop_tokens:
+                if token in self._language_model.stop_tokens:
                     return
                 written.append(token)
                 # A character may take several tokens.
                 text = (
-                    self._brain.tokenizer.decode(written, skip_special_tokens=True).lstrip().rstrip("\ufffd")
+                    self._language_model.tokenizer.decode(written, skip_special_tokens=True)
+                    .lstrip()
+                    .rstrip("\ufffd")
                 )
                 yield text[len(shown) :]
                 shown = text
@@ -105,16 +109,16 @@ class SmolVlmMind:
         for index, turn in enumerate(turns):
             text = f"{'<end_of_utterance>' + chr(10) if index else '<|im_start|>'}{turn.role.capitalize()}:"
             for image in turn.images[-MAX_IMAGES:]:
-                symbols += self._brain.tokens(f"{text}<fake_token_around_image><global-img>")
+                symbols += self._language_model.tokens(f"{text}<fake_token_around_image><global-img>")
                 symbols += [(image, position) for position in range(len(self._features[image]))]
                 text = "<fake_token_around_image>"
             # What people write must not be read as the format's own markers.
             said = re.sub(r"<(?=[\w|])", "< ", turn.text[-MAX_PROMPT_CHARACTERS:])
-            symbols += self._brain.tokens(text + (said if turn.images or not said else f" {said}"))
+            symbols += self._language_model.tokens(text + (said if turn.images or not said else f" {said}"))
         return symbols
 
     def _seen(self, image: bytes) -> torch.Tensor:
-        return self._features[image] if image in self._features else self._brain.see(image)
+        return self._features[image] if image in self._features else self._language_model.see(image)
 
     def _read(self, symbols: list[Symbol]) -> torch.Tensor:
         """The logits of the token after `symbols`."""
@@ -125,7 +129,7 @@ class SmolVlmMind:
         )
         if known < len(self._cached):
             self._cache.crop(known - len(self._cached))
-        model = self._brain.model
+        model = self._language_model.model
         table = model.get_input_embeddings().weight
         rows = [
             table[new] if isinstance(new, int) else self._features[new[0]][new[1]] for new in symbols[known:]

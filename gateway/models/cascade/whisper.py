@@ -23,7 +23,7 @@ TOKENS_PER_S = 8
 MARGIN_WINDOWS = 10
 
 
-class Hearing:
+class Whisper:
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "stt"):
             self._processor: Any = WhisperProcessor.from_pretrained(name)

@@ -11,7 +11,7 @@ from aiortc import RTCRtpReceiver
 from duplex.live.rtp import RtpClock
 from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.video import VideoDecoder
-from gateway.calls.stats import Account
+from gateway.calls.stats import CallStats
 from gateway.rtc import hooks
 
 CLOCK_RATE = 90_000
@@ -30,12 +30,12 @@ class _Encoded(NamedTuple):
 class Camera:
     """Make it before the connection is up."""
 
-    def __init__(self, receiver: RTCRtpReceiver, account: Account) -> None:
+    def __init__(self, receiver: RTCRtpReceiver, stats: CallStats) -> None:
         self._clock = RtpClock(CLOCK_RATE)
         self._decoder = VideoDecoder()
         self._waiting: list[_Encoded] = []
         self._arrived = asyncio.Event()
-        self._feedback = hooks.take_frames(receiver, self._add, partial(account.transferred, "from_client"))
+        self._feedback = hooks.take_frames(receiver, self._add, partial(stats.transferred, "from_client"))
 
     async def watch(self, see: Callable[[VideoPicture, float], None]) -> None:
         while True:

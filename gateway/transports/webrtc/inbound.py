@@ -34,7 +34,7 @@ class Inbound:
     def on_audio_packet(self, packet: RtpPacket) -> None:
         """Packets wait until the session has a use for them: decoding many at once is much the cheaper."""
         now = self.heard_at = time.monotonic()
-        self._call.account.transferred("from_client", len(packet.payload))
+        self._call.stats.transferred("from_client", len(packet.payload))
         if self._live_timeline(now):
             self._waiting.append((packet.timestamp, packet.payload, now))
             self._waiting_s += duration_s(packet.payload)
@@ -56,7 +56,7 @@ class Inbound:
     def see(self, picture: VideoPicture, captured_at: float) -> None:
         if self._timeline:
             at = round(self._timeline.seconds_at(captured_at) * RATE)
-            self._call.offer(ev.Frame(picture, at, byte_count=picture.byte_count))
+            self._call.submit_nowait(ev.Frame(picture, at, byte_count=picture.byte_count))
 
     def _live_timeline(self, now: float) -> AudioTimeline | None:
         if self._timeline is None and self._call.admitted:
@@ -68,4 +68,4 @@ class Inbound:
         if self._heard_s > MAX_SPEED * (time.monotonic() - self._began_at + 15):
             self._call.fail("rate_limit_exceeded", "WebRTC audio must come in real time")
         elif pcm:
-            self._call.offer(ev.Audio(self._resampler.feed(pcm)))
+            self._call.submit_nowait(ev.Audio(self._resampler.feed(pcm)))

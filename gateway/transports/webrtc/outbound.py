@@ -43,11 +43,11 @@ class Outbound:
         self._reported_at = 0.0
         self._cleared_id: str | None = None
 
-    def take(self, news: fx.News) -> None:
-        match news:
-            case fx.Speech() if news.pcm:
-                pcm = self._resampler.feed(news.pcm, news.rate)
-                self._last_wait_s = self._pacer.add(news.reply.id, pcm, time.monotonic())
+    def take(self, update: fx.ClientUpdate) -> None:
+        match update:
+            case fx.Speech() if update.pcm:
+                pcm = self._resampler.feed(update.pcm, update.rate)
+                self._last_wait_s = self._pacer.add(update.reply.id, pcm, time.monotonic())
                 self._arrived.set()
                 if self._pacer.queued_s > MAX_QUEUED_S:
                     self._pacer.clear()
@@ -55,13 +55,13 @@ class Outbound:
                         "reply_too_long", f"the model is more than {MAX_QUEUED_S} s ahead of playback"
                     )
             case fx.ReplyEnded():
-                self._pacer.end(news.reply.id, self._resampler.finish())
+                self._pacer.end(update.reply.id, self._resampler.finish())
             case fx.Silenced():
                 self._pacer.clear()
-                self._cleared(news.reply_id)
+                self._cleared(update.reply_id)
             case fx.PlaybackNoted(truncated=True):
-                if self._pacer.drop(news.reply.id):
-                    self._cleared(news.reply.id)
+                if self._pacer.drop(update.reply.id):
+                    self._cleared(update.reply.id)
 
     def completed(self, report: fx.UnitReport) -> fx.UnitReport:
         wait_s, self._last_wait_s = self._last_wait_s, None
@@ -84,7 +84,7 @@ class Outbound:
                 self._note(packet, now)
             payload = self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES))
             self.track.push(payload, slot * PACKET_S)
-            self._call.account.transferred("to_client", len(payload))
+            self._call.stats.transferred("to_client", len(payload))
             slot += 1
             if not self._pacer.busy and now - spoke_at > TRAILING_S:
                 self._arrived.clear()
@@ -105,6 +105,6 @@ class Outbound:
             self._announce("started", packet.reply_id)
         if not packet.played_s or now - self._reported_at > REPORT_EVERY_S:
             self._reported_at = now
-            self._call.offer(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
+            self._call.submit_nowait(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
         if packet.last:
             self._announce("stopped", packet.reply_id)

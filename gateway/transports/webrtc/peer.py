@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.base.logs import current_call
-from gateway.base.tasks import beside, race
+from gateway.base.tasks import in_background, race
 from gateway.calls.call import Call
 from gateway.dialects.base import Dialect, Direct, Message
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
-from gateway.transports.reader import Intake
+from gateway.transports.reader import MessageReader
 from gateway.transports.webrtc.camera import Camera
 from gateway.transports.webrtc.inbound import Inbound
 from gateway.transports.webrtc.outbound import Outbound
@@ -60,7 +60,7 @@ class Peer:
                 "invalid_offer", f"cannot use the offer: {error or type(error).__name__}"
             ) from error
         videos = [each.receiver for each in connection.getTransceivers() if each.kind == "video"]
-        self._cameras = [Camera(receiver, self.call.account) for receiver in videos]
+        self._cameras = [Camera(receiver, self.call.stats) for receiver in videos]
         self._ice.bind(connection)
         await connection.setLocalDescription(answer)
         return sdp.with_less_video(connection.localDescription.sdp)
@@ -78,7 +78,7 @@ class Peer:
         current_call.set(self.call.id)
         cameras = [camera.watch(self._inbound.see) for camera in self._cameras]
         try:
-            async with beside(*cameras, self._read(), self._while_connected()):
+            async with in_background(*cameras, self._read(), self._while_connected()):
                 await self._write()
         finally:
             self.call.end("connection_lost")
@@ -130,32 +130,32 @@ class Peer:
                 packets, heard_at = received, time.monotonic()
 
     async def _read(self) -> None:
-        intake = Intake(self.call, self._dialect)
+        reader = MessageReader(self.call, self._dialect)
         while True:
             text = await self._unread.get()
             self._inbound.flush()
-            await intake.take(text)
+            await reader.take(text)
 
     async def _write(self) -> None:
         while True:
-            news = await self.call.outbox.get()
-            self._outbound.take(news)
-            if isinstance(news, fx.Speech):
-                news = replace(news, pcm=b"")
-            elif isinstance(news, fx.UnitReport):
-                news = self._outbound.completed(news)
-            elif isinstance(news, fx.Ended) and news.reason == "client_closed":
+            update = await self.call.outbox.get()
+            self._outbound.take(update)
+            if isinstance(update, fx.Speech):
+                update = replace(update, pcm=b"")
+            elif isinstance(update, fx.UnitReport):
+                update = self._outbound.completed(update)
+            elif isinstance(update, fx.Ended) and update.reason == "client_closed":
                 await self._outbound.played_out()
-            self._tell(news)
-            if isinstance(news, fx.Ended):
+            self._tell(update)
+            if isinstance(update, fx.Ended):
                 await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
                 return
 
     def _announce(self, what: str, reply_id: str) -> None:
         self._tell(Direct({"type": f"output_audio_buffer.{what}", "response_id": reply_id}))
 
-    def _tell(self, news: fx.News) -> None:
-        for message in self._dialect.encode(news):
+    def _tell(self, update: fx.ClientUpdate) -> None:
+        for message in self._dialect.encode(update):
             self._send(message)
 
     def _send(self, message: Message) -> None:

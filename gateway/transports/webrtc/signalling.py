@@ -10,7 +10,7 @@ from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.base.http import read_body
 from gateway.calls.call import new_call_id
-from gateway.calls.registry import Switchboard
+from gateway.calls.registry import CallRegistry
 from gateway.dialects.openai.dialect import OpenAI
 from gateway.rtc import sdp
 from gateway.server.access import Permit
@@ -22,29 +22,29 @@ MAX_FORM_BYTES = 4 << 20
 
 
 class Signalling:
-    def __init__(self, board: Switchboard, forwarder: Forwarder) -> None:
+    def __init__(self, registry: CallRegistry, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
-        self._board = board
+        self._registry = registry
         self._peers: dict[str, Peer] = {}
 
     async def create(self, request: Request, permit: Permit) -> Response:
         offer, session = await _offer_and_session(request)
-        offer = sdp.checked_offer(offer, self._board.ice.can_reach)
+        offer = sdp.checked_offer(offer, self._registry.ice.can_reach)
         dialect = OpenAI(new_call_id(), request.query_params)
         opening = list(dialect.opening((permit.session or {}) | session))
-        call = self._board.start_call(dialect.call_id, dialect.model, permit.key_id)
-        peer = Peer(call, dialect, self._board.ice)
+        call = self._registry.start_call(dialect.call_id, dialect.model, permit.key_id)
+        peer = Peer(call, dialect, self._registry.ice)
         try:
             await call.placed()
             answer = await peer.answer(offer)
             for event in opening:
-                call.tell(event) if isinstance(event, fx.News) else call.offer(event)
+                call.notify(event) if isinstance(event, fx.ClientUpdate) else call.submit_nowait(event)
         except BaseException:
             call.end("refused")
             await peer.close()
             raise
         self._peers[call.id] = peer
-        self._board.spawn(self._run(peer))
+        self._registry.spawn(self._run(peer))
         location = f"{request.url.path.rstrip('/')}/{call.id}"
         return Response(answer, 201, {"Location": location}, "application/sdp")
 

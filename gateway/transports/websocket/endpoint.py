@@ -9,12 +9,12 @@ from starlette.websockets import WebSocket
 from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.calls.call import new_call_id
-from gateway.calls.registry import Switchboard
+from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect
 from gateway.dialects.choice import choose_dialect
 from gateway.server.access import Permit
 from gateway.transports.forwarding import Forwarder
-from gateway.transports.websocket.resumable import Tether, receive, send_last
+from gateway.transports.websocket.resumable import ResumableSocket, receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
 
@@ -31,14 +31,14 @@ class _First(msgspec.Struct):
     last_received_server_event_seq: int = 0
 
 
-class WebSockets:
-    def __init__(self, board: Switchboard, forwarder: Forwarder) -> None:
+class WebSocketEndpoint:
+    def __init__(self, registry: CallRegistry, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
-        self._board = board
-        self._resumable: dict[str, Tether] = {}
+        self._registry = registry
+        self._resumable: dict[str, ResumableSocket] = {}
 
     async def serve(self, socket: WebSocket, permit: Permit) -> None:
-        dialect = choose_dialect(socket, self._board.settings.default_dialect, new_call_id())
+        dialect = choose_dialect(socket, self._registry.settings.default_dialect, new_call_id())
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         try:
             text, first = await _first_message(socket) if dialect.client_speaks_first else (None, _First())
@@ -60,30 +60,30 @@ class WebSockets:
         self, socket: WebSocket, dialect: Dialect, permit: Permit, first: str | bytes | None
     ) -> None:
         opening = list(dialect.opening(permit.session))
-        call = self._board.start_call(dialect.call_id, dialect.model, permit.key_id)
-        tether = Tether(call, dialect, lambda: self._board.pool.has_line(call.group))
-        if tether.journal:
-            self._resumable[call.id] = tether
-            self._board.spawn(self._forget(tether))
+        call = self._registry.start_call(dialect.call_id, dialect.model, permit.key_id)
+        resumable = ResumableSocket(call, dialect, lambda: self._registry.pool.has_line(call.group))
+        if resumable.journal:
+            self._resumable[call.id] = resumable
+            self._registry.spawn(self._forget(resumable))
         for event in opening:
-            await tether.intake.route(event)
-        await tether.serve(socket, first)
+            await resumable.reader.route(event)
+        await resumable.serve(socket, first)
 
     async def _resume(self, socket: WebSocket, request: _First, permit: Permit) -> None:
-        tether = self._resumable.get(request.session_id)
-        if tether is None or tether.journal is None:
+        resumable = self._resumable.get(request.session_id)
+        if resumable is None or resumable.journal is None:
             raise Refusal("session_resume_expired", "there is no such call to resume")
-        if tether.call.key_id != permit.key_id or not tether.journal.honours(request.resume_token):
+        if resumable.call.key_id != permit.key_id or not resumable.journal.honours(request.resume_token):
             raise Refusal("invalid_resume_token", "the resume token is wrong")
-        if not 0 <= request.last_received_server_event_seq <= tether.journal.last_seq:
+        if not 0 <= request.last_received_server_event_seq <= resumable.journal.last_seq:
             raise Refusal(
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
-        await tether.resume(socket, request.resume_token, request.last_received_server_event_seq)
+        await resumable.resume(socket, request.resume_token, request.last_received_server_event_seq)
 
-    async def _forget(self, tether: Tether) -> None:
-        await tether.call.ended.wait()
-        del self._resumable[tether.call.id]
+    async def _forget(self, resumable: ResumableSocket) -> None:
+        await resumable.call.ended.wait()
+        del self._resumable[resumable.call.id]
 
 
 async def _first_message(socket: WebSocket) -> tuple[str | bytes | None, _First]:

@@ -14,7 +14,7 @@ from gateway.base.logs import current_call
 from gateway.base.tasks import race
 from gateway.calls.call import Call
 from gateway.dialects.base import Dialect, Message
-from gateway.transports.reader import Intake
+from gateway.transports.reader import MessageReader
 from gateway.transports.websocket.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ async def send_last(socket: WebSocket, messages: Iterable[Message], close: tuple
         await send(socket, [_encode(message).decode() for message in messages], close)
 
 
-class Tether:
+class ResumableSocket:
     def __init__(self, call: Call, dialect: Dialect, others_wait: Callable[[], bool]) -> None:
         self.call = call
         self.dialect = dialect
         self.journal = Journal() if dialect.resumable else None
-        self.intake = Intake(call, dialect, self.journal)
+        self.reader = MessageReader(call, dialect, self.journal)
         self._others_wait = others_wait
         self._generation = 0
         self._replaced = asyncio.Event()
@@ -119,33 +119,33 @@ class Tether:
 
     async def _read(self, socket: WebSocket, first: str | bytes | None) -> None:
         if first is not None:
-            await self.intake.take(first)
+            await self.reader.take(first)
         offer = socket.scope.setdefault("extensions", {}).setdefault(ABSORB, {})
         try:
             while True:
-                offer["absorb"] = self.intake.absorb
+                offer["absorb"] = self.reader.absorb
                 text = await receive(socket)
                 offer.clear()  # Nothing may overtake this message.
                 if text is None or self._replaced.is_set():
                     return
                 async with self._reading:
-                    await self.intake.take(text)
+                    await self.reader.take(text)
         finally:
             offer.clear()
 
     async def _write(self, socket: WebSocket, backlog: list[str]) -> None:
         await send(socket, backlog)
         while True:
-            news = await self.call.outbox.get()
+            update = await self.call.outbox.get()
             # All are numbered before any is sent, so that a cut between them loses none.
-            texts = [self._numbered(message) for message in self.dialect.encode(news)]
-            if isinstance(news, fx.Ended):
-                await send(socket, texts, (close_code(news), news.reason))
+            texts = [self._numbered(message) for message in self.dialect.encode(update)]
+            if isinstance(update, fx.Ended):
+                await send(socket, texts, (close_code(update), update.reason))
                 return
             if texts:
                 started = time.monotonic()
                 await send(socket, texts)
-                self.call.account.transferred("to_client", sum(map(len, texts)), time.monotonic() - started)
+                self.call.stats.transferred("to_client", sum(map(len, texts)), time.monotonic() - started)
 
     def _numbered(self, message: Message) -> str:
         if self.journal is None:

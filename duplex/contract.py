@@ -21,7 +21,7 @@ Feature = Literal[
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
-    """What a model declares about itself. Nothing here is ever guessed from its output."""
+    """What a model declares about itself."""
 
     name: str = "model"
     slots: int = 1
@@ -136,7 +136,7 @@ class Output(Message, frozen=True):
     rate: int = 24_000
     text: str = ""
     end_of_turn: bool = False
-    unit: int | None = None  # the newest that the model has heard; None in the reply to a prompt
+    unit: int | None = None  # The newest unit that the model has heard. None in the reply to a prompt.
     attachments: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
 
@@ -156,7 +156,7 @@ class Done(Message, frozen=True):
     index: int
     worker_s: float | None = None
     context_tokens: int | None = None
-    waited_s: float = 0  # behind the unit before it
+    waited_s: float = 0  # In the worker, behind the unit before it.
 
 
 class Failure(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""What a session wants done: news for its client, and requests for its worker."""
+"""What a session wants done: updates for its client, and requests for its worker."""
 
 from typing import Any, Literal
 
@@ -114,6 +114,7 @@ class Silenced(ClientUpdate, frozen=True):
     """Speech that is still queued anywhere must not be played."""
 
     reply_id: str | None
+    epoch: int = 0  # The one that begins now.
 
 
 class UnitReport(ClientUpdate, frozen=True, kw_only=True):
@@ -131,7 +132,7 @@ class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     tokens: int
     context_tokens: int
     context_left_s: float | None
-    # Known only to whoever makes the pixels or plays the speech.
+    # The session cannot know these. The call's picture work and a paced transport fill them in.
     playback_s: float | None = None
     underruns: int | None = None
     tile_s: float = 0
@@ -154,6 +155,8 @@ class Unsupported(ClientUpdate, frozen=True):
 
 
 class Problem(ClientUpdate, frozen=True):
+    """An error. With `ours`, the fault is the server's and not the client's."""
+
     code: str
     message: str
     param: str | None = None

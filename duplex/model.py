@@ -13,8 +13,8 @@ class Model:
     """Load weights in `__init__`, keep a call's state from `open` on, and yield envelopes.
 
     The worker makes one instance and gives each call a shallow copy of it: attributes set in `__init__`
-    are shared, later ones belong to the call. Plain methods run on a thread and may block. `async`
-    generators run on the worker's event loop and must not.
+    are shared, later ones belong to the call. Plain methods run on a thread and may block. Any may be
+    `async` instead; those run on the worker's event loop and must not.
     """
 
     capabilities = Capabilities()

@@ -1,0 +1,1 @@
+"""Units on their way to a worker: the backlog, shedding, context rollover and failover."""

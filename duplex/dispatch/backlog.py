@@ -12,7 +12,7 @@ from duplex.contract import Cue, Prompt
 from duplex.input.slicer import Slice
 from duplex.timeline import RATE
 
-# One unit in the model and one being made ready. The rest wait here, where they can still be lightened.
+# One unit is in the model and one is being prepared. The rest wait here, where their frames can be shed.
 WINDOW = 2
 # A client that is ahead of the wall clock is not read while this many requests wait.
 READ_AHEAD = 4
@@ -29,7 +29,7 @@ class Entry:
     sent_at: float = 0.0
     shed_frames: int = 0
     spoke: bool = False
-    repeat: bool = False
+    answered_before: bool = False  # It is being sent again, and the client already has its report.
 
     def shed(self, base_too: bool) -> None:
         lighter = replace(self.unit, base=None if base_too else self.unit.base, cells=(), composite=None)
@@ -60,7 +60,7 @@ class Backlog:
 
     @property
     def overflowed(self) -> bool:
-        """Only a source that cannot be slowed gets this far."""
+        """Only WebRTC can overflow it, because a WebSocket is no longer read once it is saturated."""
         return len(self.waiting) > 2 * MAX_WAITING
 
     def lag_s(self, now: float) -> float:
@@ -68,11 +68,11 @@ class Backlog:
         return now - oldest.due_at if oldest else 0.0
 
     def shed(self, now: float) -> int:
-        """Lighten waiting units as far as the lag demands. Returns 0, 1 (composites) or 2 (all frames)."""
+        """Drop frames of waiting units as far as the lag demands: 0 none, 1 composites, 2 all."""
         lag_s = self.lag_s(now)
         level = (lag_s > self._limits.shed_composites_s) + (lag_s > self._limits.shed_frames_s)
         for entry in self.waiting if level else ():
-            # A snapshot is the one picture that a turn is about.
+            # A unit with no audio is a snapshot, which may be the only picture of the user's question.
             if isinstance(entry, Entry) and entry.unit.pcm:
                 entry.shed(base_too=level == 2)
         return level
@@ -96,7 +96,9 @@ class Backlog:
         while self._kept and self._kept[0] is not busy and _end(self._kept[0]) <= before:
             self._kept.popleft()
         seen = [
-            entry for entry in self._kept if isinstance(entry, Entry) and entry.repeat and entry.unit.base
+            entry
+            for entry in self._kept
+            if isinstance(entry, Entry) and entry.answered_before and entry.unit.base
         ]
         for entry in seen[:-1]:
             entry.shed(base_too=True)
@@ -126,7 +128,7 @@ class Backlog:
         self.in_flight.clear()
         self._kept.clear()
 
-    def forgive(self, now: float) -> None:
+    def reset_lag(self, now: float) -> None:
         """Time without a worker is not the new worker's lag."""
         due_at = now
         for entry in self._unanswered():

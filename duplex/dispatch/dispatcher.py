@@ -1,4 +1,7 @@
-"""Feeds one worker after another: in order, within its context, and again after it is lost."""
+"""Sends a call's requests to its worker in order, and again to the next worker if that one is lost.
+
+When the model's context is nearly full, it is reopened with the recent transcript. That is a rollover.
+"""
 
 from collections.abc import Callable
 
@@ -34,37 +37,40 @@ class Dispatcher:
         self.capabilities = Capabilities()
         self.connected = False
         self.connected_at = self.disconnected_at = 0.0
-        self.prompted = False
+        self.prompted = False  # The worker has a prompt that it has not finished answering.
         self._limits = limits
         self._opening = opening
         self._out = out
-        self._epoch = 0
         self._opened = False
-        self._outdated = False
+        self._persona_changed = False
         self._force_listen = False
         self._shedding = 0
         self._context_tokens = self._fresh_tokens = 0
         self._silence = SilenceTracker()
-        self._advanced = True  # past the units that the last rollover sent again
+        # False from a rollover until a new unit is answered, so that the same audio cannot cause another.
+        self._progressed_since_rollover = True
         self._answered_at = 0.0
         self._losses = 0
-        self._suspect_index = -1
+        self._suspect_index = -1  # The newest unit that a worker had when it was lost.
 
     @property
     def idle(self) -> bool:
         return not self.backlog.waiting and not self.backlog.in_flight
 
     @property
-    def asking(self) -> bool:
+    def has_prompt(self) -> bool:
         return self.prompted or any(isinstance(request, Prompt) for request in self.backlog.waiting)
+
+    def add(self, request: Slice | Cue | Prompt, now: float) -> None:
+        self.backlog.add(request, now)
 
     def connect(self, capabilities: Capabilities, now: float) -> None:
         self.capabilities, self.connected, self.connected_at = capabilities, True, now
-        self._opened = self._outdated = self.prompted = False
-        self.backlog.forgive(now)
+        self._opened = self._persona_changed = self.prompted = False
+        self.backlog.reset_lag(now)
 
     def open(self) -> None:
-        """Done as late as possible, because many models cannot change their persona afterwards."""
+        """Open the model's session. This is done as late as possible, because it fixes the persona."""
         if self._opened or not self.connected:
             return
         opening = self._opening()
@@ -75,15 +81,16 @@ class Dispatcher:
         self._out.append(replace(opening, history=history))
 
     def persona_changed(self) -> None:
-        self._outdated = self._opened
+        self._persona_changed = self._opened
 
     def stop(self, epoch: int) -> None:
-        self._epoch, self._force_listen, self.prompted = epoch, True, False
+        self._force_listen, self.prompted = True, False
         self.backlog.drop_prompts()
         if self.connected and self._opened:
             self._out.append(Stop(epoch))
 
-    def pump(self, now: float, quiet: bool) -> None:
+    def send_due(self, now: float, epoch: int, quiet: bool) -> None:
+        """Send what the worker has room for. While it is `quiet`, a rollover cuts nobody off."""
         backlog = self.backlog
         if backlog.waiting or self._shedding:
             self._report_shedding(
@@ -94,14 +101,14 @@ class Dispatcher:
             if isinstance(request, Entry):
                 if len(backlog.in_flight) >= WINDOW:
                     return
-                if self._outdated or self._must_roll_over(request.unit, quiet):
+                if self._persona_changed or self._must_roll_over(request.unit, quiet):
                     if backlog.in_flight:
                         return
                     if not self.prompted:
                         self._reopen(now)
                         return
             self.open()
-            self._out.append(self._stamped(backlog.take(now, keep=not self.capabilities.duplex)))
+            self._out.append(self._stamped(backlog.take(now, keep=not self.capabilities.duplex), epoch))
 
     def spoke(self, index: int | None) -> None:
         for entry in self.backlog.in_flight:
@@ -109,17 +116,18 @@ class Dispatcher:
 
     def done(self, done: Done, now: float, replying: bool) -> None:
         self._answered_at = now
-        if done.index >= self._suspect_index and not self.asking:  # A prompt may be what kills workers.
+        # While a prompt is open, it may still be the request that crashed the last worker.
+        if done.index >= self._suspect_index and not self.has_prompt:
             self._losses = 0
         for entry in self.backlog.acknowledge(done.index):
             tokens = self._tokens(entry.unit)
             self._context_tokens = done.context_tokens or self._context_tokens + tokens
-            if not entry.repeat:
-                self._advanced = True
+            if not entry.answered_before:
+                self._progressed_since_rollover = True
                 self._out.append(
                     self._report(entry, done, now, tokens, listened=not (entry.spoke or replying))
                 )
-            entry.repeat = True
+            entry.answered_before = True
 
     def replied(self) -> None:
         if self.prompted:
@@ -130,10 +138,18 @@ class Dispatcher:
             return False
         return now - max(self._answered_at, self.backlog.in_flight[0].sent_at) > self._limits.worker_timeout_s
 
+    def overloaded(self, now: float) -> bool:
+        limits, in_flight = self._limits, self.backlog.in_flight
+        # A worker that has stopped altogether gets the time to be found hung, so that the call fails over.
+        has_stopped = bool(in_flight) and now - in_flight[0].sent_at > limits.worker_timeout_s / 2
+        allowed_s = limits.max_backlog_s + (limits.worker_timeout_s if has_stopped else 0)
+        return self.backlog.overflowed or self.backlog.lag_s(now) > allowed_s
+
     def lose(self, now: float) -> bool:
-        """The worker is gone. False if this call seems to be what kills workers."""
+        """The worker is gone. Returns False if this call's own input seems to crash every worker."""
         in_flight = self.backlog.in_flight
-        if in_flight or self.prompted:
+        was_prompted, self.prompted = self.prompted, False
+        if in_flight or was_prompted:
             self._losses += 1
             self._suspect_index = max(self._suspect_index, in_flight[-1].unit.index if in_flight else -1)
         for entry in in_flight if self._losses > 1 else ():
@@ -142,7 +158,7 @@ class Dispatcher:
         return self._losses < MAX_LOSSES_IN_A_ROW
 
     def _reopen(self, now: float) -> None:
-        if not self._outdated:
+        if not self._persona_changed:
             message = (
                 "The model's context was nearly full. It goes on from the instructions and recent transcript."
             )
@@ -153,7 +169,7 @@ class Dispatcher:
                     self._out.append(
                         Notice("turn_too_long", "The start of the turn does not fit the context.")
                     )
-            self._advanced = False
+            self._progressed_since_rollover = False
         self._disconnect(now, same_slot=True)
 
     def _disconnect(self, now: float, same_slot: bool) -> None:
@@ -177,14 +193,14 @@ class Dispatcher:
     def _at_rest(self, unit: Slice) -> bool:
         """Whether a reopening before `unit` would cost the model none of what the user is saying."""
         if self.capabilities.duplex:
-            return self._silence.lasts_through(unit.pcm)
-        return self._advanced and not self._too_much_to_resend()
+            return self._silence.is_quiet_through(unit.pcm)
+        return self._progressed_since_rollover and not self._too_much_to_resend()
 
     def _too_much_to_resend(self) -> list[Slice]:
         """The oldest units of the open turn. With them, a fresh context would soon be full again."""
         room = ((self.capabilities.context_tokens or 0) - self._fresh_tokens) * RESENT_SHARE
         excess = self.backlog.kept
-        if not self._advanced:  # The worker counts more tokens than the estimate does.
+        if not self._progressed_since_rollover:  # The worker counts more tokens than the estimate does.
             return excess[: len(excess) // 2 + 1]
         while excess and (room := room - self._tokens(excess[-1])) >= 0:
             excess.pop()
@@ -204,17 +220,17 @@ class Dispatcher:
     def _tokens(self, unit: Slice) -> int:
         return self.capabilities.tokens_for(unit.image_count)
 
-    def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
+    def _stamped(self, request: Entry | Cue | Prompt, epoch: int) -> Slice | Cue | Prompt:
         if not isinstance(request, Entry):
             self.prompted |= isinstance(request, Prompt)
-            return replace(request, epoch=self._epoch)
+            return replace(request, epoch=epoch)
         if self.capabilities.duplex and self.capabilities.context_tokens:
-            self._silence.hear(request.unit.pcm)
+            self._silence.add(request.unit.pcm)
         force_listen, self._force_listen = self._force_listen, False
-        return replace(request.unit, epoch=self._epoch, force_listen=force_listen)
+        return replace(request.unit, epoch=epoch, force_listen=force_listen)
 
     def _report_shedding(self, level: int, caught_up: bool) -> None:
-        # Only a rise or a full recovery is news; a lag that hovers at a threshold is not.
+        # Only a rise or a full recovery is reported, so a lag that hovers at a threshold gives one warning.
         if level > self._shedding or (self._shedding and caught_up):
             self._shedding = level
             self._out.append(_SHEDDING[level])

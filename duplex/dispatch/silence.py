@@ -15,10 +15,10 @@ class SilenceTracker:
     def __init__(self) -> None:
         self._levels: deque[float] = deque(maxlen=REMEMBERED_UNITS)
 
-    def hear(self, pcm: bytes) -> None:
+    def add(self, pcm: bytes) -> None:
         self._levels.append(loudness(pcm))
 
-    def lasts_through(self, pcm: bytes) -> bool:
+    def is_quiet_through(self, pcm: bytes) -> bool:
         """Whether the last few units were quiet, and this next one is too."""
         levels = [*self._levels, loudness(pcm)]
         return max(levels[-QUIET_UNITS - 1 :]) <= max(AUDIBLE, ABOVE_NOISE * min(levels))

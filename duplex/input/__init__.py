@@ -1,0 +1,1 @@
+"""Microphone and camera to units and turns."""

@@ -13,7 +13,7 @@ MAX_MEDIA_EVENTS = 4000
 
 
 class PendingInput:
-    """A short question sent at once is kept whole. A live microphone is not: it would be stale."""
+    """A short question sent at once is kept whole. The audio of a long wait is stale, and is dropped."""
 
     def __init__(self) -> None:
         self.held: list[tuple[ClientEvent, str | None]] = []

@@ -99,7 +99,10 @@ class Slicer:
         return [Slice(self._next_index(), self._start, self._start, b"", newest.picture)] if newest else []
 
     def filler(self) -> Slice:
-        """A silent unit that takes no time on the client's timeline. It carries the same frame."""
+        """A silent unit that takes no time on the client's timeline.
+
+        It carries the newest frame, if unsent.
+        """
         newest, silence = self._take_newest(), bytes(2 * UNIT_SAMPLES)
         picture = newest.picture if newest else None
         return Slice(self._next_index(), self._start, self._start, silence, picture, filler=True)
@@ -124,14 +127,14 @@ class Slicer:
         return Slice(self._next_index(), start, end, pcm, base.picture, cells, base.composite)
 
     def _choose(self, start: int, end: int) -> list[int]:
-        """The places in `_frames` of the base and the cells."""
+        """The base and the cells, as indexes in `_frames`: the last frame at each sampling time."""
         available = bisect_right(self._frames, end - 1, key=_time)
         ready_made = [place for place in range(available) if self._frames[place].composite is not None]
         if ready_made or not available:
             return ready_made[-1:]
-        slots = (start + slot * UNIT_SAMPLES // self.stack_frames for slot in range(self.stack_frames))
-        # A slot with no frame at or before it falls on place 0: the unit's first frame.
-        return sorted({max(0, bisect_right(self._frames, at, key=_time) - 1) for at in slots if at < end})
+        times = (start + step * UNIT_SAMPLES // self.stack_frames for step in range(self.stack_frames))
+        # A sampling time with no frame at or before it takes the unit's first frame.
+        return sorted({max(0, bisect_right(self._frames, at, key=_time) - 1) for at in times if at < end})
 
     def _newest(self) -> int | None:
         """The place of the newest frame that is due, unless it is stale."""
@@ -151,16 +154,16 @@ class Slicer:
         del self._frames[: place + 1]
 
     def _drop_superseded(self) -> None:
-        """Forget frames that no slot can choose any more, wherever the open unit is cut."""
+        """Forget frames that no sampling time can choose any more, wherever the open unit is cut."""
 
-        def slot(frame: _Held) -> int:
+        def sampling_step(frame: _Held) -> int:
             return max(0, -((self._start - frame.at) * self.stack_frames // UNIT_SAMPLES))
 
         for place in reversed(range(bisect_right(self._frames, self.position, key=_time) - 1)):
             frame, successor = self._frames[place : place + 2]
-            may_be_base = place == 0 and slot(frame) > 0
+            may_be_base = place == 0 and sampling_step(frame) > 0
             outranks = frame.composite is not None and successor.composite is None
-            if slot(frame) == slot(successor) and not may_be_base and not outranks:
+            if sampling_step(frame) == sampling_step(successor) and not may_be_base and not outranks:
                 del self._frames[place]
 
     def _next_index(self) -> int:

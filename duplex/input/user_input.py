@@ -3,43 +3,48 @@
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from duplex.config import VoiceDetection
-from duplex.contract import Capabilities, Cue, Turn
-from duplex.conversation import Conversation
-from duplex.effects import Effect, ItemAdded, Notice, SpeechStarted, SpeechStopped
+from duplex.contract import Cue, Turn
+from duplex.effects import Cut, ItemAdded, Notice, SpeechStarted, SpeechStopped
 from duplex.errors import Refusal
 from duplex.events import Frame
 from duplex.input.slicer import Slice, Slicer
 from duplex.input.turns import MAX_TURN_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.state import CallState
 from duplex.timeline import RATE
 
-# Voice detection decides late and then reaches back by its prefix, but never further than this.
+# Voice detection notices speech late and dates the turn's start back, but never by more than this.
 LONGEST_REACH_BACK = 3 * RATE
+MICROPHONE_OFF_S = 1.2
 
 
-class Floor(Protocol):
-    """What the listener needs from its session."""
+class InputObserver(Protocol):
+    """The session, as the user's input sees it."""
 
-    capabilities: Capabilities
-
-    def forward(self, *requests: Slice | Cue) -> None: ...
+    def send_to_model(self, request: Slice | Cue) -> None: ...
     def is_echo(self, window: bytes, samples_ago: int) -> bool: ...
     def user_started(self, options: VoiceDetection) -> None: ...
     def user_finished(self, options: VoiceDetection) -> None: ...
 
 
 class UserInput:
-    def __init__(
-        self, floor: Floor, conversation: Conversation, out: list[Effect], stack_frames: int
-    ) -> None:
-        self.slicer = Slicer(stack_frames)
-        self._floor = floor
-        self._conversation = conversation
-        self._out = out
+    def __init__(self, call: CallState, observer: InputObserver) -> None:
+        self.slicer = Slicer(call.limits.stack_frames)
+        self._call = call
+        self._observer = observer
+        self._conversation = call.conversation
+        self._out = call.effects
         self._detector: TurnDetector | None = None
         self._turn_start = 0
-        self._speech_id: str | None = None
+        self._speech_id: str | None = None  # The item that the speech under way will become.
+        self._audio_at = call.now
         self._warned_of_frames = False
+
+    @property
+    def microphone_is_off(self) -> bool:
+        return self._call.now - self._audio_at > MICROPHONE_OFF_S
 
     @property
     def speaking(self) -> bool:
@@ -68,24 +73,26 @@ class UserInput:
         else:
             self._detector = TurnDetector(options, make_meter(), self.slicer.position)
 
-    def hear(self, pcm: bytes) -> None:
+    def add_audio(self, pcm: bytes) -> None:
+        self._audio_at = self._call.now
         if detector := self._detector:
-            for edge in detector.feed(pcm, self._floor.is_echo):
+            for edge in detector.feed(pcm, self._observer.is_echo):
                 before = 2 * (edge.at - self.slicer.position)
-                self._floor.forward(*self.slicer.add_audio(pcm[:before]))
+                self._send(*self.slicer.add_audio(pcm[:before]))
                 pcm = pcm[before:]
-                self._cross(edge, detector.options)
-        self._floor.forward(*self.slicer.add_audio(pcm))
+                self._on_edge(edge, detector.options)
+        self._send(*self.slicer.add_audio(pcm))
 
-    def hear_item(self, pcm: bytes) -> None:
-        """Pauses in a ready-made turn do not end it."""
+    def add_item_audio(self, pcm: bytes) -> None:
+        """The audio of a conversation item is one turn, whatever its pauses."""
+        self._audio_at = self._call.now
         if self._detector:
             if not self.speaking:
                 self._turn_start, self._speech_id = self.slicer.position, self._conversation.new_id("item")
             self._detector.skip(len(pcm) // 2)
-        self._floor.forward(*self.slicer.add_audio(pcm))
+        self._send(*self.slicer.add_audio(pcm))
 
-    def see(self, frame: Frame) -> None:
+    def add_frame(self, frame: Frame) -> None:
         fitted = self.slicer.add_frame(frame.picture, frame.at, frame.composite, frame.byte_count)
         if not fitted and not self._warned_of_frames:
             self._out.append(Notice("frames_ahead", "Frames timed far ahead of the audio are being dropped."))
@@ -100,22 +107,21 @@ class UserInput:
         self.clear()
 
     def flush(self) -> None:
-        self._floor.forward(*self.slicer.cut(pad=not self._floor.capabilities.short_units))
+        self._send(*self.slicer.cut(pad=not self._call.capabilities.short_units))
 
-    def glance(self) -> None:
-        """Show a model that takes short units what the camera sees right now."""
-        if self._floor.capabilities.short_units:
-            self._floor.forward(*self.slicer.cut(pad=False), *self.slicer.snapshot())
+    def send_filler(self) -> None:
+        self._send(self.slicer.filler())
 
-    def show_camera(self, microphone_off: bool) -> None:
-        """With the microphone off, a model that takes only whole units needs a silent one to see anything."""
-        if self._floor.capabilities.short_units:
-            self.glance()
+    def show_camera(self) -> None:
+        """Before a prompt, give the model the newest frame."""
+        if self._call.capabilities.short_units:
+            self._send_snapshot()
             return
-        if microphone_off:
+        # Any other model sees a frame only in a whole unit, and no audio may come to fill one.
+        if self.microphone_is_off:
             self.flush()
         if self.slicer.has_only_a_frame:
-            self._floor.forward(self.slicer.filler())
+            self.send_filler()
 
     def clear(self) -> None:
         self.slicer.clear()
@@ -123,38 +129,57 @@ class UserInput:
         if self._detector:
             self._detector.reset(self._turn_start)
 
-    def _cross(self, edge: Edge, options: VoiceDetection) -> None:
+    def _send_snapshot(self) -> None:
+        if self._call.capabilities.short_units:
+            self._send(*self.slicer.cut(pad=False), *self.slicer.snapshot())
+
+    def _send(self, *requests: Slice | Cue) -> None:
+        for request in requests:
+            if isinstance(request, Slice):
+                if request.end - request.start != RATE:
+                    self._out.append(_describe_cut(request))
+                if not self._call.capabilities.composites:
+                    request = replace(request, cells=(), composite=None)
+            self._observer.send_to_model(request)
+
+    def _on_edge(self, edge: Edge, options: VoiceDetection) -> None:
         item_id = self._speech_id = self._speech_id or self._conversation.new_id("item")
-        capabilities = self._floor.capabilities
+        capabilities = self._call.capabilities
         if edge.kind == "started":
             self._turn_start = edge.start
             self._out.append(SpeechStarted(item_id, edge.start))
-            self._floor.user_started(options)
+            self._observer.user_started(options)
             self._cue("started", item_id, edge)
-            self.glance()
+            self._send_snapshot()
         elif edge.kind == "paused":
             if capabilities.short_units:
                 self.flush()
                 self._cue("paused", item_id, edge)
         else:
             self._out.append(SpeechStopped(item_id, edge.at))
-            # A duplex model keeps its own time, which padding in mid-stream would stretch.
+            # A duplex model counts units as seconds, so it gets no padded unit in the middle of a call.
             if capabilities.short_units or not capabilities.duplex:
                 self.flush()
             self._commit(item_id, edge.start, edge.end)
-            self._floor.user_finished(options)
+            self._observer.user_finished(options)
 
     def _cue(self, kind: Literal["started", "paused"], item_id: str, edge: Edge) -> None:
         history = self._conversation.history() if kind == "started" else ()
-        self._floor.forward(Cue(kind, item_id, edge.start, edge.end, history))
+        self._send(Cue(kind, item_id, edge.start, edge.end, history))
 
     def _commit(self, item_id: str | None, start: int, end: int) -> None:
         turn = Turn(item_id or self._speech_id or self._conversation.new_id("item"), "user", spoken=True)
         self._out.append(ItemAdded(turn, self._conversation.add(turn)))
-        if end - start > MAX_TURN_SAMPLES and not self._floor.capabilities.duplex:
+        if end - start > MAX_TURN_SAMPLES and not self._call.capabilities.duplex:
             start = end - MAX_TURN_SAMPLES
             self._out.append(
                 Notice("turn_too_long", f"Only the last {MAX_TURN_SAMPLES // RATE} s of the turn count.")
             )
-        self._floor.forward(Cue("committed", turn.id, start, end))
+        self._send(Cue("committed", turn.id, start, end))
         self._turn_start, self._speech_id = end, None
+
+
+def _describe_cut(unit: Slice) -> Cut:
+    if unit.start == unit.end:
+        return Cut("filler" if unit.filler else "snapshot", unit.end)
+    return Cut("padded" if len(unit.pcm) == 2 * RATE else "short", unit.end)

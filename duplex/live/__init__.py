@@ -1,0 +1,1 @@
+"""For media that flows in real time: RTP clocks and paced playout."""

@@ -1,0 +1,1 @@
+"""A reply's life and its playback, with one policy for duplex models and one for turn-based ones."""

@@ -1,4 +1,4 @@
-"""The model's side of a call: replies, epochs and the playout position."""
+"""The model's side of a call: its replies, and how much of each has been played."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from duplex.input.echo_guard import EchoGuard
 from duplex.replies.reply import Reply
 
 REMEMBERED_REPLIES = 32
-# Clients buffer about this much, so a shorter gap is not heard.
+# Clients buffer about this much speech, so a shorter gap between deltas is not heard.
 UNDERRUN_S = 0.2
 # A client's idea of a reply's length differs from ours by its rounding.
 ROUNDING_S = 0.005
@@ -33,6 +33,8 @@ LONGEST_DELTA_S = 2
 
 
 class Playback:
+    """Owns the call's epoch. Each interrupt raises it, and output of an older epoch is dropped."""
+
     def __init__(self, conversation: Conversation, out: list[Effect]) -> None:
         self.epoch = 0
         self.active: Reply | None = None
@@ -40,6 +42,10 @@ class Playback:
         self._conversation = conversation
         self._out = out
         self._replies: deque[Reply] = deque(maxlen=REMEMBERED_REPLIES)
+
+    def next_epoch(self) -> int:
+        self.epoch += 1
+        return self.epoch
 
     def audible(self, now: float) -> list[Reply]:
         """The replies that are being written or played. Writing ends long before playing does."""
@@ -77,7 +83,7 @@ class Playback:
             self._out.append(ReplyEnded(reply.ref, status, reason, reply.text))
 
     def interrupt(self, reason: str, now: float) -> None:
-        self.epoch += 1
+        self.next_epoch()
         if self.active:
             self.active.break_off()
         audible = self.audible(now)
@@ -87,7 +93,7 @@ class Playback:
             self._remember(reply)
         if self.echo_guard:
             self.echo_guard.silence(now)
-        self._out.append(Silenced(audible[-1].ref.id if audible else None))
+        self._out.append(Silenced(audible[-1].ref.id if audible else None, self.epoch))
         self.end("cancelled", reason)
 
     def played(self, event: Played, now: float) -> Reply | None:

@@ -1,0 +1,1 @@
+"""Our own client, and the `call`, `check` and `replay` commands' work."""

@@ -1,0 +1,1 @@
+"""Workers' slots and the waiting line, kept in memory, in a parent process or in Valkey."""

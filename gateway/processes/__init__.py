@@ -1,0 +1,1 @@
+"""The life of `serve`: one process, or several on one port."""

@@ -1,0 +1,1 @@
+"""The ASGI app: routes, access, TLS, the page, and bounds on connections."""

@@ -67,7 +67,7 @@ def test_an_interrupt_after_generation_has_ended_still_cuts_the_history_to_what_
     say(call, "One two.", 2)
     say(call, " Three four five six.", 6, end=True, at=1)
     effects = call(ev.Interrupt(), at=5.5)
-    assert fx.Silenced(call.all(fx.ReplyStarted)[0].reply.id) in effects
+    assert fx.Silenced(call.all(fx.ReplyStarted)[0].reply.id, epoch=1) in effects
     assert len(call.all(fx.ReplyEnded)) == 1 and not call.codes()
     assert say(call, " Late.") == []
     assert remembered(call) == ["Count.", "One two. Three four"]

@@ -1,0 +1,1 @@
+"""The MiniCPM-o demo's protocol."""

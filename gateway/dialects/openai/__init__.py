@@ -1,0 +1,1 @@
+"""OpenAI Realtime, with its GA and beta names."""

@@ -1,0 +1,1 @@
+"""vLLM-Omni's duplex protocol, which extends OpenAI's events."""

@@ -1,0 +1,1 @@
+"""The default model: speech to text, a language model, then text to speech."""

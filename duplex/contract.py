@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+# Add to the end: the native link tells the first ten from later ones.
 Feature = Literal[
     "instructions",
     "voice",
@@ -18,6 +19,9 @@ Feature = Literal[
     "text_input",
     "image_input",
 ]
+
+
+_TOKEN_COUNTS = ("input_tokens", "output_tokens")
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -143,6 +147,11 @@ class Output(Message, frozen=True):
     def __post_init__(self) -> None:
         if len(self.pcm) % 2 or not 1 <= self.rate <= 1_000_000:
             raise ValueError("audio must be whole PCM16 samples at a rate of 1 Hz to 1 MHz")
+        usage = self.metadata.get("usage", {})
+        if not isinstance(usage, dict) or not all(
+            isinstance(usage.get(name) or 0, int) for name in _TOKEN_COUNTS
+        ):
+            raise ValueError("metadata.usage must hold whole numbers")
 
 
 class Transcript(Message, frozen=True):

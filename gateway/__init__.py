@@ -1,4 +1,4 @@
-"""Everything that waits. The names below are the public ones."""
+"""The gateway: everything that does I/O. The names below are the public ones."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -13,7 +13,8 @@ LONGEST_DELAY_S = 0.7
 STEP_S = 0.032
 MARGIN = 3
 AUDIBLE = 300
-# The newest windows may be the start of the user's own speech, so they say nothing about the leak.
+# Leaks are measured per window of voice detection. The newest may be the start of the user's own speech, so
+# they say nothing about the leak.
 UNTRUSTED_WINDOWS = 10
 FEWEST_WINDOWS = 30
 

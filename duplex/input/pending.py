@@ -44,6 +44,10 @@ class PendingInput:
             Notice("media_skipped", "Sound and pictures sent while waiting in line do not reach the model.")
         ]
 
+    def release(self) -> list[tuple[ClientEvent, str | None]]:
+        held, self.held = self.held, []
+        return held
+
     def retimed(self, frame: Frame) -> Frame:
         """The client's timeline counts the audio that was skipped; the session's does not."""
         return (

@@ -32,7 +32,7 @@ class RecentMedia:
         return bytes(pcm)
 
     def pictures(self, start: int, end: int) -> list[bytes]:
-        """A snapshot taken at `start` belongs to the turn before."""
+        """The base frames of a turn. A unit with no audio at `start` is the last turn's snapshot."""
         return [
             unit.base for unit in self._units if unit.base and start + (not unit.pcm) <= unit.start <= end
         ]

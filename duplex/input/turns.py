@@ -18,7 +18,7 @@ VoiceMeter = Callable[[bytes], Sequence[float]]
 
 
 class Edge(NamedTuple):
-    """Known once the sample `at` is reached. The speech so far spans `start` to `end`."""
+    """A change in the user's speech, detected at sample `at`. The speech so far spans `start` to `end`."""
 
     kind: Literal["started", "paused", "stopped"]
     at: int

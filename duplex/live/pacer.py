@@ -1,4 +1,6 @@
-"""Hands out speech one packet at a time, behind a cushion that grows to fit the worker's jitter."""
+"""Hands out speech one packet at a time, behind a jitter buffer (the cushion) that grows to fit the
+worker's jitter.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -29,7 +31,7 @@ class _Queued:
     played_bytes: int = 0
     complete: bool = False
     dry_since: float | None = None
-    stumbled: bool = False
+    had_gap: bool = False
 
 
 class Pacer:
@@ -56,7 +58,7 @@ class Pacer:
         if reply.dry_since is not None:
             self.underruns += 1
             self.cushion_s = min(LARGEST_CUSHION_S, self.cushion_s + now - reply.dry_since + MARGIN_S)
-            reply.resume_at, reply.dry_since, reply.stumbled = now + MARGIN_S, None, True
+            reply.resume_at, reply.dry_since, reply.had_gap = now + MARGIN_S, None, True
         wait_s = self.queued_s + max(0.0, self._replies[0].resume_at - now)
         reply.pcm += pcm
         return wait_s
@@ -95,6 +97,6 @@ class Pacer:
         reply.played_bytes += self._packet_bytes
         if packet.last:
             self._replies.popleft()
-            if not reply.stumbled:
+            if not reply.had_gap:
                 self.cushion_s = max(FIRST_CUSHION_S, self.cushion_s * RELAX)
         return packet

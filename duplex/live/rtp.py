@@ -46,7 +46,7 @@ class AudioTimeline:
         self._held: dict[int, tuple[bytes, float]] = {}
         self._position = 0
         self._next_ticks: int | None = None
-        self._invented = 0  # silence since the last packet
+        self._filled = 0  # silence since the last packet
         self._heard_at = now
         self._origin_at = now  # when position 0 was captured
 
@@ -57,7 +57,7 @@ class AudioTimeline:
     def add(self, timestamp: int, payload: bytes, now: float) -> bytes:
         ticks = self._clock.unwrap(timestamp)
         if self._next_ticks is None:
-            self._next_ticks = ticks - self._invented
+            self._next_ticks = ticks - self._filled
         gap = ticks - self._next_ticks
         if abs(gap) > (now - self._heard_at + JUMP_S) * self._rate:
             self._held.clear()
@@ -70,10 +70,10 @@ class AudioTimeline:
     def idle(self, now: float) -> bytes:
         """Call this several times a second."""
         pcm = self._release(now)
-        owed = round((now - self._heard_at - QUIET_S) * self._rate) - self._invented
+        owed = round((now - self._heard_at - QUIET_S) * self._rate) - self._filled
         if owed <= 0 or self._held:
             return pcm
-        self._invented += owed
+        self._filled += owed
         self._position += owed
         return pcm + bytes(2 * owed)
 
@@ -86,13 +86,13 @@ class AudioTimeline:
             if gap > 0 and now - arrived_at < REORDER_S and len(self._held) < MAX_HELD_PACKETS:
                 break
             del self._held[ticks]
-            # Silence invented for a packet that was only delayed stays: no speech is dropped for it.
-            silence = max(0, gap - self._invented)
+            # If silence was filled in for a packet that was only late, both are kept, so no speech is lost.
+            silence = max(0, gap - self._filled)
             self._origin_at = (
                 self._clock.captured_at(ticks, arrived_at) - (self._position + silence) / self._rate
             )
             sound = self._decode(payload)
             pcm += bytes(2 * silence) + sound
             self._position += silence + len(sound) // 2
-            self._next_ticks, self._invented, self._heard_at = ticks + len(sound) // 2, 0, arrived_at
+            self._next_ticks, self._filled, self._heard_at = ticks + len(sound) // 2, 0, arrived_at
         return pcm

@@ -2,8 +2,8 @@ class UserError(Exception):
     """A mistake in how a command was started. Its message is one line that says what to do."""
 
 
-class AlreadySaid(UserError):
-    """A child process has printed the line."""
+class AlreadyPrinted(UserError):
+    """A child process has printed the message itself, so the command only exits."""
 
 
 def first_cause(error: BaseException) -> BaseException:

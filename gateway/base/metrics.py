@@ -3,14 +3,13 @@
 import asyncio
 import os
 import time
+from collections.abc import Mapping
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
-
-from gateway.pool.store import Group
 
 # prometheus_client's own switch: processes that share this folder are added up.
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -47,8 +46,8 @@ class Metrics:
             await asyncio.sleep(LAG_CHECK_S)
             self._loop_lag.observe(max(0.0, time.monotonic() - due))
 
-    def render(self, groups: dict[str, Group]) -> bytes:
-        """`groups` cover every gateway that shares the store."""
+    def render(self, groups: Mapping[str, Mapping[str, int]]) -> bytes:
+        """`groups` has the counts of each model, over every gateway that shares the store."""
         now = CollectorRegistry()
         for name, field, meaning in (
             ("duplex_slots", "slots", "Slots of healthy workers."),
@@ -56,8 +55,8 @@ class Metrics:
             ("duplex_waiting_calls", "waiting", "Callers in line."),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
-            for model, group in (groups or {"": Group()}).items():
-                gauge.add_metric([model or "default"], getattr(group, field))
+            for model, group in (groups or {"": {}}).items():
+                gauge.add_metric([model or "default"], group.get(field, 0))
             now.register(_Fixed(gauge))
         now.register(MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry)  # type: ignore[no-untyped-call]
         return generate_latest(now)

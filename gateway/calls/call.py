@@ -1,4 +1,4 @@
-"""Runs one call: it holds the slot, the link and the clock on behalf of a session."""
+"""Runs one call: it gives events to the session, and hands each effect to the part that carries it out."""
 
 import asyncio
 import itertools
@@ -25,15 +25,15 @@ from gateway.base.logs import current_call
 from gateway.calls.outbox import Outbox
 from gateway.pool.pool import Lease
 from gateway.recording.recorder import Recorder
-from gateway.calls.pictures import render
+from gateway.base.reasons import reason_for
+from gateway.calls.pictures import PictureWork
+from gateway.calls.worker_connection import WorkerConnection
 from gateway.base.settings import Settings
 from gateway.base.tasks import race
 
 log = logging.getLogger(__name__)
 
 TICK_S = 1.0
-RETRY_S = 0.2
-FIRST_LINK_ATTEMPTS = 3
 # Audio is timed when it reaches the recorder, so a recorded call gathers no more than this.
 RECORDED_PIECE = RATE // 10
 
@@ -47,32 +47,28 @@ class Call:
 
     def __init__(
         self,
-        lease: Lease,
-        settings: Settings,
-        make_meter: Callable[[], VoiceMeter] | None,
+        new_session: Callable[[], Session],
+        worker: WorkerConnection,
+        pictures: PictureWork,
         stats: CallStats,
         recorder: Recorder | None,
     ) -> None:
-        self.id = lease.ticket.id
+        self.id = worker.lease.ticket.id
+        self.key_id = worker.lease.ticket.key
         self.stats = stats
-        self.key_id = lease.ticket.key
         self.closing = False
         self.outbox = Outbox()
         self.ended = asyncio.Event()
+        self._new_session = new_session
+        self._worker = worker
+        self._pictures = pictures
         self._recorder = recorder
-        self._lease = lease
-        self._settings = settings
-        self._make_meter = make_meter
-        self._session: Session | None = None
+        self._session: Session | None = None  # Made when the first worker is ready.
         self._pending = PendingInput()
         self._missing_samples = 0
         self._refusal: Refusal | None = None
-        self._placed = asyncio.Event()  # on a worker or in the line
+        self._placed = asyncio.Event()  # The call has a worker, or a place in line.
         self._progress = asyncio.Event()
-        # The session bounds these two by how many units it lets be in flight.
-        self._to_worker: asyncio.Queue[fx.WorkerRequest] = asyncio.Queue()
-        self._rendered: dict[int, tuple[Unit, float]] = {}
-        self._reconnect: asyncio.Queue[fx.Reconnect] = asyncio.Queue()
 
     @property
     def admitted(self) -> bool:
@@ -80,7 +76,7 @@ class Call:
 
     @property
     def group(self) -> str:
-        return self._lease.ticket.group
+        return self._worker.lease.ticket.group
 
     async def placed(self) -> None:
         """Wait until the call has a worker or a place in line. Raises what refused it both."""
@@ -96,7 +92,8 @@ class Call:
         await self._placed.wait()
         if isinstance(event, ev.AddItem) and event.turn.images:
             try:
-                event = await asyncio.to_thread(self._with_fitted_images, event)
+                images = await self._pictures.fit_all(event.turn.images)
+                event = replace(event, turn=replace(event.turn, images=images))
             except MediaError as error:
                 self.notify(fx.Problem("invalid_image", str(error), "item.content", event_id))
                 return
@@ -129,12 +126,13 @@ class Call:
             self._progress.set()
         elif self.outbox.overflowed:
             self.outbox.clear()
-            self.fail("slow_client", "the client is not reading what it is sent")
+            self.fail("slow_client")
 
     def end(self, reason: str) -> None:
         self.notify(fx.Ended(reason))
 
-    def fail(self, code: str, message: str) -> None:
+    def fail(self, code: str, detail: str | None = None) -> None:
+        message = detail or reason_for(code).message
         self._refusal = Refusal(code, message)
         self.notify(fx.Problem(code, message, ours=True))
         self.notify(fx.Ended(code, failed=True))
@@ -142,18 +140,19 @@ class Call:
     async def run(self) -> None:
         current_call.set(self.id)
         try:
-            await race(self.ended.wait(), self._tick(), self._stay_linked())
+            linked = self._worker.run(self._from_worker, self.notify, self._while_waiting)
+            await race(self.ended.wait(), self._tick(), linked)
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
             log.exception("the call hit a bug in the gateway")
-            self.fail("internal_error", "the gateway failed; its log has the details")
+            self.fail("internal_error")
         finally:
             self.end("server_shutdown")
             self.stats.close()
             if self._recorder:
                 self._recorder.close()
-            await self._lease.release()
+            await self._worker.lease.release()
 
     def _saturated(self) -> bool:
         behind = self._session is not None and self._session.saturated(time.monotonic())
@@ -165,26 +164,18 @@ class Call:
             self._recorder.received(event)
         for effect in self._session.handle(event, time.monotonic(), event_id):
             if isinstance(effect, fx.UnitReport):
-                self._report(effect, self._session.config.unit_reports)
+                self.notify(self._pictures.add_to(effect, self._session.config.unit_reports == "pictures"))
             elif isinstance(effect, fx.ClientUpdate):
                 self.notify(effect)
             elif isinstance(effect, fx.Reconnect):
-                self._reconnect.put_nowait(effect)
+                self._worker.reconnect(effect)
             elif isinstance(effect, fx.Cut):
                 if self._recorder:
                     self._recorder.observe(effect)
             else:
-                self._to_worker.put_nowait(effect)
-        self._missing_samples = self._session.missing_samples  # It is asked for with every message.
+                self._worker.send(effect)
+        self._missing_samples = self._session.missing_samples  # Kept, because every message asks for it.
         self._progress.set()
-
-    def _report(self, report: fx.UnitReport, detail: str) -> None:
-        if rendered := self._rendered.pop(report.index, None):
-            unit, tile_s = rendered
-            report = replace(report, tile_s=tile_s)
-            if detail == "pictures":
-                report = replace(report, base=unit.base, composite=unit.composite)
-        self.notify(report)
 
     async def _tick(self) -> None:
         while True:
@@ -192,87 +183,14 @@ class Call:
             if self._session:
                 self._handle(ev.Tick())
 
-    def _wait_in_line(self, update: fx.ClientUpdate) -> None:
+    def _while_waiting(self, update: fx.ClientUpdate) -> None:
         self._placed.set()
-        if not self._session:
+        if not self._session:  # A call that is only moving to another worker is not told of the line.
             self.notify(update)
 
-    async def _stay_linked(self) -> None:
-        for attempt in itertools.count(1):
-            backend = await self._lease.backend(self._wait_in_line)
-            same_slot = False
-            try:
-                async with backend.connect() as link:
-                    same_slot = await self._use(link)
-            except LinkError as error:
-                log.warning("the call lost its %s", error)
-                if self._session:
-                    self._handle(ev.WorkerLost(error.cause))
-                elif attempt == FIRST_LINK_ATTEMPTS:
-                    raise Refusal("worker_busy", f"no worker would take the call: {error.cause}") from error
-            if not same_slot:
-                await self._lease.move()
-                await asyncio.sleep(RETRY_S)
-
-    async def _use(self, link: Link) -> bool:
-        """Until the session asks for another link. Returns whether it wants the same slot."""
-        self._to_worker, self._reconnect = asyncio.Queue(), asyncio.Queue()
-        self._rendered.clear()
-        self._session = self._session or Session(
-            self.id, self._settings.limits, time.monotonic(), self._make_meter
-        )
-        self._handle(ev.WorkerReady(link.capabilities))
-        held, self._pending.held = self._pending.held, []
-        for event, event_id in held:
-            self._handle(event, event_id)
+    def _from_worker(self, event: ev.Event) -> None:
+        self._session = self._session or self._new_session()
+        self._handle(event)
+        for held, event_id in self._pending.release():
+            self._handle(held, event_id)
         self._placed.set()
-        same_slot = False
-
-        async def until_reconnect() -> None:
-            nonlocal same_slot
-            same_slot = (await self._reconnect.get()).same_slot
-
-        try:
-            await race(until_reconnect(), self._send(link), self._receive(link))
-        except Refusal as refusal:
-            self.fail(refusal.code, refusal.message)  # Now, not after the link has taken its time to close.
-            raise
-        return same_slot
-
-    async def _send(self, link: Link) -> None:
-        while True:
-            request = await self._to_worker.get()
-            if not isinstance(request, Slice):
-                await link.send(request)
-                continue
-            unit, started = await self._render(request), time.monotonic()
-            await link.send(unit)
-            size = len(unit.pcm) + sum(map(len, unit.images))
-            self.stats.transferred("to_worker", size, time.monotonic() - started)
-
-    async def _receive(self, link: Link) -> None:
-        while True:
-            answer = await link.receive()
-            if isinstance(answer, Output):
-                self.stats.transferred("from_worker", len(answer.pcm) + len(answer.text))
-            if self._reconnect.empty():  # Otherwise the session has already given this worker up.
-                self._handle(answer)
-
-    async def _render(self, chosen: Slice) -> Unit:
-        if not chosen.frame_count:
-            return render(chosen, 0)[0]
-        started = time.monotonic()
-        unit, errors = await asyncio.to_thread(render, chosen, self._image_budget())
-        self._rendered[unit.index] = unit, time.monotonic() - started
-        for error in errors:
-            self.notify(fx.Problem("invalid_image", f"a frame of unit {unit.index} was left out: {error}"))
-        return unit
-
-    def _image_budget(self) -> int:
-        if self._settings.image_budget is not None:
-            return self._settings.image_budget
-        return (self._session.capabilities if self._session else Capabilities()).image_budget
-
-    def _with_fitted_images(self, event: ev.AddItem) -> ev.AddItem:
-        images = tuple(fit(EncodedPicture(image), self._image_budget()) for image in event.turn.images)
-        return replace(event, turn=replace(event.turn, images=images))

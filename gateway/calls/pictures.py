@@ -1,8 +1,13 @@
-"""Makes the pixels of a unit. It blocks, so calls run it on a thread."""
+"""Decodes, scales and tiles the frames that the slicer has chosen."""
 
+import asyncio
+import time
 from typing import Any
 
-from duplex.contract import Unit
+from msgspec.structs import replace
+
+from duplex.contract import Capabilities, Unit
+from duplex.effects import UnitReport
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, composite, fit
 from duplex_codecs.pictures import Picture
@@ -30,9 +35,41 @@ def render(chosen: Slice, budget: int) -> tuple[Unit, list[MediaError]]:
         try:
             tiled = composite(cells, budget)
         except MediaError:
-            sound = [cell for cell in cells if fitted(cell, 64)]
-            tiled = composite(sound, budget) if sound else None
+            intact = [cell for cell in cells if fitted(cell, 64)]
+            tiled = composite(intact, budget) if intact else None
     unit = Unit(
         chosen.index, chosen.start, chosen.pcm, base, tiled, chosen.epoch, chosen.force_listen, chosen.filler
     )
     return unit, errors
+
+
+class PictureWork:
+    """One call's picture work, off the event loop."""
+
+    def __init__(self, image_budget: int | None) -> None:
+        self._operators_budget = image_budget
+        self.use_budget_of(Capabilities())
+
+    def use_budget_of(self, model: Capabilities) -> None:
+        self._budget = model.image_budget if self._operators_budget is None else self._operators_budget
+        # Only units in flight are kept, and the session bounds those.
+        self._rendered: dict[int, tuple[Unit, float]] = {}
+
+    async def render(self, chosen: Slice) -> tuple[Unit, list[MediaError]]:
+        if not chosen.frame_count:
+            return render(chosen, 0)
+        started = time.monotonic()
+        unit, errors = await asyncio.to_thread(render, chosen, self._budget)
+        self._rendered[unit.index] = unit, time.monotonic() - started
+        return unit, errors
+
+    async def fit_all(self, images: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        return await asyncio.to_thread(tuple, (fit(EncodedPicture(image), self._budget) for image in images))
+
+    def add_to(self, report: UnitReport, with_pictures: bool) -> UnitReport:
+        if rendered := self._rendered.pop(report.index, None):
+            unit, tile_s = rendered
+            report = replace(report, tile_s=tile_s)
+            if with_pictures:
+                report = replace(report, base=unit.base, composite=unit.composite)
+        return report

@@ -2,6 +2,12 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable
+from duplex.session import Session
+from duplex.input.turns import VoiceMeter
+from gateway.calls.pictures import PictureWork
+from gateway.calls.worker_connection import WorkerConnection
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import lru_cache, partial
@@ -9,8 +15,7 @@ from functools import lru_cache, partial
 from duplex.effects import Notice
 from gateway.calls.stats import CallStats
 from gateway.calls.call import Call
-from gateway.worker.children import children
-from gateway.dialects.openai.session import read_reference
+from gateway.protocols.inline import read_reference
 from gateway.base.errors import first_cause
 from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend
@@ -54,12 +59,9 @@ class CallRegistry:
 
     def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
         lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
-        recorder = Recorder(self._archive, call_id, self.settings) if self._archive else None
-        call = self.calls[call_id] = Call(
-            lease, self.settings, self._make_meter, CallStats(self.metrics), recorder
-        )
+        call = self.calls[call_id] = new_call(lease, self.settings, self.metrics, self._make_meter, self._archive)
         if self.draining:
-            call.fail("server_draining", "this gateway is shutting down; connect again")
+            call.fail("server_draining")
         self.spawn(self._run(call))
         return call
 
@@ -67,7 +69,7 @@ class CallRegistry:
         self.draining = True
         for call in self.calls.values():
             if not call.admitted:
-                call.fail("server_draining", "this gateway is shutting down; connect again")
+                call.fail("server_draining")
             elif timeout_s:
                 call.notify(
                     Notice("server_draining", f"The gateway shuts down in {timeout_s:g} s at the latest.")
@@ -99,30 +101,18 @@ async def _contained(job: Job) -> None:
         log.exception("a call hit a bug in the gateway; the others go on")
 
 
-@asynccontextmanager
-async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
-    options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
-    backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
-    specs = [parse_spec(text) for text in settings.workers]
-    for spec in specs:
-        if not spec.is_child:
-            backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(options.aclose)
-        store = await stack.enter_async_context(aclosing(open_store(settings.store)))
-        archive = None
-        if settings.record:
-            archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
-            stack.push_async_callback(asyncio.to_thread, archive.close)
-        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
-        metrics = Metrics()
-        try:
-            async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
-                registry = CallRegistry(settings, pool, metrics, archive, tasks)
-                try:
-                    yield registry
-                finally:
-                    for call in registry.calls.values():
-                        call.end("server_shutdown")
-        except ExceptionGroup as failures:
-            raise first_cause(failures) from None
+def new_call(
+    lease: Lease,
+    settings: Settings,
+    metrics: Metrics,
+    make_meter: Callable[[], VoiceMeter] | None = None,
+    archive: Archive | None = None,
+) -> Call:
+    call_id, stats, pictures = lease.ticket.id, CallStats(metrics), PictureWork(settings.image_budget)
+    return Call(
+        lambda: Session(call_id, settings.limits, time.monotonic(), make_meter),
+        WorkerConnection(lease, pictures, stats),
+        pictures,
+        stats,
+        Recorder(archive, call_id, settings) if archive else None,
+    )

@@ -1,4 +1,4 @@
-"""Where one call's time and bytes went: into the metrics as it goes, and into one log line at its end."""
+"""Counts one call's time and bytes, for the metrics and for one log line at its end."""
 
 import logging
 import time
@@ -7,19 +7,13 @@ from typing import Any, Literal
 
 from duplex import effects as fx
 from gateway.base.metrics import Metrics
+from gateway.base.reasons import END_REASONS
 
 log = logging.getLogger(__name__)
 
 Transfer = Literal["from_client", "to_worker", "from_worker", "to_client"]
 
 MAX_WORKER_STAGES = 16
-# A model may fail a call with any code, so only these become labels.
-_REASONS = (
-    *("client_closed", "hung_up", "connection_lost", "connect_timeout", "idle_timeout", "max_duration"),
-    *("slow_client", "queue_full", "queue_timeout", "too_many_calls", "store_unavailable", "server_draining"),
-    *("server_shutdown", "worker_busy", "worker_failed", "worker_overloaded", "worker_unavailable"),
-    *("model_error", "internal_error"),
-)
 
 
 class CallStats:
@@ -65,7 +59,8 @@ class CallStats:
         self._close_reply()
         self._report_bytes()
         self._metrics.calls.dec(self._admitted_at is not None)
-        self._metrics.calls_ended.labels(reason if reason in _REASONS else "other").inc()
+        # A model may end a call with any code, and labels must be few.
+        self._metrics.calls_ended.labels(reason if reason in END_REASONS else "other").inc()
         writing_s = self._worker_stages_s.get("language_model")
         summary = {
             "reason": reason,

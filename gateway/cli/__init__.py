@@ -7,7 +7,7 @@ import sys
 import typer
 
 from duplex_codecs import MediaError
-from gateway.base.errors import AlreadySaid, UserError
+from gateway.base.errors import AlreadyPrinted, UserError
 from gateway.cli.call import call
 from gateway.cli.check import check
 from gateway.cli.export import export
@@ -34,7 +34,7 @@ def main() -> None:
     except typer.TyperException as error:
         typer.echo(f"error: {plain(error.format_message()).rstrip('.')}. See --help.", err=True)
         sys.exit(error.exit_code)
-    except AlreadySaid:
+    except AlreadyPrinted:
         sys.exit(1)
     except (UserError, MediaError) as error:
         sys.exit(f"error: {plain(str(error))}")

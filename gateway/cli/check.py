@@ -12,9 +12,9 @@ from gateway.base.logs import start_logging
 from gateway.base.worker_spec import parse_spec
 from gateway.cli import terminal as shared
 from gateway.client.check.checks import Finding, check_worker
-from gateway.dialects.openai.session import read_reference
 from gateway.links.base import Backend, LinkError, LinkOptions
 from gateway.links.schemes import make_backend
+from gateway.protocols.inline import read_reference
 from gateway.worker.children import children
 
 LOAD_TIMEOUT_S = 600

@@ -24,7 +24,7 @@ from gateway.client.loadtest.report import Report
 from gateway.client.loadtest.tally import Tally
 from gateway.client.loadtest.track import Track
 from gateway.client.transport import endpoint
-from gateway.dialects.openai.session import read_reference
+from gateway.protocols.inline import read_reference
 
 
 def replay(

@@ -10,7 +10,7 @@ from duplex_codecs.resample import LiveResampler
 from gateway.base.settings import DialectName
 from gateway.calls.pictures import render
 from gateway.client.script import AudioStep, ControlStep, FrameStep, Step
-from gateway.protocols.completions import data_url
+from gateway.protocols.inline import data_url
 from gateway.protocols.openai import DETECTION_FIELDS
 
 Message = dict[str, Any]

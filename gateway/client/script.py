@@ -69,11 +69,13 @@ def recorded_script(path: Path) -> Iterator[Step]:
 
 
 def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:
-    """Only frames that a slot can choose are encoded: the last up to each multiple of 1/`frames_per_s`."""
+    """Only frames that the slicer can choose are encoded: the last up to each multiple of
+    1/`frames_per_s`.
+    """
     chunk_bytes = 2 * RATE * chunk_ms // 1000
     pcm, sent, held = b"", 0, None
 
-    def slot_s(sight: Sight) -> float:
+    def sampled_at_s(sight: Sight) -> float:
         return math.ceil(round(sight.time_s * frames_per_s, 3)) / frames_per_s
 
     def see(sight: Sight) -> FrameStep:
@@ -83,13 +85,13 @@ def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PE
 
     for piece in read_media(path, RATE):
         if isinstance(piece, Sight):
-            if held and slot_s(held) < slot_s(piece):
+            if held and sampled_at_s(held) < sampled_at_s(piece):
                 yield see(held)
             held = piece
             continue
         pcm += piece.pcm
         while len(pcm) >= chunk_bytes:
-            if held and slot_s(held) * RATE < sent + chunk_bytes // 2:
+            if held and sampled_at_s(held) * RATE < sent + chunk_bytes // 2:
                 yield see(held)
                 held = None
             sent += chunk_bytes // 2

@@ -1,9 +1,9 @@
-"""A dialect turns one client's messages into events, and a session's update into that client's messages."""
+"""What a transport needs from a dialect: a client's messages become events, and updates become messages."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -13,30 +13,47 @@ from duplex.events import ClientEvent
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
+from gateway.base.reasons import reason_for
 from gateway.dialects.media import Microphone
+from gateway.protocols.openai import MAX_ID_LENGTH
 
 Message = dict[str, Any]
+# An event goes to the session. An update goes straight to the outbox, and comes back to `encode` in its turn.
 Decoded = Iterator[ClientEvent | fx.ClientUpdate]
 
-MAX_ID_LENGTH = 512
+# A longer message is probably a picture, and would be decoded twice.
+LONGEST_ABSORBED = 16_000
 
 
-class Wire(msgspec.Struct, tag_field="type", kw_only=True):
-    """A client's event. Each kind is tagged with its name on the wire."""
-
-    event_id: str | None = None
+class ResumeRequest(NamedTuple):
+    call_id: str
+    token: str
+    last_seq: int = 0
 
 
 class Direct(fx.ClientUpdate, frozen=True):
-    """An answer that needs no session, sent in its place among the update."""
+    """A dialect's own answer to its client, which needs no session."""
 
     message: Message
 
 
 class Acknowledged(fx.ClientUpdate, frozen=True):
-    """The client has every event up to this number."""
+    """For the transport: the client has every message up to this number."""
 
     seq: int
+
+
+class Resumption(fx.ClientUpdate, frozen=True):
+    """From the transport: this socket has taken the call over, has lost it to another, or came too late."""
+
+    outcome: Literal["resumed", "replaced", "events_lost"]
+
+
+class Playout(fx.ClientUpdate, frozen=True):
+    """From a transport that plays the speech out itself."""
+
+    state: Literal["started", "stopped", "cleared"]
+    reply_id: str
 
 
 class _Header(msgspec.Struct):
@@ -45,6 +62,8 @@ class _Header(msgspec.Struct):
 
 
 class Dialect(ABC):
+    """One call's translator. A dialect must give the three class variables and the two abstract methods."""
+
     decoder: ClassVar[msgspec.json.Decoder[Any]]
     input_format: ClassVar[AudioFormat]
     output_format: ClassVar[AudioFormat]
@@ -52,19 +71,48 @@ class Dialect(ABC):
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         self.call_id = call_id
         self.model = query.get("model")
-        # Such a client's first message opens or resumes the call, and may name the model.
+        # If set, the transport shows the first message to `inspect_first` before it starts a call.
         self.client_speaks_first = False
+        # If set, the transport keeps the call through a dropped socket, and keeps the next two up to date.
         self.resumable = False
+        self.resume_token: str | None = None
+        self.resume_count = 0
         self.microphone = Microphone(self.input_format)
         self.loudspeaker = AudioEncoder(self.output_format)
-        self._in_line = False
+
+    @abstractmethod
+    def events(self, wire: Any) -> Decoded:
+        """Translate what `decoder` made of a message. May raise `Refusal`."""
+
+    @abstractmethod
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]: ...
+
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        """What happens before the client's first message. `session` came with its secret or its offer."""
+        yield from ()
+
+    def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
+        """Set `model` if the message names one, or return the call that it asks to resume."""
+        return None
+
+    def plain_audio(self, wire: Any) -> bytes | None:
+        """The audio of a message that holds nothing else, for `absorb`."""
+        return None
+
+    def number(self, message: Message, seq: int) -> bool:
+        """Mark a message of a resumable call with its number. False if it is not to be sent again."""
+        return False
+
+    def closing(self, code: str) -> tuple[int, str]:
+        """The WebSocket's close code and reason, for a call that has ended with that code."""
+        return reason_for(code).close_code, code
 
     def decode(self, text: str | bytes) -> Iterator[tuple[ClientEvent | fx.ClientUpdate, str | None]]:
         """Each event with the client's id for it. Bad input becomes a `Problem`, never an exception."""
         event_id = None
         try:
             wire = self.decoder.decode(text)
-            event_id = wire.event_id and wire.event_id[:MAX_ID_LENGTH]
+            event_id = getattr(wire, "event_id", None) and wire.event_id[:MAX_ID_LENGTH]
             for event in self.events(wire):
                 yield event, event_id
         except Refusal as refusal:
@@ -75,31 +123,26 @@ class Dialect(ABC):
             yield _unreadable(error), None
 
     def absorb(self, text: bytes) -> bool:
-        """A quick `decode` for a message that gives no event. If it returns False, it has changed nothing."""
-        return False
+        """A fast path for audio that the session has no use for yet. If it returns False, nothing changed."""
+        try:
+            audio = len(text) < LONGEST_ABSORBED and self.plain_audio(self.decoder.decode(text))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return False
+        return bool(audio and self.microphone.absorb(audio))
 
-    def gather_audio(self, missing_samples: Callable[[], int]) -> None:
-        self.microphone.missing_samples = missing_samples
 
-    def opening(self, session: dict[str, Any] | None) -> Decoded:
-        """What happens before the client's first message. `session` came with its secret or its offer."""
-        yield from ()
+class QueueMessages:
+    """A caller's place in the waiting line, in the words that the MiniCPM-o demo introduced."""
 
-    def resumed(self) -> Message:
-        return {"type": "session.resumed", "session_id": self.call_id}
+    def __init__(self, call_id: str) -> None:
+        self._call_id = call_id
+        self._kind = "session.queued"
 
-    @abstractmethod
-    def events(self, wire: Any) -> Decoded:
-        """May raise `Refusal`."""
-
-    @abstractmethod
-    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]: ...
-
-    def line_message(self, update: fx.Queued) -> Message:
-        kind, self._in_line = "session.queue_update" if self._in_line else "session.queued", True
+    def message(self, update: fx.Queued) -> Message:
+        kind, self._kind = self._kind, "session.queue_update"
         return {
             "type": kind,
-            "ticket_id": self.call_id,
+            "ticket_id": self._call_id,
             "position": update.position,
             "queue_length": update.length,
             "estimated_wait_s": update.wait_s and round(update.wait_s, 1),
@@ -107,24 +150,13 @@ class Dialect(ABC):
 
 
 def ends_a_second(report: fx.UnitReport) -> bool:
-    """Clients expect to be told of listening once a second, also by a model that takes short units."""
+    """Clients expect one "listening" event a second, even from a model that takes shorter units."""
     return report.end // RATE > report.start // RATE or report.padded
 
 
 def warning(code: str, message: str) -> Message:
     """Warnings have a type of their own, because some clients raise on every `error`."""
     return {"type": "gateway.warning", "code": code, "message": message}
-
-
-def error_fields(problem: fx.Problem) -> Message:
-    busy = problem.code in ("queue_full", "too_many_calls", "worker_busy", "rate_limit_exceeded")
-    return {
-        "type": "rate_limit_error" if busy else "server_error" if problem.ours else "invalid_request_error",
-        "code": problem.code,
-        "message": problem.message[:2000],
-        "param": problem.param,
-        "event_id": problem.event_id,
-    }
 
 
 def _unreadable(error: Exception) -> fx.Problem:

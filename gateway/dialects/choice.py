@@ -1,4 +1,6 @@
-"""Chooses a client's dialect from its request, because dialects differ in who speaks first."""
+"""The one place that names the dialects. The request chooses, because dialects differ in who speaks first."""
+
+from typing import Any
 
 from starlette.requests import HTTPConnection
 
@@ -17,7 +19,10 @@ DIALECTS: dict[DialectName, type[Dialect]] = {
 }
 
 
-def choose_dialect(request: HTTPConnection, default: DialectName, call_id: str) -> Dialect:
+WEBSOCKET_PATHS = ("/v1/realtime", "/v1/duplex")
+
+
+def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: str) -> Dialect:
     query, protocols = request.query_params, request.scope.get("subprotocols", ())
     name = default
     if (
@@ -33,3 +38,12 @@ def choose_dialect(request: HTTPConnection, default: DialectName, call_id: str) 
     elif "realtime" in protocols:
         name = "openai"
     return DIALECTS[name](call_id, query)
+
+
+def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
+    return OpenAI(call_id, request.query_params)
+
+
+def check_session(session: dict[str, Any]) -> None:
+    """Raises `Refusal` if a client secret could not open a call with this session."""
+    list(OpenAI("", {}).update(session))

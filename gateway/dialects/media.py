@@ -1,8 +1,6 @@
-"""Sound and pictures as they appear inside JSON. Only inline data is taken: never a URL or a path."""
+"""A client's sound and pictures, as session events."""
 
 from collections.abc import Callable, Iterator, Sequence
-
-import pybase64
 
 from duplex.effects import Problem
 from duplex.errors import Refusal
@@ -11,8 +9,9 @@ from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, MediaError
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
 from duplex_codecs.stream import AudioDecoder
+from gateway.protocols.inline import inline_bytes
 
-SCRAP_BYTES = 160
+SMALLEST_ABSORBED_BYTES = 160
 
 
 class Microphone:
@@ -32,8 +31,8 @@ class Microphone:
             self._decoder = AudioDecoder(source, RATE)
 
     def absorb(self, data: bytes) -> bool:
-        """Gather `data` if that gives no event. Scraps are left to the path that limits their rate."""
-        return len(data) >= SCRAP_BYTES and self._decoder.hold(data, self.missing_samples())
+        """Gather `data` if that gives no event. Tiny appends take the slow path, which limits their rate."""
+        return len(data) >= SMALLEST_ABSORBED_BYTES and self._decoder.hold(data, self.missing_samples())
 
     def feed(self, data: bytes) -> Iterator[Audio]:
         """A second at a time, so that a long append neither blocks other calls nor escapes being slowed."""
@@ -47,24 +46,9 @@ class Microphone:
                 yield Audio(pcm)
 
     def flush(self) -> Iterator[Audio]:
-        """Due before any other event, which must find the session at the right position."""
+        """Call this before any other event, so that the session has all the audio that came before it."""
         if pcm := self._decoder.flush():
             yield Audio(pcm)
-
-
-def inline_bytes(text: str, param: str) -> bytes:
-    """Bare base64 or a data URL."""
-    if text.startswith("data:"):
-        text = text.partition(",")[2]
-    elif ":" in text[:16]:
-        raise Refusal(
-            "invalid_value", f"{param} must be base64 or a data URL; the gateway opens no URLs", param
-        )
-    try:
-        # Line breaks, as the base64 command writes them, are the only thing let through.
-        return pybase64.b64decode("".join(text.split()) if "\n" in text else text, validate=True)
-    except ValueError as error:
-        raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
 
 
 def inline_picture(text: str, param: str) -> EncodedPicture:

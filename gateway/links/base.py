@@ -47,7 +47,7 @@ class LinkOptions:
 
     @cached_property
     def http(self) -> httpx.AsyncClient:
-        # Slots bound the connections. A proxy meant for the internet is the wrong way to a worker.
+        # Slots already bound the connections. `mounts` turns off proxies that the environment sets.
         return httpx.AsyncClient(
             timeout=CONNECT_TIMEOUT_S, limits=httpx.Limits(max_connections=None), mounts={"all://": None}
         )
@@ -72,7 +72,7 @@ class Overrides(msgspec.Struct, frozen=True):
 class Backend(ABC):
     """A worker's address."""
 
-    # A child process is known to be absent until its model has loaded.
+    # True for a child process, which is unreachable while it loads. That is not worth a warning.
     starts_late = False
 
     def __init__(self, url: str, options: LinkOptions) -> None:

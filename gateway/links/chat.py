@@ -4,26 +4,25 @@ import asyncio
 import io
 import re
 import wave
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from duplex import Capabilities, Cue, Model, Prompt, Turn, Unit
-from duplex.contract import Answer, Request
+from duplex import Capabilities, Cue, Prompt, Turn, Unit
+from duplex.contract import Answer, Done, Failure, Output, Request, Stop
 from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
 from duplex.errors import Refusal
 from duplex.input.recent_media import RecentMedia
-from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
-from gateway.base.tasks import in_background
+from gateway.base.tasks import in_background, race
 from gateway.links.base import Backend, LinkError
 from gateway.protocols import completions
+from gateway.protocols.inline import data_url
 from gateway.protocols.minicpm import plain_word
-from gateway.worker.host import Host
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
@@ -53,62 +52,83 @@ CAPABILITIES = Capabilities(
 )
 
 
-class ChatModel(Model):
+class ChatLink:
     """The server keeps no history, so each request carries the conversation."""
 
-    capabilities = CAPABILITIES
-
     def __init__(self, backend: "ChatBackend") -> None:
+        self.capabilities = backend.capabilities
         self._backend = backend
         self._media = RecentMedia()
         self._sounds: dict[str, bytes] = {}
         self._frames: list[bytes] = []
+        self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
+        self._prompt: asyncio.Queue[Prompt] = asyncio.Queue(1)
+        self._stopped = asyncio.Event()
 
-    async def listen(self, unit: Unit) -> AsyncIterator[Envelope]:
-        self._media.add(unit)
-        yield {}
+    async def send(self, request: Request) -> None:
+        match request:
+            case Unit():
+                self._media.add(request)
+                await self._answers.put(Done(request.index, worker_s=0))
+            case Cue(kind="committed"):
+                self._keep_turn(request)
+            case Prompt():
+                await self._prompt.put(request)
+            case Stop():
+                self._stopped.set()
+                while not self._prompt.empty():
+                    self._prompt.get_nowait()
 
-    async def cue(self, cue: Cue) -> AsyncIterator[Envelope]:
-        if cue.kind == "committed":
-            sound = to_wav(self._media.audio(cue.start, cue.end), RATE)
-            self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
-            frames = self._media.pictures(cue.start, cue.end)
-            places = np.linspace(len(frames) - 1, 0, min(len(frames), FRAMES_PER_TURN)).round().astype(int)
-            self._frames = [frames[place] for place in reversed(places)]
-        yield {}
+    async def receive(self) -> Answer:
+        return await self._answers.get()
 
-    async def respond(self, prompt: Prompt) -> AsyncIterator[Envelope]:
+    async def answer_prompts(self) -> None:
+        while True:
+            prompt = await self._prompt.get()
+            self._stopped.clear()
+            # A stop cancels the request, which drops the connection and so aborts it on the server.
+            await race(self._answer(prompt), self._stopped.wait())
+
+    def _keep_turn(self, cue: Cue) -> None:
+        sound = to_wav(self._media.audio(cue.start, cue.end), RATE)
+        self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
+        frames = self._media.pictures(cue.start, cue.end)
+        places = np.linspace(len(frames) - 1, 0, min(len(frames), FRAMES_PER_TURN)).round().astype(int)
+        self._frames = [frames[place] for place in reversed(places)]
+
+    async def _answer(self, prompt: Prompt) -> None:
         try:
-            async with aclosing(self._complete(prompt)) as envelopes:
-                async for envelope in envelopes:
-                    yield envelope
+            try:
+                await self._complete(prompt)
+            except Refusal as refusal:
+                if not (listed := _WRONG_VOICE.search(refusal.message)):
+                    raise
+                self._backend.voices = frozenset(listed[1].split(", "))
+                await self._complete(prompt)
         except Refusal as refusal:
-            if not (listed := _WRONG_VOICE.search(refusal.message)):
-                raise
-            self._backend.voices = frozenset(listed[1].split(", "))
-            async with aclosing(self._complete(prompt)) as envelopes:
-                async for envelope in envelopes:
-                    yield envelope
+            await self._answers.put(Failure(refusal.code, refusal.message, prompt.epoch))
+        else:
+            await self._answers.put(Output(prompt.epoch, end_of_turn=True))
 
-    async def _complete(self, prompt: Prompt) -> AsyncGenerator[Envelope, None]:
-        backend, reader = self._backend, completions.StreamReader()
-        options: dict[str, Any] = {
-            "json": self._body(prompt),
-            "headers": backend.headers,
-            "timeout": completions.TIMEOUT,
-        }
+    async def _complete(self, prompt: Prompt) -> None:
+        backend, reader, spare = self._backend, completions.StreamReader(), b""
+        url, body = backend.endpoint("chat/completions"), self._body(prompt)
+        request = backend.options.http.stream(
+            "POST", url, json=body, headers=backend.headers, timeout=completions.TIMEOUT
+        )
         with completions.named_failures():
-            # An interrupt leaves this block, which drops the connection and so aborts the request.
-            async with backend.options.http.stream(
-                "POST", backend.endpoint("chat/completions"), **options
-            ) as response:
+            async with request as response:
                 if response.is_error:
                     raise completions.refusal_for(
                         response.status_code, await anext(response.aiter_bytes(), b"")
                     )
                 async for data in response.aiter_bytes():
                     for piece in reader.feed(data):
-                        yield _envelope(piece)
+                        pcm, rate = _samples(piece)
+                        # A piece may end in the middle of a sample.
+                        pcm, whole = spare + pcm, (len(spare) + len(pcm)) // 2 * 2
+                        spare = pcm[whole:]
+                        await self._answers.put(Output(prompt.epoch, pcm[:whole], rate, piece.text))
             reader.finish()
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
@@ -148,44 +168,25 @@ class ChatModel(Model):
     def _message(self, turn: Turn) -> dict[str, Any]:
         if sound := self._sounds.get(turn.id):
             return completions.message(
-                turn, {"type": "audio_url", "audio_url": {"url": completions.data_url("audio/wav", sound)}}
+                turn, {"type": "audio_url", "audio_url": {"url": data_url("audio/wav", sound)}}
             )
         return completions.message(
             turn if turn.text or turn.images else replace(turn, text="(an earlier message)")
         )
 
 
-def _envelope(piece: completions.Piece) -> Envelope:
-    audio: Any = piece.audio
-    rate = piece.rate
-    if piece.audio.startswith(b"RIFF"):
-        try:
-            with wave.open(io.BytesIO(piece.audio)) as wav:
-                if wav.getsampwidth() != 2:
-                    raise ValueError("its WAV chunks are not 16-bit")
-                rate = wav.getframerate()
-                audio = np.frombuffer(wav.readframes(wav.getnframes()), "<i2").reshape(-1, wav.getnchannels())
-        except (wave.Error, EOFError) as error:
-            raise ValueError(f"a WAV chunk cannot be read: {error}") from error
-    return {
-        "payload": {"audio": audio, "text": piece.text},
-        "metadata": {"audio": {"sample_rate": rate}} if rate else {},
-    }
-
-
-class ChatLink:
-    """The model's host runs right here: all that it does is wait for the server."""
-
-    def __init__(self, backend: "ChatBackend") -> None:
-        self.capabilities = backend.capabilities
-        self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
-        self.host = Host(ChatModel(backend), CAPABILITIES, self._answers.put)
-
-    async def send(self, request: Request) -> None:
-        await self.host.submit(request)
-
-    async def receive(self) -> Answer:
-        return await self._answers.get()
+def _samples(piece: completions.Piece) -> tuple[bytes, int]:
+    """A piece's audio and its rate. Servers send either bare PCM16 or a small WAV file."""
+    if not piece.audio.startswith(b"RIFF"):
+        return piece.audio, piece.rate or CAPABILITIES.sample_rate
+    try:
+        with wave.open(io.BytesIO(piece.audio)) as wav:
+            if wav.getsampwidth() != 2:
+                raise ValueError("its WAV chunks are not 16-bit")
+            frames = np.frombuffer(wav.readframes(wav.getnframes()), "<i2").reshape(-1, wav.getnchannels())
+            return frames.mean(axis=1).astype("<i2").tobytes(), wav.getframerate()
+    except (wave.Error, EOFError) as error:
+        raise ValueError(f"a WAV chunk cannot be read: {error}") from error
 
 
 class ChatBackend(Backend):
@@ -222,8 +223,5 @@ class ChatBackend(Backend):
         if not self._probed:
             await self.probe()
         link = ChatLink(self)
-        try:
-            async with in_background(link.host.run()):
-                yield link
-        finally:
-            await link.host.close()
+        async with in_background(link.answer_prompts()):
+            yield link

@@ -14,7 +14,7 @@ from gateway.links.sockets import link_errors, open_socket, say_farewell
 from gateway.protocols import native as wire
 
 CHILD_SCHEME = "child://"
-# A frozen worker is noticed within the sum of these. One that answers every second is never pinged.
+# A worker that has been silent this long is pinged, and is lost if the pong is late too.
 SILENCE_S = 1.1
 PING_TIMEOUT_S = 1.5
 
@@ -30,7 +30,7 @@ class NativeBackend(Backend):
             self._address = {"url": "ws://localhost", "unix": True, "path": self.parts.path}
 
     async def probe(self, path: str = "/health") -> Capabilities:
-        # A draining worker fails this path, but still lets a call that it has reconnect.
+        # A draining worker fails the health path. Its own calls can still reconnect on the plain path.
         parts = urlsplit(self._address["url"])
         health = self._address | {"url": parts._replace(path=f"{parts.path.rstrip('/')}{path}").geturl()}
         async with open_socket(self, ping_interval=None, **health) as socket:
@@ -49,7 +49,7 @@ class NativeBackend(Backend):
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 message = await socket.recv()
         try:
-            return self.adjusted(wire.decode_hello(message).capabilities)
+            return self.adjusted(wire.decode_hello(message))
         except wire.WireError as error:
             raise LinkError(self.name, str(error)) from error
 
@@ -65,6 +65,11 @@ class NativeLink:
             await self._socket.send(wire.encode(request))
 
     async def receive(self) -> Answer:
+        while (answer := await self._receive_if_known()) is None:
+            pass
+        return answer
+
+    async def _receive_if_known(self) -> Answer | None:
         with link_errors(self._backend):
             while (message := await self._within(SILENCE_S) or await self._after_ping()) is None:
                 pass

@@ -55,7 +55,7 @@ async def open_socket(backend: Backend, url: str, **options: Any) -> AsyncIterat
 
 
 async def say_farewell(socket: ClientConnection, farewell: bytes | str) -> None:
-    """Send it, and give the worker time to close the socket itself, which says that the slot is free."""
+    """Send a last message, and wait for the worker to close the socket, which means that its slot is free."""
     with suppress(WebSocketException, TimeoutError):
         async with asyncio.timeout(FINISH_TIMEOUT_S):
             await socket.send(farewell)

@@ -26,7 +26,7 @@ SETTLE_S = 0.1
 
 
 class UpstreamLink:
-    """An interrupt needs no message: the next unit is forced to listen. A cancel would cost the context.
+    """A `Stop` is not passed on, because a cancel would clear the context. The next unit is forced to listen.
 
     Speech carries the epoch of the unit that it answers, so the session drops what an interrupt outdated.
     """

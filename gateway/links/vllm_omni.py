@@ -16,6 +16,7 @@ from gateway.links.base import LinkError
 from gateway.links.tracker import SentUnit
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
 from gateway.protocols import completions
+from gateway.protocols.inline import data_url
 from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_INSTRUCTIONS,
@@ -73,7 +74,7 @@ class VllmOmniLink(UpstreamLink):
         optional = {
             "model": self.backend.served_model,
             "instructions": instructions,
-            "ref_audio": reference and completions.data_url("audio/wav", to_wav(reference, RATE)),
+            "ref_audio": reference and data_url("audio/wav", to_wav(reference, RATE)),
             "voice": persona.voice and plain_word(persona.voice, "the voice"),
             "speed": persona.speed,
             "temperature": persona.temperature,

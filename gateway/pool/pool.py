@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from duplex.effects import ClientUpdate, Notice, Queued
 from duplex.errors import Refusal
+from gateway.base.reasons import reason_for
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
 from gateway.base.worker_spec import WorkerSpec
@@ -18,15 +19,9 @@ from gateway.pool.store import RENEW_S, Group, Listing, Store, StoreError, Ticke
 
 log = logging.getLogger(__name__)
 
-# Another gateway's release is noticed this fast.
+# While a caller waits, the store is asked this often whether another gateway has freed a slot.
 POLL_S = 0.2
 PROBE_S = 0.5
-
-_REFUSALS = {
-    "queue_full": "every slot is taken and the waiting line is full; try again later",
-    "too_many_calls": "this key has reached its limit of calls at once",
-    "store_unavailable": "the store of slots is down or starting, so no new call is admitted; try again",
-}
 
 
 class Pool:
@@ -50,7 +45,7 @@ class Pool:
         self._leases: dict[str, Lease] = {}
         self._changed = asyncio.Event()
         # A release must not be overtaken by a renewal that was prepared before it.
-        self._turn = asyncio.Lock()
+        self._store_lock = asyncio.Lock()
 
     @property
     def ready(self) -> bool:
@@ -90,26 +85,26 @@ class Pool:
                         await self._changed.wait()
 
     async def enter(self, lease: "Lease") -> None:
-        async with self._turn:
+        async with self._store_lock:
             self._leases[lease.ticket.id] = lease
             if self.store_reachable:  # Otherwise every caller would wait out a timeout in turn.
-                await self._tell_store([lease])
+                await self._renew([lease])
 
     async def leave(self, lease: "Lease") -> None:
         if self._leases.pop(lease.ticket.id, None):
             with suppress(StoreError):  # Then the ticket expires by itself.
-                async with self._turn:
+                async with self._store_lock:
                     if self.store_reachable:
                         await self.store.release(lease.ticket.id)
             self._changed.set()
 
     async def _sync(self) -> None:
-        async with self._turn:
-            await self._tell_store(list(self._leases.values()))
+        async with self._store_lock:
+            await self._renew(list(self._leases.values()))
         with suppress(StoreError):
             self.groups = await self.store.groups()
 
-    async def _tell_store(self, leases: list["Lease"]) -> None:
+    async def _renew(self, leases: list["Lease"]) -> None:
         try:
             statuses = await self.store.sync([lease.ticket for lease in leases])
         except StoreError as error:
@@ -167,18 +162,18 @@ class Lease:
             self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
             self._moved.set()
 
-    async def backend(self, tell: Callable[[ClientUpdate], None]) -> Backend:
-        """Wait for a slot, and `tell` how the wait is going."""
+    async def backend(self, notify: Callable[[ClientUpdate], None]) -> Backend:
+        """Wait for a slot, and report how the wait is going."""
         pool = self._pool
         if not self.ticket.worker:
             if self.ticket.order is None:
                 self.ticket = replace(self.ticket, group=pool.group_for(self._model))
             await pool.enter(self)
             if self.ticket.order is None and not pool.store_reachable:
-                raise Refusal("store_unavailable", _REFUSALS["store_unavailable"])
+                raise Refusal("store_unavailable", reason_for("store_unavailable").message)
             try:
                 async with asyncio.timeout(pool.settings.max_wait_s):
-                    await self._wait(tell)
+                    await self._wait(notify)
             except TimeoutError:
                 raise Refusal(
                     "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
@@ -202,18 +197,18 @@ class Lease:
             pool.typical_call_s = 0.8 * (pool.typical_call_s or held_s) + 0.2 * held_s
         await pool.leave(self)
 
-    async def _wait(self, tell: Callable[[ClientUpdate], None]) -> None:
+    async def _wait(self, notify: Callable[[ClientUpdate], None]) -> None:
         warned = False
         while not self.ticket.worker:
             self._moved.clear()
             if status := self._status:
                 if status.refusal:
-                    raise Refusal(status.refusal, _REFUSALS[status.refusal])
+                    raise Refusal(status.refusal, reason_for(status.refusal).message)
                 slots = self._pool.groups.get(self.ticket.group, Group()).slots
                 typical_s = self._pool.typical_call_s
                 wait_s = status.position * typical_s / slots if slots and typical_s else None
-                tell(Queued(status.position, status.length, wait_s))
+                notify(Queued(status.position, status.length, wait_s))
                 if not slots and not warned:
                     warned = True
-                    tell(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))
+                    notify(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))
             await self._moved.wait()

@@ -42,7 +42,7 @@ class SiblingStore:
         manager: Any = _Manager(address)
         manager.connect()
         self._ledger = manager.ledger()
-        # Not the default executor, where a claim would wait behind pictures.
+        # A thread of its own, so that a claim on a slot never waits behind picture work.
         self._thread = ThreadPoolExecutor(1, "store")
 
     async def list_workers(self, listings: Sequence[Listing]) -> None:

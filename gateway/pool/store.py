@@ -19,7 +19,10 @@ class Listing(Struct, frozen=True):
 
 
 class Ticket(Struct, frozen=True):
-    """A call's claim. It carries its own order and worker, so a store that lost them can be told again."""
+    """A call's claim on a slot.
+
+    It has its place in line and its worker, so a restarted store can learn them.
+    """
 
     id: str
     group: str

@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 PREFIX = "duplex-gateway:1"
 TIMEOUT_S = 1
-# After a silence this long, the store admits nobody for as long as every gateway needs to renew.
+# A store that has heard from nobody for SILENCE_S may have lost its data. It then admits nobody for GRACE_S,
+# which gives every gateway time to renew its tickets.
 SILENCE_S = 2.5 * RENEW_S
 GRACE_S = 3 * RENEW_S
 

@@ -45,7 +45,7 @@ async def run_siblings(
     on_ready: Callable[[], object],
 ) -> None:
     host, port = frontend.listener.getsockname()[:2]
-    frontend.listener.close()  # It has shown that the port is ours alone.
+    frontend.listener.close()  # It was opened only to prove that no other program has the port.
     os.environ[SHARED_FOLDER] = str(folder)
     store = settings.store or serve_ledger()
     spawner, received = multiprocessing.get_context("spawn"), signals()
@@ -70,14 +70,14 @@ async def run_siblings(
         await _until(lambda: all(ready.is_set() for ready in readiness))
         on_ready()
 
-    def tell_all(number: signal.Signals) -> None:
+    def signal_all(number: signal.Signals) -> None:
         for child in running.values():
             if child.pid and child.is_alive():
                 os.kill(child.pid, number)
 
     async def pass_on_signals() -> None:
         while True:
-            tell_all(await received.get())
+            signal_all(await received.get())
 
     async with children([parse_spec(text) for text in settings.workers]) as specs:
         settings = dataclasses.replace(settings, workers=[spec.text for spec in specs], store=store)
@@ -95,7 +95,7 @@ async def run_siblings(
                     stop = await received.get()
             finally:
                 stack.close()
-                tell_all(stop)
+                signal_all(stop)
                 async with in_background(pass_on_signals()):
                     await _until(lambda: not any(child.is_alive() for child in running.values()))
 

@@ -1,4 +1,4 @@
-"""Streaming chat completions, as the chat link and the cascade's remote brain both use them."""
+"""Streaming chat completions, as the chat link and the cascade's remote language model both use them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import pybase64
 
 from duplex import Persona, Turn
 from duplex.errors import Refusal
+from gateway.protocols.inline import data_url
 
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(55, connect=3)
@@ -87,10 +88,6 @@ class StreamReader:
     def finish(self) -> None:
         if not self._finished:
             raise ValueError("the stream ended before the reply did")
-
-
-def data_url(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{pybase64.b64encode_as_string(data)}"
 
 
 def message(turn: Turn, *more_parts: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A client's persona in the form that other people's models take, wherever they run."""
+"""MiniCPM-o's prompt, sampling and window settings, which are the same wherever the model runs."""
 
 import re
 

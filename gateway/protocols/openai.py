@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from duplex.config import UnitReports
-from gateway.dialects.base import MAX_ID_LENGTH, Wire
+from duplex.effects import Problem
 
+MAX_ID_LENGTH = 512
 MAX_TEXT_LENGTH = 32_000
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
@@ -19,6 +20,12 @@ MaxTokens = Annotated[int, Meta(ge=1, le=100_000)] | Literal["inf"] | None
 Modalities = Annotated[list[Literal["audio", "text"]], Meta(min_length=1, max_length=2)]
 Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Sampling = Annotated[dict[Name, float | Whole | Name], Meta(max_length=32)]
+
+
+class Wire(Struct, tag_field="type", kw_only=True):
+    """A client's event. Each kind is tagged with its name on the wire."""
+
+    event_id: str | None = None
 
 
 class Format(Struct):
@@ -201,3 +208,14 @@ Shared = (
     | Heartbeat
     | SessionClose
 )
+
+
+def error_fields(problem: Problem) -> dict[str, Any]:
+    busy = problem.code in ("queue_full", "too_many_calls", "worker_busy", "rate_limit_exceeded")
+    return {
+        "type": "rate_limit_error" if busy else "server_error" if problem.ours else "invalid_request_error",
+        "code": problem.code,
+        "message": problem.message[:2000],
+        "param": problem.param,
+        "event_id": problem.event_id,
+    }

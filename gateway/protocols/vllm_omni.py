@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from duplex_codecs.pcm import Encoding
-from gateway.dialects.base import Wire
 from gateway.protocols import openai
+from gateway.protocols.openai import Wire
 
 FormatName = Literal["pcm16", "pcm", "audio/pcm", "pcm_s16le", "pcm_f32le", "g711_ulaw", "g711_alaw", "wav"]
 ENCODINGS: dict[str, Encoding] = {"pcm_f32le": "float32", "g711_ulaw": "ulaw", "g711_alaw": "alaw"}

@@ -72,7 +72,7 @@ class Archive:
         self._folder = folder
         self._max_bytes = max_bytes
         self._jobs: queue.SimpleQueue[tuple[File, Record | Frame | None, int, int]] = queue.SimpleQueue()
-        # Each has one thread that writes it, so they need no lock.
+        # Only the event loop writes the first counter and only our thread the second, so they need no lock.
         self._queued_bytes = self._written_bytes = 0
         self._trim_at_bytes = 0
         self._open: set[File] = set()
@@ -131,7 +131,7 @@ class Archive:
             elif not file.stopped:
                 self._open.add(file)
                 with suppress(MediaError):
-                    file.add(_seen(record) if isinstance(record, Frame) else record, at)
+                    file.add(_as_record(record) if isinstance(record, Frame) else record, at)
         except Exception as error:  # This thread serves every other recording too.
             self._abandon(file, error)
 
@@ -167,7 +167,7 @@ class Archive:
             self._stop(file, "live calls alone fill --record-max-mb")
 
 
-def _seen(frame: Frame) -> InputFrame:
+def _as_record(frame: Frame) -> InputFrame:
     def stored(picture: Picture | bytes) -> bytes:
         if isinstance(picture, bytes):
             return picture

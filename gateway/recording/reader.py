@@ -41,7 +41,7 @@ def read_recording(path: Path) -> Iterator[tuple[float, Record]]:
                     record = msgspec.msgpack.decode(entry.data, type=kinds[entry.channel_id])
                     yield (entry.log_time - first_ns) / 1e9, record
         except (McapError, struct.error, msgspec.DecodeError, UnicodeError) as error:
-            # A kill cuts the last record short, and that costs only itself.
+            # A killed writer leaves its last record incomplete. Everything before it is still good.
             if not isinstance(error, EndOfFile) and file.read(1):
                 raise MediaError(f"{path} is damaged at byte {file.tell()}") from error
     if first_ns is None:

@@ -49,7 +49,7 @@ class Timeline:
         self._position = 0
         self._speech_starts: dict[str, float] = {}
         self._reply, self._reply_text = "", ""
-        ahead_s = 0.0  # of the wall clock, for a client that sent faster than real time
+        ahead_s = 0.0  # How far a client that sent faster than real time is ahead of the wall clock.
         for wall_s, record in read_recording(path):
             now = wall_s + ahead_s
             match record:

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 from time import time
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from itsdangerous import BadData, URLSafeSerializer
@@ -12,23 +12,10 @@ from starlette.requests import HTTPConnection
 from duplex.errors import Refusal
 from gateway.base.network import is_loopback
 from gateway.base.settings import Settings
+from gateway.transports.credentials import Permit, token_of
 
-KEY_SUBPROTOCOL = "openai-insecure-api-key."
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000
-
-
-class Permit(NamedTuple):
-    """`key_id` names a key without revealing it. A client secret may come with a `session`."""
-
-    key_id: str = ""
-    session: dict[str, Any] | None = None
-    expired: bool = False
-
-    def unexpired(self) -> "Permit":
-        if self.expired:
-            raise Refusal("invalid_api_key", "the client secret has expired")
-        return self
 
 
 class Access:
@@ -79,7 +66,7 @@ class Access:
         if not origin or self._origins & {origin, "*"}:
             return
         host = request.headers.get("host", "").lower()
-        # Without the second test, a site could point its own name at 127.0.0.1 and be "the same origin".
+        # The loopback test stops DNS rebinding: a site could point its own name at 127.0.0.1.
         if origin.partition("://")[2] != host or not (self._any_host or is_loopback(_hostname(host))):
             raise Refusal(
                 "origin_not_allowed", "pages of this origin may not use the gateway; see --allow-origin"
@@ -91,13 +78,3 @@ def _hostname(host: str) -> str:
         return urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return ""
-
-
-def token_of(request: HTTPConnection) -> str:
-    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return credentials.strip()
-    for protocol in request.scope.get("subprotocols", ()):
-        if protocol.startswith(KEY_SUBPROTOCOL):
-            return str(protocol.removeprefix(KEY_SUBPROTOCOL))
-    return request.query_params.get("token", "")

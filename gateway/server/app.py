@@ -14,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 from duplex.errors import Refusal
 from gateway.base.http import refusal_response
 from gateway.base.settings import Settings
-from gateway.calls.registry import CallRegistry, open_registry
+from gateway.calls.registry import CallRegistry
 from gateway.server.routes import Routes
+from gateway.server.startup import open_registry
 
 
 class Gateway:

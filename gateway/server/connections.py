@@ -1,4 +1,4 @@
-"""Every use of uvicorn's inner parts: the bounds that it lacks, and one saving."""
+"""Every use of uvicorn's private parts: bounds on connections, and the fast path for small appends."""
 
 import asyncio
 from typing import Any, ClassVar
@@ -10,14 +10,14 @@ from websockets.frames import Frame
 from gateway.transports.websocket.resumable import ABSORB
 
 MAX_CONNECTIONS = 512
-# For a request to arrive and be answered.
+# A request must arrive and be answered within this time.
 TIMEOUT_S = 20
-# For what is still unsent when a call is over.
+# When a call is over, its unsent events get this long to leave.
 LINGER_S = 10
 
 
 class BoundedHttpProtocol(H11Protocol):
-    """A connection that is not yet a call. The oldest gives way, so that idle ones keep no caller out."""
+    """A connection that is not yet a call. At the limit the oldest is dropped, to admit new callers."""
 
     _deadlines: ClassVar[dict["BoundedHttpProtocol", asyncio.TimerHandle]] = {}
 
@@ -67,7 +67,7 @@ class CallSocketProtocol(WebSocketsSansIOProtocol):
         super().send_keepalive_ping()
 
     def keepalive_timeout(self) -> None:
-        # The pong of a client that is being slowed down waits behind all that it has sent.
+        # While we slow a client down, its pong is queued behind its audio. So any message counts as a pong.
         if (self._heard or self.read_paused) and self.ping_timeout and not self.transport.is_closing():
             self._heard = False
             self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)

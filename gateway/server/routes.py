@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket
 from duplex.errors import Refusal
 from gateway.base.http import read_body, refusal_response
 from gateway.calls.registry import CallRegistry
-from gateway.dialects.openai.dialect import OpenAI
+from gateway.dialects.choice import WEBSOCKET_PATHS, check_session
 from gateway.server.access import Access
 from gateway.server.page import Page
 from gateway.transports.forwarding import Forwarder
@@ -41,8 +41,7 @@ class Routes:
         call, page = "/v1/realtime/calls/{call_id}", Page()
         self.router = Router(
             [
-                WebSocketRoute("/v1/realtime", self._websocket),
-                WebSocketRoute("/v1/duplex", self._websocket),
+                *(WebSocketRoute(path, self._websocket) for path in WEBSOCKET_PATHS),
                 Route("/v1/realtime/calls", self._offer, methods=["POST"]),
                 Route(call, self._control, methods=["PATCH", "DELETE"]),
                 Route(f"{call}/hangup", self._control, methods=["POST"]),
@@ -83,7 +82,7 @@ class Routes:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal("invalid_value", f"cannot read the request: {error}") from error
         session = asked.session or {}
-        list(OpenAI("", {}).update(session))  # A bad session is refused now, not when a browser uses it.
+        check_session(session)  # A bad session is refused now, not when a browser uses it.
         value, expires_at = self._access.client_secret(
             permit, (asked.expires_after or _Expiry()).seconds, session
         )
@@ -106,9 +105,8 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         self._access.admit(request, key_only=True)
-        return Response(
-            self._registry.metrics.render(self._registry.pool.groups), media_type=CONTENT_TYPE_LATEST
-        )
+        groups = msgspec.to_builtins(self._registry.pool.groups)
+        return Response(self._registry.metrics.render(groups), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})

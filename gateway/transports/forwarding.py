@@ -19,8 +19,8 @@ from duplex.errors import Refusal
 from gateway.base.tasks import race
 from gateway.pool.pool import Pool
 from gateway.pool.store import StoreError
-from gateway.server.access import token_of
-from gateway.transports.websocket.resumable import WRITE_TIMEOUT_S, receive, send
+from gateway.transports.credentials import token_of
+from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, receive, send
 
 FORWARDED = "x-duplex-forwarded"
 TIMEOUT_S = 3

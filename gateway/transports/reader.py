@@ -12,13 +12,13 @@ from gateway.calls.call import Call
 from gateway.dialects.base import Acknowledged, Dialect
 from gateway.transports.websocket.journal import Journal
 
-# Per second of the wall clock and per second of audio, so that a fast replay is within them too.
+# Each second of audio earns as much as a second of the wall clock, so a fast replay stays within these.
 EVENTS_PER_S = 1000
 FRAMES_PER_S = 120
 BURST_S = 10
 
 
-class _Allowance:
+class _TokenBucket:
     def __init__(self, per_s: int) -> None:
         self._per_s = per_s
         self._left = float(per_s * BURST_S)
@@ -38,9 +38,9 @@ class MessageReader:
         self._call = call
         self._dialect = dialect
         self._journal = journal
-        self._events, self._frames = _Allowance(EVENTS_PER_S), _Allowance(FRAMES_PER_S)
+        self._events, self._frames = _TokenBucket(EVENTS_PER_S), _TokenBucket(FRAMES_PER_S)
         self._audio_s = 0.0
-        dialect.gather_audio(call.missing_samples)
+        dialect.microphone.missing_samples = call.missing_samples
 
     def absorb(self, text: bytes) -> bool:
         """Take the message if it is only sound that the session has no use for yet."""
@@ -73,11 +73,11 @@ class MessageReader:
             self._audio_s += len(event.pcm) / 2 / RATE if isinstance(event, ev.Audio) else 0
             await self._call.submit(event, event_id)
 
-    def _within(self, allowance: _Allowance, warning: str) -> bool:
-        if allowance.spend(time.monotonic() + self._audio_s):
+    def _within(self, bucket: _TokenBucket, warning: str) -> bool:
+        if bucket.spend(time.monotonic() + self._audio_s):
             return True
-        if not allowance.warned:
-            allowance.warned = True
+        if not bucket.warned:
+            bucket.warned = True
             self._call.notify(fx.Notice("rate_limit_exceeded", warning))
         return False
 

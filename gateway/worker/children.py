@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from gateway.base.errors import AlreadySaid, UserError
+from gateway.base.errors import AlreadyPrinted, UserError
 from gateway.base.tasks import in_background, race
 from gateway.base.worker_spec import WorkerSpec
 from gateway.links.base import LinkError, LinkOptions
@@ -69,7 +69,7 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
         has_served |= socket.exists()
         if not has_served:
             if child.returncode == 1:
-                raise AlreadySaid(f"the {spec.target} worker did not start; see its message")
+                raise AlreadyPrinted(f"the {spec.target} worker did not start; see its message")
             raise UserError(f"the {spec.target} worker did not start (exit status {child.returncode})")
         pause_s = 0 if socket.exists() else min(2 * pause_s + 1, LONGEST_PAUSE_S)
         log.warning("the %s worker stopped (exit status %s); restarting it", spec.target, child.returncode)
@@ -82,7 +82,7 @@ async def _until_frozen(socket: Path) -> None:
         await asyncio.sleep(CHECK_S)
         try:
             if socket.exists():
-                await backend.probe("")  # Any answer will do; its health is the pool's concern.
+                await backend.probe("")  # Any answer shows that it is not frozen.
             failures = 0
         except LinkError:
             failures += 1

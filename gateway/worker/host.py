@@ -40,6 +40,8 @@ Work = Open | Unit | Cue | Prompt
 
 
 class Host:
+    """Owns the epoch in the worker: output of an older one than the last `Stop` does not leave."""
+
     def __init__(
         self, model: Model, capabilities: Capabilities, answer: Callable[[Answer], Awaitable[None]]
     ) -> None:
@@ -81,7 +83,7 @@ class Host:
         await self._listening.close()
 
     async def _hook(self, name: str, *arguments: object) -> None:
-        if getattr(type(self._model), name) is not getattr(Model, name):  # Else it is not worth a thread.
+        if getattr(type(self._model), name) is not getattr(Model, name):  # The default needs no thread.
             await self._listening.call(getattr(self._model, name), *arguments)
 
     async def _serve(self, request: Work, arrived: float, tasks: asyncio.TaskGroup) -> None:
@@ -105,7 +107,7 @@ class Host:
                 self._reply = tasks.create_task(self._respond(request))
 
     async def _respond(self, prompt: Prompt) -> None:
-        # The gateway asked before it could know what the last turn said.
+        # The gateway may have sent the prompt before it got the last turn's transcript.
         history = tuple(
             replace(turn, text=turn.text or self._transcripts.get(turn.id, "")) for turn in prompt.history
         )

@@ -16,7 +16,9 @@ class ModelThread:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "model")
 
-    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     async def stream(

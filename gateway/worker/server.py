@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 # A call that has just lost its gateway may hold its slot this much longer.
 SLOT_WAIT_S = 5
-# A model that will not let go of an ended call gets no new ones. In the end only a restart frees its thread.
+# A model that is still busy with an ended call gets no new ones. Later the worker exits, to be restarted.
 STUCK_S = 8
 GIVE_UP_S = 120
-# A call whose context rolls over is absent for less than this.
+# At a rollover a call leaves and comes back within this time, so a drain waits that long for it.
 BETWEEN_LINKS_S = 0.5
 
 
@@ -82,7 +82,7 @@ class WorkerServer:
                 await socket.send(wire.encode(message))
 
         try:
-            await socket.send(wire.encode(wire.Hello(wire.VERSION, self.capabilities)))
+            await socket.send(wire.encode_hello(self.capabilities))
             # A health check leaves here, without having taken a slot.
             opening = wire.decode_request(await socket.recv())
             if not isinstance(opening, Open):
@@ -105,7 +105,8 @@ class WorkerServer:
             await host.submit(opening)
             async with in_background(host.run()):
                 while not isinstance(request := wire.decode_request(await socket.recv()), wire.Finish):
-                    await host.submit(request)
+                    if request:
+                        await host.submit(request)
         finally:
             await race(host.close(), self._while_stuck())
             self.calls -= 1

@@ -15,7 +15,7 @@ from duplex import events as ev
 from duplex.contract import Done, Output
 from gateway import Settings
 from gateway.calls.stats import CallStats
-from gateway.calls.call import Call
+from gateway.calls.registry import new_call
 from gateway.links.base import LinkError
 from gateway.base.metrics import Metrics
 from gateway.pool.memory import MemoryStore
@@ -37,6 +37,9 @@ class Worker:
         self.name, self.chance, self.processed = name, chance, processed
         self.capabilities = Capabilities(slots=chance.randint(1, 2), context_tokens=chance.choice([None, 40]))
         self.links, self.state = [], "well"
+
+    def describe(self, capabilities):
+        return self.name
 
     async def probe(self):
         if self.state in ("dead", "frozen"):
@@ -97,7 +100,7 @@ class Link:
 
 async def caller(number, pool, chance, processed):
     await asyncio.sleep(chance.random() * 4)
-    call = Call(Lease(pool, f"call_{number}", None), SETTINGS, None, CallStats(METRICS), None)
+    call = new_call(Lease(pool, f"call_{number}", None), SETTINGS, METRICS)
     seconds, news, interrupts = chance.randint(2, 7), [], chance.random() < 0.3
 
     async def speak():

@@ -19,7 +19,7 @@ from gateway.client.loadtest.meter import Meter
 from gateway.client.loadtest.page import render_page
 from gateway.client.loadtest.report import ALWAYS, make_report
 from gateway.client.loadtest.tally import Tally
-from gateway.client.loadtest.track import Beat
+from gateway.client.loadtest.track import ScheduledSend
 from gateway.models.echo import Echo
 from tests.support import stand_ins
 from tests.support.clients import b64
@@ -187,11 +187,11 @@ async def test_the_capacity_search_names_the_number_and_what_broke(holds):
 def test_times_count_from_the_schedule():
     tally = Tally()
     meter = Meter(tally, AudioFormat("pcm16", 16_000), 1, on_track=False)
-    meter.sent(Beat(0, (), 16_000, "speech_ended"), due_at=10)
+    meter.sent(ScheduledSend(0, (), 16_000, "speech_ended"), due_at=10)
     timings = {"queue_ms": 50, "worker_ms": 300, "round_trip_ms": 360, "shed_frames": 2}
     meter.received({"type": "gateway.unit", "index": 0, "start_ms": 0, "end_ms": 1000, **timings}, 10.4)
     meter.received({"type": "response.output_audio.delta", "delta": b64(level(1))}, 11.5)
-    meter.sent(Beat(0, (), 0, "interrupted"), due_at=12)
+    meter.sent(ScheduledSend(0, (), 0, "interrupted"), due_at=12)
     meter.received({"type": "response.done", "response": {"status": "cancelled"}}, 12.03)
     meter.received({"type": "error", "error": {"code": "<b>", "message": "<script>"}}, 13)
     report = make_report(tally, 1, {}, {"waiting.p50": 1}, False)
@@ -210,8 +210,8 @@ def test_times_count_from_the_schedule():
 
 def test_a_unit_cut_short_is_timed_from_the_commit_and_not_from_its_last_sample():
     meter = Meter(tally := Tally(), AudioFormat("pcm16", 24_000), 1, False)
-    meter.sent(Beat(0.5, (), 8000, None), 0.5)
-    meter.sent(Beat(2, (), 0, "asked"), 2)
+    meter.sent(ScheduledSend(0.5, (), 8000, None), 0.5)
+    meter.sent(ScheduledSend(2, (), 0, "asked"), 2)
     times = {"round_trip_ms": 1, "queue_ms": 0, "worker_ms": 1, "start_ms": 0, "end_ms": 500}
     meter.received({"type": "gateway.unit", "index": 0, "shed_frames": 0, **times}, 2.25)
     assert (tally.timings["round_trip"][1], tally.counts["late_units"]) == (250, 0)

@@ -143,7 +143,7 @@ async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_a
     with pytest.raises(StoreError):
         await valkey.groups()
     server.start()
-    await valkey.listing(listings)
+    await valkey.list_workers(listings)
     waiting, holder = ticket("waiting", order=8), ticket("holder", order=7, worker="a")
     assert await valkey.sync([waiting, ticket("new")]) == [
         TicketStatus(8, None, 1, 1),

@@ -13,7 +13,7 @@ from gateway.links import sockets
 from gateway.models.echo import Echo
 from gateway.server import connections
 from gateway.server import runner as gateway_server
-from gateway.transports.websocket import resumable
+from gateway.transports.websocket import sockets as client_sockets
 from gateway.worker import server as worker_server
 from tests.support.clients import client
 from tests.support.media import level, noise
@@ -108,7 +108,7 @@ class Torrent(Model):
 
 
 async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, caplog):
-    monkeypatch.setattr(resumable, "WRITE_TIMEOUT_S", 1)
+    monkeypatch.setattr(client_sockets, "WRITE_TIMEOUT_S", 1)
     monkeypatch.setattr(connections, "LINGER_S", 0.1)
     async with gateway_for(Torrent()) as server, client(server) as other:
         await other.configure()

@@ -44,7 +44,9 @@ async def test_a_call_moves_to_another_worker_with_every_sample(tmp_path, fault)
             await until(lambda: server.registry.pool.groups[""].slots == 2000)
             async with client(server) as call:
                 (running,) = server.registry.calls.values()
-                (serving,) = (worker for worker in workers if worker.url == running._lease.ticket.worker)
+                (serving,) = (
+                    worker for worker in workers if worker.url == running._worker.lease.ticket.worker
+                )
                 await converse_across(call, lambda: serving.send_signal(fault))
 
 

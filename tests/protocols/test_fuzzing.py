@@ -133,7 +133,7 @@ def test_the_native_link_gives_typed_errors_or_messages_that_a_session_can_take(
         with suppress(wire.WireError):
             call, dialect = Stepped(), DIALECTS["openai"]("call_test", {})
             call(ev.Audio(level(1)))
-            call(wire.decode_answer(data))
+            call(wire.decode_answer(data) or ev.Tick())
             assert msgspec.json.encode(
                 [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
             )
@@ -143,9 +143,9 @@ def test_the_native_link_gives_typed_errors_or_messages_that_a_session_can_take(
 @settings(max_examples=200)
 @given(texts(SERVER_EVENTS))
 def test_a_model_servers_messages_raise_only_what_its_link_names(kind, text):
-    link = kind(SimpleNamespace(name="server"), None)
+    link = kind(SimpleNamespace(name="server", capabilities=DUPLEX), None)
     with suppress(ValueError, RecursionError):  # `receive` turns these into upstream_malformed.
-        link.take(text)
+        link.take(text, 0)
     assert all(isinstance(answer, Output | Failure | Done) for answer in link._answers)
 
 

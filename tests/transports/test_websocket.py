@@ -8,7 +8,7 @@ import pytest
 
 from duplex_codecs import pcm
 from gateway.base.settings import MAX_MESSAGE_BYTES
-from gateway.calls import call as runner
+from gateway.calls import pictures
 from tests.support.clients import b64, client, said
 from tests.support.media import level, near, noise, opened, pieces, samples, shape, silence, solid, tone
 from tests.support.models import Answerer, Witness
@@ -101,14 +101,14 @@ async def test_1080p_is_scaled_to_the_budget(budget, most):
 
 
 async def test_a_slow_tiler_gets_only_chosen_frames_and_blocks_nothing(monkeypatch):
-    rendered, render = [], runner.render
+    rendered, render = [], pictures.render
 
     def slow(chosen, budget):
         rendered.append(chosen.frame_count)
         time.sleep(0.05)
         return render(chosen, budget)
 
-    monkeypatch.setattr(runner, "render", slow)
+    monkeypatch.setattr(pictures, "render", slow)
     async with gateway_for(Witness()) as server, client(server) as call:
         await call.configure()
         for piece in range(25 * 20):

@@ -10,7 +10,7 @@ import torch
 from duplex import Capabilities, Model
 from gateway.base.errors import UserError
 from gateway.worker.loading import load_model
-from tests.support.clients import client, said
+from tests.support.clients import client, said, spoken_turn
 from tests.support.media import level, noise, opened, pieces, rms, samples, shape, silence, tone
 from tests.support.models import Answerer
 from tests.support.servers import command, gateway, gateway_for, until
@@ -125,3 +125,32 @@ async def test_the_model_in_the_manual_works_as_written(tmp_path):
 def test_a_wrong_model_or_option_says_what_to_do(name, options, words):
     with pytest.raises(UserError, match=words):
         load_model(name, options)
+
+
+async def test_every_hook_may_be_async():
+    calls = []
+
+    class Awaiting(Model):
+        capabilities = Capabilities(duplex=False, features=frozenset({"text_input", "transcription"}))
+
+        async def open(self, call):
+            calls.append("open")
+
+        async def listen(self, unit):
+            calls.append("listen")
+
+        async def cue(self, cue):
+            return {"transcript": "heard"}
+
+        async def respond(self, prompt):
+            return [{"text": prompt.history[-1].text}]
+
+        async def close(self):
+            calls.append("close")
+
+    async with gateway_for(Awaiting()) as server, client(server) as call:
+        await call.configure(turn_detection=None)
+        await spoken_turn(call)
+        await call.finish()
+        await until(lambda: "close" in calls)
+    assert (call.errors(), call.text(), calls) == ([], "heard", ["open", "listen", "close"])

@@ -11,7 +11,7 @@ ROUNDING = RATE // 250
 
 
 class Audit:
-    """Offsets show what went wrong after the gateway. Echo, which names each unit, shows the whole way."""
+    """Sample offsets show losses between gateway and client. Echo names each unit, and so shows any loss."""
 
     def __init__(self) -> None:
         self.sent = 0

@@ -143,12 +143,12 @@ class _Session:
 
     async def _send(self, transport: Transport) -> None:
         plan, started_at, due_at = self._plan, time.monotonic(), 0.0
-        for beat in self._track.play(plan.duration_s):
-            due_at = max(due_at, started_at + beat.due_s / plan.speed + self._random.random() * plan.jitter_s)
-            if beat.payloads or beat.mark:
+        for send in self._track.play(plan.duration_s):
+            due_at = max(due_at, started_at + send.due_s / plan.speed + self._random.random() * plan.jitter_s)
+            if send.payloads or send.mark:
                 await asyncio.sleep(due_at - time.monotonic())
-            self._meter.sent(beat, due_at)
-            for payload in beat.payloads:
+            self._meter.sent(send, due_at)
+            for payload in send.payloads:
                 if isinstance(payload, Rtp) and isinstance(transport, WebRtcTransport):
                     transport.push(payload)
                 elif isinstance(payload, bytes):

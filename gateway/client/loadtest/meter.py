@@ -9,12 +9,12 @@ from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
 from gateway.client.dialects import Message
 from gateway.client.loadtest.audit import Audit
 from gateway.client.loadtest.tally import Tally
-from gateway.client.loadtest.track import Beat
+from gateway.client.loadtest.track import ScheduledSend
 
 LATE_S = 1.0
-# The cushion of the imagined player, whose running dry is an underrun.
+# An underrun is counted when a player with this much buffer would have run dry.
 PLAYER_BUFFER_S = 0.2
-MAX_UNANSWERED_BEATS = 50_000
+MAX_UNANSWERED_SENDS = 50_000
 
 
 @dataclass(slots=True)
@@ -32,25 +32,25 @@ class Meter:
         self._format = reply_format
         self._speed = speed
         self._on_track = on_track
-        self._unanswered: deque[_Sent] = deque(maxlen=MAX_UNANSWERED_BEATS)
+        self._unanswered: deque[_Sent] = deque(maxlen=MAX_UNANSWERED_SENDS)
         self._asked_at: float | None = None
         self._interrupted_at: float | None = None
         self._replying = False
         self._plays_until = -math.inf
         self._track_underruns = 0
 
-    def sent(self, beat: Beat, due_at: float) -> None:
-        if beat.samples:
-            self.audit.sent += beat.samples
+    def sent(self, send: ScheduledSend, due_at: float) -> None:
+        if send.samples:
+            self.audit.sent += send.samples
             self._unanswered.append(_Sent(self.audit.sent, due_at))
-        if beat.mark == "asked":
+        if send.mark == "asked":
             self.flushed(due_at)
-        if beat.mark == "interrupted":
+        if send.mark == "interrupted":
             self.audit.interrupted(self.audit.sent - self._unanswered[0].end if self._unanswered else 0)
-        if beat.mark in ("interrupted", "speech_started"):
+        if send.mark in ("interrupted", "speech_started"):
             self._asked_at = None
             self._interrupted_at = due_at if self._replying or due_at < self._plays_until else None
-        elif beat.mark:
+        elif send.mark:
             self._asked_at, self._interrupted_at = self._asked_at or due_at, None
 
     def flushed(self, due_at: float) -> None:

@@ -32,7 +32,9 @@ class Stamped(NamedTuple):
     ms: float
 
 
-class Beat(NamedTuple):
+class ScheduledSend(NamedTuple):
+    """What a session sends at one moment."""
+
     due_s: float
     payloads: tuple[bytes | Stamped | Rtp, ...]
     samples: int
@@ -45,7 +47,7 @@ class Track:
     ) -> None:
         steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), read_script(path))
         packetiser = Packetiser()
-        self.beats: list[Beat] = []
+        self.sends: list[ScheduledSend] = []
         size, last_loud = 0, None
         recorded = is_recording(path)
         # Played once, a recording is left as it is, so that it gives its call's own units.
@@ -57,29 +59,33 @@ class Track:
                 payloads = tuple(map(_encoded, messages))
             mark = _ACT_MARKS.get(step.kind) if isinstance(step, ControlStep) else None
             if isinstance(step, AudioStep) and _is_loud(step.pcm):
-                mark, last_loud = "speech_started" if last_loud is None else None, len(self.beats)
-            elif last_loud is not None and step.due_s - self.beats[last_loud].due_s > TURN_GAP_S:
-                self.beats[last_loud], last_loud = self.beats[last_loud]._replace(mark="speech_ended"), None
-            self.beats.append(
-                Beat(step.due_s, payloads, len(step.pcm) // 2 if isinstance(step, AudioStep) else 0, mark)
+                mark, last_loud = "speech_started" if last_loud is None else None, len(self.sends)
+            elif last_loud is not None and step.due_s - self.sends[last_loud].due_s > TURN_GAP_S:
+                self.sends[last_loud], last_loud = self.sends[last_loud]._replace(mark="speech_ended"), None
+            self.sends.append(
+                ScheduledSend(
+                    step.due_s, payloads, len(step.pcm) // 2 if isinstance(step, AudioStep) else 0, mark
+                )
             )
             size += len(step.image) * 4 // 3 if isinstance(step, FrameStep) else 2000
             if size > MAX_BYTES:
                 raise UserError(
                     f"{path} takes over {MAX_BYTES >> 20} MiB to hold; shorten it with --duration"
                 )
-        self.samples = sum(beat.samples for beat in self.beats)
-        self.length_s = max([1.0, *(beat.due_s for beat in self.beats)])
+        self.samples = sum(send.samples for send in self.sends)
+        self.length_s = max([1.0, *(send.due_s for send in self.sends)])
 
-    def play(self, duration_s: float | None) -> Iterator[Beat]:
+    def play(self, duration_s: float | None) -> Iterator[ScheduledSend]:
         """Once, or looped for `duration_s`. Every payload is then bytes or RTP."""
-        for lap in itertools.count() if duration_s and self.beats else range(1):
+        for lap in itertools.count() if duration_s and self.sends else range(1):
             media_s = lap * self.samples / RATE
-            for beat in self.beats:
-                due_s = lap * self.length_s + beat.due_s
+            for send in self.sends:
+                due_s = lap * self.length_s + send.due_s
                 if duration_s and due_s > duration_s + 0.001:
                     return
-                yield Beat(due_s, tuple(_shifted(p, media_s) for p in beat.payloads), beat.samples, beat.mark)
+                yield ScheduledSend(
+                    due_s, tuple(_shifted(p, media_s) for p in send.payloads), send.samples, send.mark
+                )
 
 
 _ACT_MARKS: dict[str, Mark] = {"interrupt": "interrupted", "commit": "asked", "respond": "asked"}

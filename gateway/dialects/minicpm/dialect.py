@@ -18,14 +18,13 @@ from gateway.dialects.base import (
     Dialect,
     Direct,
     Message,
-    Wire,
+    QueueMessages,
     ends_a_second,
-    error_fields,
     warning,
 )
 from gateway.dialects.media import attached_frames
-from gateway.dialects.openai.session import MAX_REFERENCE_S
-from gateway.protocols.openai import Name, SessionClose, Text, Whole
+from gateway.protocols.inline import MAX_REFERENCE_S
+from gateway.protocols.openai import Name, SessionClose, Text, Whole, Wire, error_fields
 
 Frames = Annotated[list[str], Meta(max_length=30)]
 _CLOSE_REASONS = {"client_closed": "stopped", "idle_timeout": "timeout", "max_duration": "timeout"}
@@ -84,7 +83,8 @@ class MiniCpm(Dialect):
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         super().__init__(call_id, query)
         self._has_video = query.get("mode") != "audio"
-        self._earlier: bool | None = None
+        self._queue = QueueMessages(call_id)
+        self._earlier: bool | None = None  # Whether it speaks the earlier generation; None until it opens.
         self._warned: set[str] = set()
         self._context_tokens = 0
         self._speaking = False
@@ -155,7 +155,7 @@ class MiniCpm(Dialect):
                 if update.listened and ends_a_second(update):
                     yield self._listen()
             case fx.Queued():
-                yield self.line_message(update)
+                yield self._queue.message(update)
             case fx.Opened():
                 yield {"type": "session.queue_done"}
             case fx.Updated():

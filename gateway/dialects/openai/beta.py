@@ -7,6 +7,7 @@ from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.dialects.base import Decoded, Message
 from gateway.dialects.openai.dialect import OpenAI
+from gateway.protocols.openai import ResponseCreate
 
 _FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "audio/pcma"}
 _NESTED = {
@@ -25,16 +26,10 @@ class OpenAIBeta(OpenAI):
     def update(self, session: dict[str, Any]) -> Decoded:
         return super().update(_to_ga(session))
 
-    def respond(self, response: dict[str, Any]) -> Decoded:
-        return super().respond(_to_ga(response))
-
-    def describe_session(self) -> Message:
-        session = super().describe_session()
-        audio, names = session.pop("audio"), {ga: beta for beta, ga in _FORMATS.items()}
-        for name, (side, field) in _NESTED.items():
-            value = audio[side].get(field)
-            session[name] = names.get(value["type"], "pcm16") if field == "format" else value
-        return _with_beta_modalities(session) | {"max_response_output_tokens": session["max_output_tokens"]}
+    def events(self, event: Any) -> Decoded:
+        if isinstance(event, ResponseCreate):
+            event.response = _to_ga(event.response or {})
+        yield from super().events(event)
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
         for message in super().messages(update):
@@ -43,6 +38,8 @@ class OpenAIBeta(OpenAI):
                 message["type"] = "conversation.item.created"
             elif kind.startswith(("response.output_audio", "response.output_text")):
                 message["type"] = kind.replace("output_", "")
+            if "session" in message:
+                message["session"] = _beta_session(message["session"])
             if "item" in message:
                 message["item"] = _beta_item(message["item"])
             if response := message.get("response"):
@@ -67,6 +64,14 @@ def _to_ga(fields: dict[str, Any]) -> dict[str, Any]:
             value = {"type": _FORMATS[value]}
         audio[side][field] = value
     return converted
+
+
+def _beta_session(session: Message) -> Message:
+    audio, names = session.pop("audio"), {ga: beta for beta, ga in _FORMATS.items()}
+    for name, (side, field) in _NESTED.items():
+        value = audio[side].get(field)
+        session[name] = names.get(value["type"], "pcm16") if field == "format" else value
+    return _with_beta_modalities(session) | {"max_response_output_tokens": session["max_output_tokens"]}
 
 
 def _with_beta_modalities(fields: Message) -> Message:

@@ -35,7 +35,7 @@ def describe_item(turn: Turn, status: str = "completed") -> Message:
     }
 
 
-class ReplyWriter:
+class ResponseWriter:
     def __init__(self, started: fx.ReplyStarted, loudspeaker: AudioEncoder) -> None:
         self._reply = reply = started.reply
         self._previous_id = started.previous_id
@@ -62,6 +62,12 @@ class ReplyWriter:
             extra = {}
         if speech.text or extra:
             yield {"type": f"{self._text_event}.delta", **self._ids, "delta": speech.text, **extra}
+
+    def switch(self, loudspeaker: AudioEncoder) -> Iterator[Message]:
+        if tail := self._loudspeaker.finish():
+            yield self._audio(tail)
+        self._samples = self._samples * loudspeaker.target.rate // self._loudspeaker.target.rate
+        self._loudspeaker = loudspeaker
 
     def attached(self, update: fx.Attached) -> Iterator[Message]:
         yield {

@@ -1,27 +1,22 @@
 """OpenAI's session object, to and from the `SessionConfig`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import UNSET
 
 from duplex.config import SessionConfig, VoiceDetection
-from duplex.effects import Unsupported
+from duplex.effects import Opened, Unsupported
 from duplex.errors import Refusal
 from duplex.events import Configure
-from duplex.timeline import RATE
-from duplex_codecs import MediaError
-from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import AudioFormat, Encoding
 from gateway.dialects.base import Message
-from gateway.dialects.media import inline_bytes
 from gateway.protocols import openai as wire
+from gateway.protocols.inline import reference_audio
 
 T = TypeVar("T")
 
-MAX_REFERENCE_S = 60
 _ENCODINGS: dict[str, Encoding] = {
     "audio/pcm": "pcm16",
     "audio/pcmu": "ulaw",
@@ -94,20 +89,6 @@ def to_configure(fields: wire.SessionFields) -> Configure:
     )
 
 
-def reference_audio(text: str) -> bytes:
-    try:
-        return decode_sound(inline_bytes(text, "reference audio"), RATE, MAX_REFERENCE_S)
-    except MediaError as error:
-        raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
-
-
-def read_reference(file: Path | None) -> bytes | None:
-    try:
-        return decode_sound(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
-    except MediaError as error:
-        raise MediaError(f"--reference-audio {file}: {error}") from error
-
-
 def audio_format(given: wire.Format) -> AudioFormat:
     encoding = _ENCODINGS[given.type]
     return AudioFormat(encoding, given.rate or (8000 if encoding in ("ulaw", "alaw") else 24_000))
@@ -156,3 +137,15 @@ def _describe_detection(detection: VoiceDetection) -> Message:
 def _describe_format(given: AudioFormat) -> Message:
     name = next(name for name, encoding in _ENCODINGS.items() if encoding == given.encoding)
     return {"type": name} if given.encoding in ("ulaw", "alaw") else {"type": name, "rate": given.rate}
+
+
+def describe_capabilities(opened: Opened) -> Message:
+    capabilities = opened.capabilities
+    return {
+        "worker": capabilities.name,
+        "duplex": capabilities.duplex,
+        "composites": capabilities.composites,
+        "context_tokens": capabilities.context_tokens,
+        "features": sorted(capabilities.features),
+        "max_duration_s": opened.max_duration_s,
+    }

@@ -1,6 +1,6 @@
 """The vLLM-Omni duplex dialect: OpenAI's events, with listening, speaking and playback made explicit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,11 +12,10 @@ from duplex.config import TurnDetection
 from duplex.errors import Refusal
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat, to_wav
-from duplex_codecs.stream import AudioEncoder
-from gateway.dialects.base import Decoded, Direct, Message, ends_a_second, warning
+from gateway.dialects.base import Decoded, Dialect, Direct, Message, ResumeRequest, ends_a_second, warning
 from gateway.dialects.media import attached_frames
+from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
-from gateway.dialects.openai.dialect import OpenAI
 from gateway.protocols import openai as openai_wire
 from gateway.protocols import vllm_omni as wire
 
@@ -33,23 +32,41 @@ _ERROR_CODES = {
 _FORMAT_NAMES = {encoding: name for name, encoding in wire.ENCODINGS.items()}
 
 
-class VllmOmni(OpenAI):
+class VllmOmni(Dialect):
     decoder = msgspec.json.Decoder(wire.Event)
     input_format = AudioFormat("pcm16", RATE)
+    output_format = AudioFormat("pcm16", 24_000)
 
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         super().__init__(call_id, query)
-        self.resumable = self.created_on_update = True
+        self._writer = server_events.EventWriter(self)
+        self.resumable = self._writer.created_on_update = True
         self.client_speaks_first = not self.model or query.get("autostart") == "0" or "resume" in query
         self._configured = False
         self._auto_response = False
         self._asked_for: openai_wire.TurnDetection | None = None
+        self._asked_output = self.output_format
         self._wav = False
-        self._epoch = 0
+        self._shown_epoch = 0  # The newest that the session has announced.
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         if not self.client_speaks_first:
             yield from self.update({})
+
+    def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
+        return client_events.inspect_first(self, text)
+
+    def plain_audio(self, event: Any) -> bytes | None:
+        if not (self._configured and isinstance(event, wire.Append)) or _is_wav(event.format):
+            return None
+        same_format = (
+            _format(event.format, event.sample_rate_hz, self.microphone.format) == self.microphone.format
+        )
+        has_more = event.video_frames or event.force_listen or event.force_barge_in
+        return event.audio if same_format and not has_more else None
+
+    def number(self, message: Message, seq: int) -> bool:
+        return server_events.number(message, seq)
 
     def events(self, event: Any) -> Decoded:
         if not self._configured and not isinstance(event, openai_wire.SessionUpdate):
@@ -57,6 +74,9 @@ class VllmOmni(OpenAI):
         match event:
             case wire.Append():
                 yield from self._append(event)
+            case openai_wire.SessionUpdate():
+                yield from self.microphone.flush()
+                yield from self.update(event.session)
             case wire.Commit():
                 yield from self.microphone.flush()
                 asked = event.create_response if event.response_create is None else event.response_create
@@ -73,10 +93,10 @@ class VllmOmni(OpenAI):
             case wire.TextAppend():
                 raise Refusal("unsupported_feature", "send text with conversation.item.create")
             case openai_wire.OutputClear():
-                yield from super().events(event)
+                yield from client_events.translate(self, event)
                 yield Direct({"type": "output_audio_buffer.cleared"})
             case _:
-                yield from super().events(event)
+                yield from client_events.translate(self, event)
 
     def update(self, session: dict[str, Any]) -> Decoded:
         fields = sessions.parsed(session, wire.SessionFields, "session")
@@ -86,10 +106,8 @@ class VllmOmni(OpenAI):
         input_name = source.format or fields.input_audio_format
         yield from self._switch_input(input_name, source.sample_rate_hz or fields.sample_rate_hz)
         if (output_name := target.format or fields.output_audio_format) or target.sample_rate_hz:
-            self.loudspeaker = AudioEncoder(
-                _format(output_name, target.sample_rate_hz, self.loudspeaker.target)
-            )
-            self._wav = getattr(output_name, "type", output_name) == "wav"
+            self._asked_output = _format(output_name, target.sample_rate_hz, self._asked_output)
+            yield server_events.OutputFormat(self._asked_output, _is_wav(output_name))
         for name in ("initial_user_text", "tools"):
             if getattr(fields, name):
                 yield fx.Unsupported(name, f"this gateway does not support {name}")
@@ -106,7 +124,7 @@ class VllmOmni(OpenAI):
         return "auto" if self._auto_response else None
 
     def _switch_input(self, name: str | wire.Format | None, rate: int | None) -> Decoded:
-        if getattr(name, "type", name) == "wav":
+        if _is_wav(name):
             raise Refusal("unsupported_audio_format", "audio must come as bare samples, not as wav", "format")
         yield from self.microphone.switch(_format(name, rate, self.microphone.format))
 
@@ -121,8 +139,8 @@ class VllmOmni(OpenAI):
             yield from attached_frames(event.video_frames)
         yield from self.microphone.feed(event.audio)
 
-    def describe_session(self) -> Message:
-        session, source = super().describe_session(), self.microphone.format
+    def _extended_session(self, session: Message) -> Message:
+        source = self.microphone.format
         duplex = session["capabilities"]["duplex"]
         session["capabilities"] |= {
             "implementation_level": "model_native_duplex" if duplex else "turn_based_duplex",
@@ -134,7 +152,7 @@ class VllmOmni(OpenAI):
         }
         return session | {
             "state": "open",
-            "epoch": self._epoch,
+            "epoch": self._shown_epoch,
             "input_audio_format": _FORMAT_NAMES.get(source.encoding, "pcm16"),
             "output_audio_format": self._output_name(),
             "sample_rate_hz": source.rate,
@@ -142,8 +160,11 @@ class VllmOmni(OpenAI):
             "extra_body": {"auto_response": self._auto_response},
         }
 
-    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        first_update = isinstance(update, fx.Updated) and self.created_on_update
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
+        return self._writer.with_ids(self._messages(update))
+
+    def _messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        first_update = isinstance(update, fx.Updated) and self._writer.created_on_update
         match update:
             case fx.Unsupported():
                 yield warning("unsupported_feature", update.message)
@@ -152,7 +173,7 @@ class VllmOmni(OpenAI):
                 yield {"type": "session.expired", "session_id": self.call_id, "reason": "idle_ttl_expired"}
                 return
             case fx.Silenced():
-                self._epoch += 1
+                self._shown_epoch = update.epoch
             case fx.PlaybackNoted(truncated=False):
                 played = {"item_id": update.reply.item_id, "played_ms": update.ms, "committed_ms": update.ms}
                 yield {"type": "playback.acknowledged", "event": played | {"history_committed": True}}
@@ -161,13 +182,15 @@ class VllmOmni(OpenAI):
                 yield {
                     "type": "response.listen",
                     "session_id": self.call_id,
-                    "epoch": self._epoch,
+                    "epoch": self._shown_epoch,
                     "response": response,
                 }
-        for message in super().messages(update):
+        for message in self._writer.messages(update):
             yield from self._extended(message, update)
         if first_update:
-            yield {"type": "session.updated", "session": self.describe_session()}
+            yield from self._extended(self._writer.session_event("session.updated"), update)
+        if isinstance(update, server_events.OutputFormat):
+            self._wav = update.as_wav
 
     def _extended(self, message: Message, update: fx.ClientUpdate) -> Iterator[Message]:
         kind = message["type"]
@@ -175,9 +198,9 @@ class VllmOmni(OpenAI):
             encoding, rate = self.loudspeaker.target
             samples = message["sample_offset"] + len(message["delta"]) // SAMPLE_BYTES[encoding]
             marks = {
-                "epoch": self._epoch,
+                "epoch": self._shown_epoch,
                 "audio_duration_ms": to_ms(samples, rate),
-                "end_of_turn": getattr(update, "last", True),
+                "end_of_turn": getattr(update, "last", isinstance(update, fx.ReplyEnded)),
             }
             message |= {
                 "format": self._output_name(),
@@ -189,6 +212,8 @@ class VllmOmni(OpenAI):
             message["response_id"] = message["response"]["id"]
             if isinstance(update, fx.ReplyEnded) and update.status == "cancelled":
                 message["response"]["status_details"]["reason"] = update.reason
+        elif "session" in message:
+            message["session"] = self._extended_session(message["session"])
         elif kind == "error":
             message["error"]["code"] = _ERROR_CODES.get(message["error"]["code"], message["error"]["code"])
         yield message
@@ -196,10 +221,14 @@ class VllmOmni(OpenAI):
             yield message | {"type": "conversation.item.created"}
         elif kind == "response.content_part.added":
             ids = {name: message[name] for name in ("response_id", "item_id")}
-            yield {"type": "response.speak", **ids, "metadata": {"epoch": self._epoch}}
+            yield {"type": "response.speak", **ids, "metadata": {"epoch": self._shown_epoch}}
 
     def _output_name(self) -> str:
         return "wav" if self._wav else _FORMAT_NAMES.get(self.loudspeaker.target.encoding, "pcm16")
+
+
+def _is_wav(given: str | wire.Format | None) -> bool:
+    return getattr(given, "type", given) == "wav"
 
 
 def _format(given: str | wire.Format | None, rate: int | None, current: AudioFormat) -> AudioFormat:

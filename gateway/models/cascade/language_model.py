@@ -1,4 +1,4 @@
-"""What the cascade needs from a language model, and the conversation as one is shown it."""
+"""What the cascade needs from a language model, and how the conversation is laid out for it."""
 
 from collections.abc import Generator, Mapping, Sequence
 from typing import Protocol
@@ -21,7 +21,7 @@ class Chat(Protocol):
 
 
 class LanguageModel(Protocol):
-    # Small models ramble, and being told to be brief only makes them worse.
+    # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
     max_sentences: int | None
 
     def new_chat(self) -> Chat: ...

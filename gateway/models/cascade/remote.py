@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible vision model as the cascade's brain."""
+"""Any OpenAI-compatible vision model as the cascade's language model."""
 
 from collections.abc import Generator, Sequence
 from urllib.parse import urlsplit

@@ -1,4 +1,4 @@
-"""A SmolVLM as the cascade's brain."""
+"""A SmolVLM as the cascade's language model."""
 
 import re
 import threading
@@ -17,7 +17,7 @@ from gateway.models.cascade.hardware import Hardware, fetching
 MAX_TOKENS = 200
 MAX_PROMPT_CHARACTERS = 3000
 MAX_IMAGES = 2
-# Three quarters of the side takes under half the time and still reads a sign; half of it does not.
+# 384 px takes under half the time of 512 px, and the model can still read a sign. At 256 px it cannot.
 SLOW_CPU_SIDE = 384
 
 # A token, or one position of a picture.
@@ -60,8 +60,8 @@ class SmolVlm:
 class SmolVlmChat:
     """Keeps the attention cache between prompts, and reads only what is new in each."""
 
-    def __init__(self, brain: SmolVlm) -> None:
-        self._language_model = brain
+    def __init__(self, language_model: SmolVlm) -> None:
+        self._language_model = language_model
         self._busy = threading.Lock()
         self._cache = DynamicCache()
         self._cached: list[Symbol] = []
@@ -69,7 +69,7 @@ class SmolVlmChat:
 
     @torch.inference_mode()
     def prepare(self, turns: Sequence[Turn]) -> None:
-        # An interrupted reply lets go within a token. One that goes on is not worth waiting for.
+        # An interrupted reply frees the lock within a token. If a reply goes on, working ahead is skipped.
         if self._busy.acquire(timeout=1):
             try:
                 self._read(self._prompt(turns))

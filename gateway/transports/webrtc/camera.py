@@ -1,4 +1,4 @@
-"""A peer's video. Every frame must be decoded, but only those that a slot chooses are ever converted."""
+"""A peer's video. Every frame must be decoded, but only those that the slicer chooses are ever converted."""
 
 import asyncio
 import time

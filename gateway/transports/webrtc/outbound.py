@@ -14,6 +14,7 @@ from duplex_codecs.opus import OpusEncoder
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.calls.call import Call
+from gateway.dialects.base import Playout
 from gateway.rtc.tracks import PacketTrack
 
 RATE = 24_000
@@ -30,8 +31,7 @@ MAX_QUEUED_S = 300
 
 
 class Outbound:
-    def __init__(self, call: Call, announce: Callable[[str, str], None]) -> None:
-        """`announce` is told "started", "stopped" or "cleared", with the reply's id."""
+    def __init__(self, call: Call, announce: Callable[[Playout], None]) -> None:
         self.track = PacketTrack("audio")
         self._last_wait_s: float | None = None
         self._call = call
@@ -63,7 +63,7 @@ class Outbound:
                 if self._pacer.drop(update.reply.id):
                     self._cleared(update.reply.id)
 
-    def completed(self, report: fx.UnitReport) -> fx.UnitReport:
+    def add_to(self, report: fx.UnitReport) -> fx.UnitReport:
         wait_s, self._last_wait_s = self._last_wait_s, None
         return replace(report, playback_s=wait_s, underruns=self._pacer.underruns)
 
@@ -76,35 +76,35 @@ class Outbound:
 
     async def play(self) -> None:
         origin = time.monotonic()
-        slot, spoke_at = 0, origin
+        packet_index, spoke_at = 0, origin
         while True:
             now = time.monotonic()
             if packet := self._pacer.take(now):
                 spoke_at = now
                 self._note(packet, now)
             payload = self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES))
-            self.track.push(payload, slot * PACKET_S)
+            self.track.push(payload, packet_index * PACKET_S)
             self._call.stats.transferred("to_client", len(payload))
-            slot += 1
+            packet_index += 1
             if not self._pacer.busy and now - spoke_at > TRAILING_S:
                 self._arrived.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(KEEPALIVE_S):
                         await self._arrived.wait()
-                slot = max(slot, int((time.monotonic() - origin) / PACKET_S))
+                packet_index = max(packet_index, int((time.monotonic() - origin) / PACKET_S))
             # Against a fixed origin, so that one late wake-up does not delay all the rest.
-            await asyncio.sleep(origin + slot * PACKET_S - time.monotonic())
+            await asyncio.sleep(origin + packet_index * PACKET_S - time.monotonic())
 
     def _cleared(self, reply_id: str | None) -> None:
         if reply_id and reply_id != self._cleared_id:
             self._cleared_id = reply_id
-            self._announce("cleared", reply_id)
+            self._announce(Playout("cleared", reply_id))
 
     def _note(self, packet: Packet, now: float) -> None:
         if not packet.played_s:
-            self._announce("started", packet.reply_id)
+            self._announce(Playout("started", packet.reply_id))
         if not packet.played_s or now - self._reported_at > REPORT_EVERY_S:
             self._reported_at = now
             self._call.submit_nowait(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
         if packet.last:
-            self._announce("stopped", packet.reply_id)
+            self._announce(Playout("stopped", packet.reply_id))

@@ -13,7 +13,7 @@ from duplex.errors import Refusal
 from gateway.base.logs import current_call
 from gateway.base.tasks import in_background, race
 from gateway.calls.call import Call
-from gateway.dialects.base import Dialect, Direct, Message
+from gateway.dialects.base import Dialect
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
@@ -36,11 +36,11 @@ class Peer:
         self._ice = ice
         self._connection = ice.new_peer()
         self._inbound = Inbound(call)
-        self._outbound = Outbound(call, self._announce)
+        self._outbound = Outbound(call, self._send)
         self._cameras: list[Camera] = []
         self._channel: RTCDataChannel | None = None
         # Events from before the channel opens. A peer that never opens one gets none.
-        self._unsent: deque[Message] = deque(maxlen=64)
+        self._unsent: deque[str] = deque(maxlen=64)
         self._unread: asyncio.Queue[str | bytes] = asyncio.Queue(MAX_UNREAD_MESSAGES)
         self._connected = asyncio.Event()
         self._candidates = 0
@@ -99,7 +99,7 @@ class Peer:
             self._channel = channel
             channel.on("message", self._on_message)
             while self._unsent:
-                self._send(self._unsent.popleft())
+                self._send_text(self._unsent.popleft())
 
     def _on_message(self, text: str | bytes) -> None:
         if self._unread.full():
@@ -143,33 +143,36 @@ class Peer:
             if isinstance(update, fx.Speech):
                 update = replace(update, pcm=b"")
             elif isinstance(update, fx.UnitReport):
-                update = self._outbound.completed(update)
+                update = self._outbound.add_to(update)
             elif isinstance(update, fx.Ended) and update.reason == "client_closed":
                 await self._outbound.played_out()
-            self._tell(update)
+            self._send(update)
             if isinstance(update, fx.Ended):
                 await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
                 return
 
-    def _announce(self, what: str, reply_id: str) -> None:
-        self._tell(Direct({"type": f"output_audio_buffer.{what}", "response_id": reply_id}))
+    def _send(self, update: fx.ClientUpdate) -> None:
+        fitted = [
+            self._send_text(msgspec.json.encode(each).decode()) for each in self._dialect.encode(update)
+        ]
+        if all(fitted) or isinstance(update, fx.Notice):
+            return
+        if isinstance(update, fx.UnitReport) and update.composite:
+            self._send(replace(update, composite=None))
+        elif isinstance(update, fx.UnitReport) and update.base:
+            self._send(replace(update, base=None))
+        else:
+            self._send(fx.Notice("event_too_large", "An event did not fit the data channel."))
 
-    def _tell(self, update: fx.ClientUpdate) -> None:
-        for message in self._dialect.encode(update):
-            self._send(message)
-
-    def _send(self, message: Message) -> None:
+    def _send_text(self, text: str) -> bool:
+        """False if it is larger than the peer has said that it takes."""
         if self._channel is None:
-            self._unsent.append(message)
+            self._unsent.append(text)
         elif self._channel.bufferedAmount > MAX_UNSENT_BYTES:
             self.call.end("slow_client")
         elif self._channel.readyState == "open":
             try:
-                self._channel.send(msgspec.json.encode(message).decode())
-            except (TypeError, ValueError):  # The peer states the largest message that it takes.
-                if message.pop("composite", None) or message.pop("base", None):
-                    self._send(message)
-                elif message["type"] != "gateway.warning":
-                    self._tell(
-                        fx.Notice("event_too_large", f"A {message['type']} event did not fit the channel.")
-                    )
+                self._channel.send(text)
+            except (TypeError, ValueError):
+                return False
+        return True

@@ -11,9 +11,9 @@ from duplex.errors import Refusal
 from gateway.base.http import read_body
 from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
-from gateway.dialects.openai.dialect import OpenAI
+from gateway.dialects.choice import webrtc_dialect
 from gateway.rtc import sdp
-from gateway.server.access import Permit
+from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.peer import Peer
 
@@ -30,7 +30,7 @@ class Signalling:
     async def create(self, request: Request, permit: Permit) -> Response:
         offer, session = await _offer_and_session(request)
         offer = sdp.checked_offer(offer, self._registry.ice.can_reach)
-        dialect = OpenAI(new_call_id(), request.query_params)
+        dialect = webrtc_dialect(request, new_call_id())
         opening = list(dialect.opening((permit.session or {}) | session))
         call = self._registry.start_call(dialect.call_id, dialect.model, permit.key_id)
         peer = Peer(call, dialect, self._registry.ice)

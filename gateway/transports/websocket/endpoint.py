@@ -1,34 +1,22 @@
 """The start of a WebSocket connection: a new call, or the return to one."""
 
 import asyncio
-from contextlib import suppress
 
-import msgspec
 from starlette.websockets import WebSocket
 
 from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
-from gateway.dialects.base import Dialect
-from gateway.dialects.choice import choose_dialect
-from gateway.server.access import Permit
+from gateway.dialects.base import Dialect, ResumeRequest
+from gateway.dialects.choice import websocket_dialect
+from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
-from gateway.transports.websocket.resumable import ResumableSocket, receive, send_last
+from gateway.transports.websocket.resumable import ResumableSocket
+from gateway.transports.websocket.sockets import receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
-
-
-class _Session(msgspec.Struct):
-    model: str | None = None
-
-
-class _First(msgspec.Struct):
-    type: str = ""
-    session: _Session | None = None
-    session_id: str = ""
-    resume_token: str = ""
-    last_received_server_event_seq: int = 0
+POLICY_VIOLATION = 1008
 
 
 class WebSocketEndpoint:
@@ -38,23 +26,21 @@ class WebSocketEndpoint:
         self._resumable: dict[str, ResumableSocket] = {}
 
     async def serve(self, socket: WebSocket, permit: Permit) -> None:
-        dialect = choose_dialect(socket, self._registry.settings.default_dialect, new_call_id())
+        dialect = websocket_dialect(socket, self._registry.settings.default_dialect, new_call_id())
+        # A browser drops a socket that accepts none of the subprotocols in which it sent its key.
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         try:
-            text, first = await _first_message(socket) if dialect.client_speaks_first else (None, _First())
-            if first.type == "session.resume":
-                here = first.session_id in self._resumable
-                if not here and (owner := await self._forwarder.owner(socket, first.session_id)):
-                    await self._forwarder.socket(owner, socket, text or "")
-                else:
-                    await self._resume(socket, first, permit)
-            elif text is not None or not dialect.client_speaks_first:
-                dialect.model = dialect.model or (first.session or _Session()).model
-                await self._begin(socket, dialect, permit.unexpired(), text)
+            if not dialect.client_speaks_first:
+                await self._begin(socket, dialect, permit.unexpired(), None)
+            elif (first := await _first_message(socket)) is None:
+                return
+            elif request := dialect.inspect_first(first):
+                await self._resume(socket, request, permit, first)
+            else:
+                await self._begin(socket, dialect, permit.unexpired(), first)
         except Refusal as refusal:
-            await send_last(
-                socket, dialect.encode(fx.Problem(refusal.code, refusal.message)), (1008, refusal.code)
-            )
+            problem = fx.Problem(refusal.code, refusal.message)
+            await send_last(socket, dialect.encode(problem), (POLICY_VIOLATION, refusal.code))
 
     async def _begin(
         self, socket: WebSocket, dialect: Dialect, permit: Permit, first: str | bytes | None
@@ -69,29 +55,31 @@ class WebSocketEndpoint:
             await resumable.reader.route(event)
         await resumable.serve(socket, first)
 
-    async def _resume(self, socket: WebSocket, request: _First, permit: Permit) -> None:
-        resumable = self._resumable.get(request.session_id)
+    async def _resume(
+        self, socket: WebSocket, request: ResumeRequest, permit: Permit, first: str | bytes
+    ) -> None:
+        resumable = self._resumable.get(request.call_id)
+        if resumable is None and (owner := await self._forwarder.owner(socket, request.call_id)):
+            await self._forwarder.socket(owner, socket, first)
+            return
         if resumable is None or resumable.journal is None:
             raise Refusal("session_resume_expired", "there is no such call to resume")
-        if resumable.call.key_id != permit.key_id or not resumable.journal.honours(request.resume_token):
+        if resumable.call.key_id != permit.key_id or not resumable.journal.honours(request.token):
             raise Refusal("invalid_resume_token", "the resume token is wrong")
-        if not 0 <= request.last_received_server_event_seq <= resumable.journal.last_seq:
+        if not 0 <= request.last_seq <= resumable.journal.last_seq:
             raise Refusal(
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
-        await resumable.resume(socket, request.resume_token, request.last_received_server_event_seq)
+        await resumable.resume(socket, request)
 
     async def _forget(self, resumable: ResumableSocket) -> None:
         await resumable.call.ended.wait()
         del self._resumable[resumable.call.id]
 
 
-async def _first_message(socket: WebSocket) -> tuple[str | bytes | None, _First]:
+async def _first_message(socket: WebSocket) -> str | bytes | None:
     try:
         async with asyncio.timeout(FIRST_MESSAGE_TIMEOUT_S):
-            text = await receive(socket)
+            return await receive(socket)
     except TimeoutError:
         raise Refusal("config_timeout", f"no first event came in {FIRST_MESSAGE_TIMEOUT_S} s") from None
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # The dialect will say what is wrong.
-        return text, msgspec.json.decode(text or "", type=_First)
-    return text, _First()

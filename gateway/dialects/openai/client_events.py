@@ -1,0 +1,114 @@
+"""OpenAI's client events as session events. Dialects that extend OpenAI's use these too."""
+
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from duplex import events as ev
+from duplex.contract import Turn
+from duplex.errors import Refusal
+from duplex.timeline import to_samples
+from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
+from gateway.dialects.media import Microphone, inline_frame, inline_picture
+from gateway.dialects.openai import session as sessions
+from gateway.protocols import openai as wire
+
+
+class _Session(msgspec.Struct):
+    model: str | None = None
+
+
+class _First(msgspec.Struct):
+    type: str = ""
+    session: _Session | None = None
+    session_id: str = ""
+    resume_token: str = ""
+    last_received_server_event_seq: int = 0
+
+
+def inspect_first(dialect: Dialect, text: str | bytes) -> ResumeRequest | None:
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # `decode` will say what is wrong.
+        first = msgspec.json.decode(text, type=_First)
+        if first.type == "session.resume":
+            return ResumeRequest(first.session_id, first.resume_token, first.last_received_server_event_seq)
+        dialect.model = dialect.model or (first.session or _Session()).model
+    return None
+
+
+def translate(dialect: Dialect, event: Any) -> Decoded:
+    """Any event but an append and a session update, whose fields differ between dialects."""
+    if isinstance(event, wire.EventAck):
+        yield Acknowledged(event.server_event_seq)
+        return
+    yield from dialect.microphone.flush()
+    match event:
+        case wire.FrameAppend():
+            at = None if event.timestamp_ms is None else to_samples(event.timestamp_ms)
+            yield inline_frame(event.image, event.composite, at)
+        case wire.Commit():
+            yield ev.Commit()
+        case wire.Clear():
+            yield ev.ClearInput()
+        case wire.ItemCreate():
+            yield from _create_item(event, dialect.microphone)
+        case wire.ItemTruncate():
+            yield ev.Played(event.item_id, event.audio_end_ms, truncate=True)
+        case wire.ItemDelete():
+            yield ev.DeleteItem(event.item_id)
+        case wire.ItemRetrieve():
+            yield ev.RetrieveItem(event.item_id)
+        case wire.ResponseCreate():
+            yield from _respond(event.response or {})
+        case wire.ResponseCancel():
+            yield ev.Interrupt("client_cancelled", event.response_id)
+        case wire.OutputClear():
+            yield ev.Interrupt("output_audio_buffer_clear")
+        case wire.PlaybackAck():
+            yield ev.Played(
+                event.item_id or (event.response_id and f"item_{event.response_id}"), event.played_ms
+            )
+        case wire.Heartbeat():
+            yield ev.Heartbeat()
+            yield Direct({"type": "session.heartbeat_ack", "session_id": dialect.call_id})
+        case wire.SessionClose():
+            yield ev.Close()
+
+
+def _respond(response: dict[str, Any]) -> Decoded:
+    fields = sessions.parsed(response, wire.ResponseFields, "response")
+    if response.get("conversation") == "none" or response.get("input"):
+        message = "this gateway does not support responses outside the conversation"
+        raise Refusal("unsupported_feature", message, "response.conversation")
+    yield from sessions.unsupported(response, fields)
+    speaks = "audio" in fields.output_modalities if fields.output_modalities else None
+    yield ev.Respond(sessions.persona_changes(fields), speaks, fields.metadata)
+
+
+def _create_item(event: wire.ItemCreate, microphone: Microphone) -> Decoded:
+    item = event.item
+    if item.type != "message":
+        raise Refusal("unsupported_feature", f"this gateway does not support {item.type} items", "item.type")
+    texts, images, audio = [], [], b""
+    for part in item.content:
+        if part.type in ("input_text", "output_text", "text") and part.text is not None:
+            texts.append(part.text)
+        elif part.type == "input_image" and part.image_url and item.role == "user":
+            images.append(inline_picture(part.image_url, "item.content.image_url").data)
+        elif part.type == "input_audio" and part.audio and item.role == "user":
+            audio += part.audio
+        else:
+            message = f"cannot use this {part.type} part in a {item.role} message"
+            raise Refusal("invalid_value", message, "item.content")
+    text = "\n".join(texts)
+    if len(text) > wire.MAX_TEXT_LENGTH or not (texts or images or audio):
+        message = f"an item needs content, with at most {wire.MAX_TEXT_LENGTH} characters of text"
+        raise Refusal("invalid_value", message, "item.content")
+    if texts or images:
+        turn = Turn("" if audio else item.id or "", item.role, text, tuple(images))
+        yield ev.AddItem(turn, event.previous_item_id)
+    if audio:
+        for piece in chain(microphone.feed(audio), microphone.flush()):
+            yield ev.Audio(piece.pcm, of_item=True)
+        yield ev.Commit(item.id)

@@ -1,0 +1,186 @@
+"""A session's updates as OpenAI's server events. Dialects that extend OpenAI's edit what comes of it."""
+
+from collections.abc import Iterable, Iterator
+
+from duplex import effects as fx
+from duplex.config import SessionConfig
+from duplex.timeline import RATE, to_ms
+from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.stream import AudioEncoder
+from gateway.dialects.base import Dialect, Direct, Message, Playout, QueueMessages, Resumption, warning
+from gateway.dialects.openai import session as sessions
+from gateway.dialects.openai.response import ResponseWriter, describe_item
+from gateway.protocols.openai import error_fields
+
+
+class OutputFormat(fx.ClientUpdate, frozen=True):
+    """It passes through the outbox, so that the speech changes format just where `session.updated` says
+    so.
+    """
+
+    format: AudioFormat
+    as_wav: bool = False
+
+
+class EventWriter:
+    def __init__(self, dialect: Dialect) -> None:
+        # Set when the first session that the client sees must already hold what it has asked for.
+        self.created_on_update = False
+        self._dialect = dialect
+        self._queue = QueueMessages(dialect.call_id)
+        self._opened: fx.Opened | None = None
+        self._config = SessionConfig()
+        self._response: ResponseWriter | None = None
+        self._count = 0
+
+    def with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
+        for message in messages:
+            self._count += 1
+            message["event_id"] = f"event_{self._count}"
+            yield message
+
+    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        dialect = self._dialect
+        match update:
+            case fx.Speech() if self._response:
+                yield from self._response.speech(update)
+            case fx.UnitReport() if self._config.unit_reports != "none":
+                yield _unit_report(update)
+            case fx.ReplyStarted():
+                self._response = ResponseWriter(update, dialect.loudspeaker)
+                yield from self._response.start()
+            case fx.Attached() if self._response:
+                yield from self._response.attached(update)
+            case fx.ReplyEnded() if self._response:
+                yield from self._response.end(update)
+                self._response = None
+            case OutputFormat() if update.format != dialect.loudspeaker.target:
+                loudspeaker = AudioEncoder(update.format)
+                if self._response:
+                    yield from self._response.switch(loudspeaker)
+                dialect.loudspeaker = loudspeaker
+            case fx.Opened():
+                self._opened, self._config = update, update.config
+                if not self.created_on_update:
+                    yield self.session_event("session.created")
+            case fx.Updated():
+                self._config = update.config
+                yield self.session_event("session.created" if self.created_on_update else "session.updated")
+                self.created_on_update = False
+            case Resumption():
+                yield self._resumption(update)
+            case Playout(state, reply_id):
+                yield {"type": f"output_audio_buffer.{state}", "response_id": reply_id}
+            case fx.Queued():
+                yield self._queue.message(update)
+            case fx.Ended():
+                yield {"type": "session.closed", "session_id": dialect.call_id, "reason": update.reason}
+            case fx.Problem():
+                yield {"type": "error", "error": error_fields(update)}
+            case fx.Unsupported():
+                problem = fx.Problem("unsupported_feature", update.message, update.feature)
+                yield {"type": "error", "error": error_fields(problem)}
+            case fx.Notice():
+                yield warning(update.code, update.message)
+            case Direct():
+                yield update.message
+            case _:
+                yield from _conversation_messages(update)
+
+    def session_event(self, kind: str) -> Message:
+        dialect = self._dialect
+        event: Message = {"type": kind}
+        if self._opened:
+            formats = dialect.microphone.format, dialect.loudspeaker.target
+            event["session"] = sessions.describe(self._config, *formats) | {
+                "id": dialect.call_id,
+                "model": dialect.model or self._opened.capabilities.name,
+                "capabilities": sessions.describe_capabilities(self._opened),
+            }
+        if dialect.resume_token and kind != "session.updated":
+            event |= {"resume_token": dialect.resume_token, "attachment_generation": dialect.resume_count}
+        return event
+
+    def _resumption(self, update: Resumption) -> Message:
+        call = {"session_id": self._dialect.call_id}
+        if update.outcome == "resumed":
+            return self.session_event("session.resumed") | call
+        if update.outcome == "replaced":
+            return {"type": "session.replaced", **call, "attachment_generation": self._dialect.resume_count}
+        return {"type": "session.resync_required", **call, "reason": "journal_gap"}
+
+
+def number(message: Message, seq: int) -> bool:
+    """`session.created` holds the resume token, so it is never kept."""
+    if message["type"] == "session.created":
+        return False
+    message["server_event_seq"] = seq
+    return True
+
+
+def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
+    match update:
+        case fx.SpeechStarted(item_id, at):
+            yield {
+                "type": "input_audio_buffer.speech_started",
+                "item_id": item_id,
+                "audio_start_ms": to_ms(at),
+            }
+        case fx.SpeechStopped(item_id, at):
+            yield {"type": "input_audio_buffer.speech_stopped", "item_id": item_id, "audio_end_ms": to_ms(at)}
+        case fx.InputCleared():
+            yield {"type": "input_audio_buffer.cleared"}
+        case fx.ItemAdded(turn, previous_id):
+            if turn.spoken:
+                yield {
+                    "type": "input_audio_buffer.committed",
+                    "item_id": turn.id,
+                    "previous_item_id": previous_id,
+                }
+            for kind in ("conversation.item.added", "conversation.item.done"):
+                yield {"type": kind, "previous_item_id": previous_id, "item": describe_item(turn)}
+        case fx.ItemDeleted(item_id):
+            yield {"type": "conversation.item.deleted", "item_id": item_id}
+        case fx.ItemRetrieved(turn):
+            yield {"type": "conversation.item.retrieved", "item": describe_item(turn)}
+        case fx.Transcribed(item_id, text, samples):
+            yield {
+                "type": "conversation.item.input_audio_transcription.completed",
+                "item_id": item_id,
+                "content_index": 0,
+                "transcript": text,
+                "usage": {"type": "duration", "seconds": samples / RATE},
+            }
+        case fx.PlaybackNoted(reply, ms, truncated=True):
+            yield {
+                "type": "conversation.item.truncated",
+                "item_id": reply.item_id,
+                "content_index": 0,
+                "audio_end_ms": ms,
+            }
+
+
+def _unit_report(report: fx.UnitReport) -> Message:
+    def ms(seconds: float | None) -> float | None:
+        return None if seconds is None else round(1000 * seconds, 2)
+
+    pictures = {name: image for name in ("base", "composite") if (image := getattr(report, name))}
+    return {
+        "type": "gateway.unit",
+        "index": report.index,
+        "start_ms": to_ms(report.start),
+        "end_ms": to_ms(report.end),
+        "frames": report.frames,
+        "shed_frames": report.shed_frames,
+        "queue_ms": ms(report.queue_s),
+        "tile_ms": ms(report.tile_s),
+        "worker_ms": ms(report.worker_s),
+        "round_trip_ms": ms(report.round_trip_s),
+        "playback_ms": ms(report.playback_s),
+        "underruns": report.underruns,
+        "late": report.late,
+        "tokens": report.tokens,
+        "context_tokens": report.context_tokens,
+        "context_left_s": report.context_left_s and round(report.context_left_s),
+        **pictures,
+    }

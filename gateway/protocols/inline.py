@@ -1,0 +1,45 @@
+"""Files inside JSON, and the reference voice. Only inline data is taken: never a URL or a path."""
+
+from pathlib import Path
+
+import pybase64
+
+from duplex.errors import Refusal
+from duplex.timeline import RATE
+from duplex_codecs import MediaError
+from duplex_codecs.files import decode_sound
+
+MAX_REFERENCE_S = 60
+
+
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{pybase64.b64encode_as_string(data)}"
+
+
+def inline_bytes(text: str, param: str) -> bytes:
+    """Bare base64 or a data URL."""
+    if text.startswith("data:"):
+        text = text.partition(",")[2]
+    elif ":" in text[:16]:
+        raise Refusal(
+            "invalid_value", f"{param} must be base64 or a data URL; the gateway opens no URLs", param
+        )
+    try:
+        # Line breaks, as the base64 command writes them, are the only thing let through.
+        return pybase64.b64decode("".join(text.split()) if "\n" in text else text, validate=True)
+    except ValueError as error:
+        raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
+
+
+def reference_audio(text: str) -> bytes:
+    try:
+        return decode_sound(inline_bytes(text, "reference audio"), RATE, MAX_REFERENCE_S)
+    except MediaError as error:
+        raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
+
+
+def read_reference(file: Path | None) -> bytes | None:
+    try:
+        return decode_sound(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
+    except MediaError as error:
+        raise MediaError(f"--reference-audio {file}: {error}") from error

@@ -1,0 +1,49 @@
+"""Puts a gateway's parts together from its settings, and takes them apart again."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import lru_cache, partial
+
+from gateway.base.errors import first_cause
+from gateway.base.metrics import Metrics
+from gateway.base.settings import Settings
+from gateway.base.tasks import in_background
+from gateway.base.worker_spec import parse_spec
+from gateway.calls.registry import CallRegistry
+from gateway.links.base import LinkOptions
+from gateway.links.schemes import make_backend
+from gateway.pool.choice import open_store
+from gateway.pool.pool import Pool
+from gateway.protocols.inline import read_reference
+from gateway.recording.archive import Archive
+from gateway.worker.children import children
+
+
+@asynccontextmanager
+async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
+    options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
+    backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
+    specs = [parse_spec(text) for text in settings.workers]
+    for spec in specs:
+        if not spec.is_child:
+            backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(options.aclose)
+        store = await stack.enter_async_context(aclosing(open_store(settings.store)))
+        archive = None
+        if settings.record:
+            archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
+            stack.push_async_callback(asyncio.to_thread, archive.close)
+        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
+        metrics = Metrics()
+        try:
+            async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
+                registry = CallRegistry(settings, pool, metrics, archive, tasks)
+                try:
+                    yield registry
+                finally:
+                    for call in registry.calls.values():
+                        call.end("server_shutdown")
+        except ExceptionGroup as failures:
+            raise first_cause(failures) from None

@@ -1,0 +1,32 @@
+"""The key or secret that a request carries, and what it was found to allow."""
+
+from typing import Any, NamedTuple
+
+from starlette.requests import HTTPConnection
+
+from duplex.errors import Refusal
+
+KEY_SUBPROTOCOL = "openai-insecure-api-key."
+
+
+class Permit(NamedTuple):
+    """`key_id` names a key without revealing it. A client secret may come with a `session`."""
+
+    key_id: str = ""
+    session: dict[str, Any] | None = None
+    expired: bool = False
+
+    def unexpired(self) -> "Permit":
+        if self.expired:
+            raise Refusal("invalid_api_key", "the client secret has expired")
+        return self
+
+
+def token_of(request: HTTPConnection) -> str:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials.strip()
+    for protocol in request.scope.get("subprotocols", ()):
+        if protocol.startswith(KEY_SUBPROTOCOL):
+            return str(protocol.removeprefix(KEY_SUBPROTOCOL))
+    return request.query_params.get("token", "")

@@ -1,0 +1,98 @@
+"""The native link between this release, the first one, and a later one."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from websockets.asyncio.client import connect
+from websockets.asyncio.server import serve
+
+from duplex import Capabilities, Open, Unit
+from duplex.contract import Done
+from gateway.protocols import native
+from tests.support.clients import client
+from tests.support.media import level
+from tests.support.models import Answerer
+from tests.support.servers import command, gateway, worker
+
+FIRST_RELEASE = "19367c7"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Options that make `command` run the first release's code."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(
+        ["git", "archive", FIRST_RELEASE, "gateway", "duplex", "codecs", "web"], cwd=ROOT
+    )
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    env = os.environ | {"PYTHONPATH": f"{folder}:{folder}/codecs"}
+    subprocess.run([sys.executable, "-c", "import gateway.switchboard"], env=env, cwd=folder, check=True)
+    return {"env": env, "cwd": folder}
+
+
+async def test_a_released_worker_serves_this_gateway(released, tmp_path):
+    with command(tmp_path, "worker", "--model", "echo", **released) as old:
+        async with gateway(old.url) as server, client(server) as call:
+            await call.configure()
+            await call.append(level(5))
+            await call.type("Hello")
+            await call.finish()
+    assert call.audio() == level(5) and call.text().endswith("You wrote: Hello") and not call.errors()
+
+
+async def test_this_worker_serves_a_released_gateway_whatever_it_declares(released, tmp_path):
+    model = Answerer()
+    features = model.capabilities.features | {"a later feature"}
+    model.capabilities = msgspec.structs.replace(model.capabilities, features=features)
+    async with worker(model) as new:
+        started = command(tmp_path, "serve", "--worker", new.url, **released)
+        old = await asyncio.to_thread(started.__enter__)
+        try:
+            async with client(old) as call:
+                await call.type("Hello")
+                await call.finish()
+        finally:
+            await asyncio.to_thread(started.__exit__, None, None, None)
+    assert call.text() == "First sentence. Second sentence." and not call.errors()
+
+
+async def test_the_gateway_ignores_a_later_workers_features_fields_and_messages():
+    async def later_worker(socket):
+        capabilities = {"features": ["instructions", "smell"], "nose": 1}
+        await socket.send(
+            native.encode({"version": 1, "capabilities": capabilities, "later_features": ["taste"]})
+        )
+        async for message in socket:
+            if isinstance(request := native.decode_request(message), Unit):
+                await socket.send(native.encode({"type": "Scent"}))
+                await socket.send(
+                    native.encode({"type": "Output", "epoch": 0, "text": "roses", "strength": 1})
+                )
+                await socket.send(native.encode(Done(request.index)))
+            elif isinstance(request, native.Finish):
+                return
+
+    async with (
+        serve(later_worker, "127.0.0.1", 0) as listener,
+        gateway(f"ws://127.0.0.1:{listener.sockets[0].getsockname()[1]}") as server,
+        client(server) as call,
+    ):
+        await call.configure()
+        await call.append(level(5))
+        await call.finish()
+    assert call.events[0]["session"]["capabilities"]["features"] == ["instructions"]
+    assert (call.text(), call.errors()) == ("roses", [])
+
+
+async def test_the_worker_ignores_a_later_gateways_messages():
+    async with worker(Answerer()) as served, connect(served.url) as socket:
+        assert isinstance(native.decode_hello(await socket.recv()), Capabilities)
+        for message in (Open(), {"type": "Scent"}, Unit(7, 0, level(5))):
+            await socket.send(native.encode(message))
+        assert native.decode_answer(await socket.recv()).index == 7

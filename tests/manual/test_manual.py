@@ -1,7 +1,9 @@
 """The manual and the examples, held against the product."""
 
 import asyncio
+import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,7 @@ from gateway.base.metrics import Metrics
 from gateway.cli import app
 from gateway.dialects.minicpm import dialect as minicpm
 from gateway.protocols import vllm_omni as vllm_omni_wire
-from tests.support.clients import client
+from tests.support.clients import b64, client, spoken_turn
 from tests.support.media import level, opened, rms, shape
 from tests.support.models import Answerer
 from tests.support.servers import free_port, gateway_for, run
@@ -53,11 +55,43 @@ def test_every_link_leads_somewhere():
     assert all(f"(docs/{path.name})" in (ROOT / "README.md").read_text() for path in ROOT.glob("docs/*.md"))
 
 
-def test_the_manuals_model_is_the_example():
-    assert (
-        re.search(r"```python\n(.*?)```", page("models"), re.S)[1]
-        in (ROOT / "examples/light_meter.py").read_text()
-    )
+@pytest.mark.parametrize(("number", "name"), [(0, "light_meter"), (1, "parrot")])
+def test_the_manuals_models_are_the_examples(number, name):
+    shown = re.findall(r"```python\n(.*?)```", page("models"), re.S)[number]
+    assert shown in (ROOT / f"examples/{name}.py").read_text()
+
+
+async def test_the_turn_based_example_says_the_turn_back():
+    async with (
+        gateway_for(runpy.run_path(ROOT / "examples/parrot.py")["Parrot"]()) as server,
+        client(server) as call,
+    ):
+        await call.configure(turn_detection=None)
+        await spoken_turn(call, 2)
+        await call.finish()
+    assert call.audio() == level(1000, 2)
+
+
+def matches(shown, real):
+    if isinstance(shown, dict):
+        return all(matches(value, real[key]) for key, value in shown.items())
+    return real.startswith(shown[:-1]) if shown.endswith("…") else shown == real
+
+
+async def test_the_exchange_that_opens_the_protocol_page():
+    class Brief(Answerer):
+        def respond(self, prompt):
+            yield {"audio": level(1000), "text": "Red."}
+
+    media = {"<base64 JPEG>": b64(shape("red")), "<base64 PCM16 at 24 kHz>": b64(level(1000))}
+    lines = re.findall(r"^([<>]) (\{.*)", page("protocol"), re.M)
+    async with gateway_for(Brief()) as server, client(server, first=None) as call, asyncio.timeout(30):
+        for direction, text in lines:
+            if direction == ">":
+                await call.socket.send(re.sub("<.*>", lambda name: media[name[0]], text))
+            else:
+                assert matches(json.loads(text), real := json.loads(await call.socket.recv())), real
+    assert real["type"] == "response.done"
 
 
 def test_the_slicer_and_tiler_alone():

@@ -68,7 +68,7 @@ async def failover():
 
 async def claim_us(store, slots):
     """One call leaves, the head of the line takes its slot, and a new caller joins."""
-    await store.list_workers([Listing(f"ws://worker-{number}", "", 4) for number in range(slots // 4)])
+    await store.register_workers([Listing(f"ws://worker-{number}", "", 4) for number in range(slots // 4)])
     tickets = [Ticket(f"call_{number}", "", 10**6) for number in range(slots + slots // 10 + 1000)]
     for first in range(0, len(tickets) - 1000, 100):
         await store.sync(tickets[first : first + 100])

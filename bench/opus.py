@@ -32,6 +32,6 @@ async def opus():
     transformers.logging.set_verbosity_error()
     hearing = Whisper("openai/whisper-base", choose_hardware("cpu"))
     for name, pcm in zip(NAMES, echoed, strict=True):
-        before, after = (hearing.read(to_floats(sound), "en") for sound in (speech(name), pcm))
+        before, after = (hearing.read(to_floats(sound), "en").text for sound in (speech(name), pcm))
         same = re.findall(r"\w+", before.lower()) == re.findall(r"\w+", after.lower())
         print(f"{'same' if same else 'DIFFERENT'} after Opus both ways: {before!r}, {after!r}")

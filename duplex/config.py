@@ -14,6 +14,7 @@ class VoiceDetection(Struct, frozen=True):
     min_speech_ms: int = 96
     responds: bool = True
     interrupts: bool = True
+    idle_ms: int | None = None  # After this much silence on both sides, the model is prompted.
 
 
 # "auto" leaves turns to a duplex model, and uses voice detection for any other.

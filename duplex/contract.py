@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-# Add to the end: the native link tells the first ten from later ones.
+# Add new features at the end. The first release knew only the first ten; see gateway/protocols/native.py.
 Feature = Literal[
     "instructions",
     "voice",
@@ -18,9 +18,12 @@ Feature = Literal[
     "transcription",
     "text_input",
     "image_input",
+    "tools",
 ]
 
 
+# For estimates, where a model does not count its tokens.
+CHARACTERS_PER_TOKEN = 3
 _TOKEN_COUNTS = ("input_tokens", "output_tokens")
 
 
@@ -50,6 +53,22 @@ class Capabilities(Struct, frozen=True, kw_only=True):
         return self.tokens_per_unit + images * self.tokens_per_image
 
 
+class Tool(Struct, frozen=True):
+    """A function that the client can run. `parameters` is a JSON schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+
+
+class ToolCall(Struct, frozen=True):
+    """`arguments` is a JSON object as text. In an `Output` it may come in pieces that share an `id`."""
+
+    id: str
+    name: str = ""
+    arguments: str = ""
+
+
 class Persona(Struct, frozen=True, kw_only=True):
     """How the client wants the model to behave. `None` leaves the choice to the model."""
 
@@ -61,16 +80,20 @@ class Persona(Struct, frozen=True, kw_only=True):
     max_output_tokens: int | None = None
     sampling: dict[str, float | int | str] | None = None
     language: str | None = None
+    tools: tuple[Tool, ...] | None = None
+    tool_choice: str | None = None  # "auto", "none", "required" or a tool's name
 
 
 class Turn(Struct, frozen=True):
     """One entry of the conversation. An assistant's text is only what was really heard."""
 
     id: str
-    role: Literal["user", "assistant", "system"]
+    role: Literal["user", "assistant", "system", "tool"]
     text: str = ""
     images: tuple[bytes, ...] = ()
     spoken: bool = False
+    # The assistant's call. A turn of the role "tool" has the call's id here, and the result as its text.
+    tool_call: ToolCall | None = None
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -82,6 +105,7 @@ class Open(Message, frozen=True):
 
     persona: Persona = Persona()
     history: tuple[Turn, ...] = ()
+    partial_transcripts: bool = False  # The gateway can tell them from final ones.
 
 
 class Unit(Message, frozen=True):
@@ -143,6 +167,12 @@ class Output(Message, frozen=True):
     unit: int | None = None  # The newest unit that the model has heard. None in the reply to a prompt.
     attachments: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
+    tool_calls: tuple[ToolCall, ...] = ()
+    warning: str = ""  # for the client
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.pcm or self.text or self.attachments or self.tool_calls)
 
     def __post_init__(self) -> None:
         if len(self.pcm) % 2 or not 1 <= self.rate <= 1_000_000:
@@ -157,6 +187,7 @@ class Output(Message, frozen=True):
 class Transcript(Message, frozen=True):
     item_id: str
     text: str
+    partial_to: int | None = None  # The turn is not over, and this is its text up to that sample.
 
 
 class Done(Message, frozen=True):

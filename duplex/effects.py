@@ -5,12 +5,16 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from duplex.config import SessionConfig
-from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, Turn
+from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, ToolCall, Turn
 from duplex.input.slicer import Slice
 
 
 class ClientUpdate(Struct, frozen=True):
     """Anything that a dialect may tell the client."""
+
+
+class DialectNote(ClientUpdate, frozen=True):
+    """What a dialect puts in the outbox for itself, to keep its place among the session's updates."""
 
 
 class Queued(ClientUpdate, frozen=True):
@@ -39,6 +43,12 @@ class SpeechStopped(ClientUpdate, frozen=True):
     at: int
 
 
+class IdleTimeout(ClientUpdate, frozen=True):
+    item_id: str
+    start: int
+    end: int
+
+
 class InputCleared(ClientUpdate, frozen=True):
     pass
 
@@ -56,6 +66,13 @@ class ItemRetrieved(ClientUpdate, frozen=True):
     turn: Turn
 
 
+class TranscriptGrew(ClientUpdate, frozen=True):
+    """New words of a turn that is not over. `Transcribed` may yet correct them."""
+
+    item_id: str
+    text: str
+
+
 class Transcribed(ClientUpdate, frozen=True):
     item_id: str
     text: str
@@ -67,6 +84,12 @@ class ReplyRef(Struct, frozen=True):
     epoch: int = 0
     speaks: bool = True
     metadata: dict[str, str] | None = None
+    in_conversation: bool = True
+
+    @property
+    def is_background(self) -> bool:
+        """Work for the client's program, which the user neither hears nor can interrupt."""
+        return not (self.in_conversation or self.speaks)
 
     @property
     def item_id(self) -> str:
@@ -81,7 +104,32 @@ class PlaybackNoted(ClientUpdate, frozen=True):
 
 class ReplyStarted(ClientUpdate, frozen=True):
     reply: ReplyRef
+
+
+class MessageStarted(ClientUpdate, frozen=True):
+    """The reply's words begin. One that only calls tools has none."""
+
+    reply: ReplyRef
     previous_id: str | None
+
+
+class ToolCallStarted(ClientUpdate, frozen=True):
+    reply: ReplyRef
+    item: Turn
+    previous_id: str | None
+
+
+class ToolArguments(ClientUpdate, frozen=True):
+    item_id: str
+    text: str
+
+
+class ToolCallEnded(ClientUpdate, frozen=True):
+    """The client runs the call only if it is `complete`."""
+
+    item_id: str
+    call: ToolCall
+    complete: bool
 
 
 class Speech(ClientUpdate, frozen=True):
@@ -108,6 +156,8 @@ class ReplyEnded(ClientUpdate, frozen=True):
     status: ReplyStatus
     reason: str | None
     text: str
+    input_tokens: int = 0
+    output_tokens: int = 0
 
 
 class Silenced(ClientUpdate, frozen=True):
@@ -148,10 +198,11 @@ class Notice(ClientUpdate, frozen=True):
 
 
 class Unsupported(ClientUpdate, frozen=True):
-    """A setting that this worker lacks. The rest of the update took effect."""
+    """A setting that was left out. The rest of the update took effect."""
 
     feature: str
     message: str
+    is_error: bool = False  # It was no mere preference, so the call will not do what the client expects.
 
 
 class Problem(ClientUpdate, frozen=True):

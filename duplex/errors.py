@@ -1,5 +1,5 @@
 class Refusal(Exception):
-    """Something a client asked for that cannot be done. It costs that request and nothing else."""
+    """Something that cannot be done, with a code for the client. Whoever catches it decides what it ends."""
 
     def __init__(self, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)

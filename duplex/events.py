@@ -57,6 +57,9 @@ class Respond(Struct, frozen=True):
     persona: dict[str, Any] = {}
     speaks: bool | None = None
     metadata: dict[str, str] | None = None
+    # What the model gets in place of the conversation: turns, and ids of the conversation's items.
+    input: tuple[Turn | str, ...] | None = None
+    in_conversation: bool = True
 
 
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]

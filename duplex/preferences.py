@@ -7,13 +7,13 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from duplex.config import SessionConfig, VoiceDetection
-from duplex.contract import Capabilities, Persona
-from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
+from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona
 from duplex.effects import Unsupported
 from duplex.events import Configure
 
-# Of a context. More would leave the model no room to listen.
+# The share of a model's context that instructions may take. More would leave it no room to listen.
 INSTRUCTIONS_SHARE = 0.5
+_FEATURES = {"language": "transcription", "tool_choice": "tools"}
 NO_DETECTOR = (
     "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
 )
@@ -39,14 +39,16 @@ def changed_persona(
 ) -> tuple[Persona, list[Unsupported]]:
     accepted, refused = {}, []
     for name, value in changes.items():
-        feature = "transcription" if name == "language" else name
+        feature = _FEATURES.get(name, name)
         if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
             refused += [Unsupported(key, lacks(capabilities, key)) for key in value if key not in known]
             value = {key: setting for key, setting in value.items() if key in known}
         if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
             refused.append(
                 Unsupported(
-                    name, f"this model's context leaves room for {most:.0f} characters of instructions"
+                    name,
+                    f"this model's context leaves room for {most:.0f} characters of instructions",
+                    is_error=True,
                 )
             )
         elif name == "voice" and value and (voices := capabilities.voices) and value.lower() not in voices:
@@ -54,7 +56,7 @@ def changed_persona(
             refused.append(Unsupported(name, message))
         elif value is None or feature in capabilities.features:
             accepted[name] = value or (0 if value == 0 else None)
-        elif value not in ("", {}):
+        elif value not in ("", {}, ()) and name != "tool_choice":
             refused.append(Unsupported(feature, lacks(capabilities, feature)))
     return replace(persona, **accepted), refused
 

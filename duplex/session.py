@@ -22,6 +22,7 @@ from duplex.input.turns import VoiceMeter
 from duplex.input.user_input import UserInput
 from duplex.preferences import configured, lacks
 from duplex.replies.duplex import DuplexPolicy
+from duplex.replies.idle import IdleTimer
 from duplex.replies.playback import Playback
 from duplex.replies.policy import ReplyPolicy
 from duplex.replies.turn_based import TurnBasedPolicy
@@ -47,6 +48,7 @@ class Session:
         self._dispatcher = Dispatcher(limits, self._opening, self._out)
         self._replies: ReplyPolicy = DuplexPolicy(call, self._user, self._playback, self._dispatcher)
         self._deadlines = Deadlines(limits, now, self._out)
+        self._idle = IdleTimer(call)
         self._has_had_worker = False
         self._closing: tuple[str, float] | None = None  # The reason, and since when.
 
@@ -80,7 +82,11 @@ class Session:
         except Refusal as refusal:
             self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.ended:
-            busy = self._user.speaking or self._playback.active or self._replies.owes_client
+            busy = bool(self._user.speaking or self._playback.active or self._replies.owes_client)
+            if request := self._idle.check(
+                busy or bool(self._closing), self._playback.ends_at, self._user.slicer.position
+            ):
+                self._replies.respond(request)
             self._dispatcher.send_due(now, self._playback.epoch, quiet=not busy)
             self._finish_closing()
         effects = self._out.copy()
@@ -105,11 +111,14 @@ class Session:
             case ev.AddItem():
                 self._add_item(event)
             case ev.DeleteItem():
-                conversation.delete(event.item_id)
+                conversation.delete(conversation.require(event.item_id, "delete").id)
                 self._out.append(fx.ItemDeleted(event.item_id))
             case ev.RetrieveItem():
-                self._out.append(fx.ItemRetrieved(conversation.require(event.item_id)))
+                self._out.append(fx.ItemRetrieved(conversation.require(event.item_id, "retrieve")))
             case ev.Respond():
+                for item in event.input or ():
+                    if isinstance(item, str):
+                        conversation.require(item, "reference")
                 self._replies.respond(event)
             case ev.Interrupt():
                 self._cancel(event)
@@ -124,17 +133,18 @@ class Session:
     def _from_worker_or_clock(self, event: ev.Event) -> None:
         match event:
             case Output() if event.epoch == self._playback.epoch:
-                self._replies.output(event)
+                self._output(event)
             case Done():
                 self._dispatcher.done(event, self._call.now, replying=self._playback.active is not None)
                 self._replies.unit_done()
-            case Transcript():
+            case Transcript(partial_to=None):
                 self._transcript(event)
+            case Transcript():
+                self._user.add_partial_transcript(event)
             case Failure(epoch=None):
                 self._fail(event.code, event.message)
             case Failure() if event.epoch == self._playback.epoch:
-                self._out.append(fx.Problem(event.code, event.message, ours=True))
-                self._replies.fail(event.code)
+                self._fail_reply(event.code, event.message)
             case ev.WorkerReady():
                 self._worker_ready(event.capabilities)
             case ev.WorkerLost():
@@ -190,7 +200,7 @@ class Session:
 
     def _add_item(self, event: ev.AddItem) -> None:
         turn, features, conversation = event.turn, self.capabilities.features, self._call.conversation
-        if turn.text and "text_input" not in features:
+        if turn.text and turn.role == "user" and "text_input" not in features:
             raise Refusal("unsupported_feature", lacks(self.capabilities, "text_input"), "item.content")
         turn = replace(turn, id=turn.id or conversation.new_id("item"))
         self._out.append(fx.ItemAdded(turn, conversation.add(turn, event.after)))
@@ -202,10 +212,12 @@ class Session:
     def _cancel(self, event: ev.Interrupt) -> None:
         audible = [reply.ref.id for reply in self._playback.audible(self._call.now)]
         missed = event.reply_id not in audible if event.reply_id else not audible
-        if not (missed and event.reply_id):
+        if (active := self._playback.active) and active.ref.is_background and active.ref.id == event.reply_id:
+            self._replies.abandon("cancelled", event.reason)
+        elif not (missed and event.reply_id):
             self._replies.interrupt(event.reason)
         if missed and event.reason == "client_cancelled":
-            raise Refusal("response_cancel_not_active", "there is no such response to cancel")
+            raise Refusal("response_cancel_not_active", "Cancellation failed: no active response found")
 
     def _finish_closing(self) -> None:
         if not self._closing:
@@ -225,8 +237,8 @@ class Session:
     # The worker.
 
     def _opening(self) -> Open:
-        self._playback.note_progress()
-        return Open(self.config.persona, self._call.conversation.history())
+        self._playback.save_partial_text()
+        return Open(self.config.persona, self._call.history(), partial_transcripts=True)
 
     def _worker_ready(self, capabilities: Capabilities) -> None:
         call = self._call
@@ -247,16 +259,28 @@ class Session:
             self._apply(ev.Configure(turn_detection="auto"))
             self._out.append(fx.Opened(capabilities, self.config, call.limits.max_duration_s))
 
+    def _output(self, output: Output) -> None:
+        if output.warning:
+            self._out.append(fx.Notice("model_warning", output.warning))
+        try:
+            self._replies.output(output)
+        except Refusal as refusal:
+            self._fail_reply(refusal.code, refusal.message)
+
+    def _fail_reply(self, code: str, message: str) -> None:
+        self._out.append(fx.Problem(code, message, ours=True))
+        self._replies.abandon("failed", code)
+
     def _transcript(self, transcript: Transcript) -> None:
         samples = self._replies.transcribed(transcript.item_id)
         turn = self._call.conversation.get(transcript.item_id)
         if turn and not turn.text:
-            self._call.conversation.set_text(turn.id, transcript.text)
+            self._call.conversation.update(turn.id, text=transcript.text)
             self._out.append(fx.Transcribed(turn.id, transcript.text, samples))
 
     def _worker_lost(self, cause: str) -> None:
         was_connected, had_the_prompt = self._dispatcher.connected, self._dispatcher.prompted
-        if not self._dispatcher.lose(self._call.now):
+        if not self._dispatcher.worker_lost(self._call.now):
             self._fail("worker_failed", f"the call lost one worker after another ({cause})")
             return
         if was_connected:

@@ -13,7 +13,7 @@ from duplex.input.slicer import Slice
 from duplex.timeline import RATE
 
 # One unit is in the model and one is being prepared. The rest wait here, where their frames can be shed.
-WINDOW = 2
+MAX_IN_FLIGHT = 2
 # A client that is ahead of the wall clock is not read while this many requests wait.
 READ_AHEAD = 4
 MAX_WAITING = 2000
@@ -122,7 +122,7 @@ class Backlog:
         self.waiting = deque(request for request in self.waiting if not isinstance(request, Prompt))
 
     def rewind(self) -> None:
-        """Queue again what a new worker needs. A unit that was spoken to is not repeated."""
+        """Queue again what a new worker needs: a turn-based model's open turn, or the unanswered units."""
         again = list(self._kept) or [entry for entry in self.in_flight if not entry.spoke]
         self.waiting.extendleft(reversed(again))
         self.in_flight.clear()

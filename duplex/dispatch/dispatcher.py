@@ -8,8 +8,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from duplex.config import Limits
-from duplex.contract import Capabilities, Cue, Done, Open, Prompt, Stop, Turn
-from duplex.dispatch.backlog import WINDOW, Backlog, Entry
+from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Cue, Done, Open, Prompt, Stop, Turn
+from duplex.dispatch.backlog import MAX_IN_FLIGHT, Backlog, Entry
 from duplex.dispatch.silence import SilenceTracker
 from duplex.effects import Effect, Notice, Reconnect, UnitReport
 from duplex.input.slicer import Slice
@@ -21,7 +21,6 @@ ROLLOVER_SHARE = 0.75
 RESENT_SHARE = 0.5
 # The most of a fresh context that the transcript may take.
 TRANSCRIPT_SHARE = 0.2
-CHARACTERS_PER_TOKEN = 3
 MAX_LOSSES_IN_A_ROW = 3
 
 _SHEDDING = {
@@ -52,6 +51,10 @@ class Dispatcher:
         self._answered_at = 0.0
         self._losses = 0
         self._suspect_index = -1  # The newest unit that a worker had when it was lost.
+
+    @property
+    def context_tokens(self) -> int:
+        return self._context_tokens
 
     @property
     def idle(self) -> bool:
@@ -99,7 +102,7 @@ class Dispatcher:
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
             if isinstance(request, Entry):
-                if len(backlog.in_flight) >= WINDOW:
+                if len(backlog.in_flight) >= MAX_IN_FLIGHT:
                     return
                 if self._persona_changed or self._must_roll_over(request.unit, quiet):
                     if backlog.in_flight:
@@ -145,7 +148,7 @@ class Dispatcher:
         allowed_s = limits.max_backlog_s + (limits.worker_timeout_s if has_stopped else 0)
         return self.backlog.overflowed or self.backlog.lag_s(now) > allowed_s
 
-    def lose(self, now: float) -> bool:
+    def worker_lost(self, now: float) -> bool:
         """The worker is gone. Returns False if this call's own input seems to crash every worker."""
         in_flight = self.backlog.in_flight
         was_prompted, self.prompted = self.prompted, False
@@ -197,7 +200,7 @@ class Dispatcher:
         return self._progressed_since_rollover and not self._too_much_to_resend()
 
     def _too_much_to_resend(self) -> list[Slice]:
-        """The oldest units of the open turn. With them, a fresh context would soon be full again."""
+        """The open turn's oldest units, which a rollover leaves out so that the new context has room."""
         room = ((self.capabilities.context_tokens or 0) - self._fresh_tokens) * RESENT_SHARE
         excess = self.backlog.kept
         if not self._progressed_since_rollover:  # The worker counts more tokens than the estimate does.

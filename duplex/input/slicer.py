@@ -73,7 +73,7 @@ class Slicer:
 
     def add_audio(self, pcm: bytes) -> list[Slice]:
         self._pcm += pcm
-        return [self._close(UNIT_SAMPLES) for _ in range(len(self._pcm) // (2 * UNIT_SAMPLES))]
+        return [self._cut_unit(UNIT_SAMPLES) for _ in range(len(self._pcm) // (2 * UNIT_SAMPLES))]
 
     def add_frame(
         self, picture: Any, at: int | None = None, composite: Any = None, byte_count: int = 0
@@ -91,7 +91,7 @@ class Slicer:
 
     def cut(self, pad: bool = True) -> list[Slice]:
         """Close the open unit now, if it has any audio. The next one starts here."""
-        return [self._close(len(self._pcm) // 2, pad)] if self._pcm else []
+        return [self._cut_unit(len(self._pcm) // 2, pad)] if self._pcm else []
 
     def snapshot(self) -> list[Slice]:
         """After a cut: a unit with no audio that carries the newest frame, if that is unsent."""
@@ -111,7 +111,7 @@ class Slicer:
         self._start = self.position
         self._pcm.clear()
 
-    def _close(self, samples: int, pad: bool = False) -> Slice:
+    def _cut_unit(self, samples: int, pad: bool = False) -> Slice:
         start, end = self._start, self._start + samples
         pcm = bytes(self._pcm[: 2 * samples]).ljust(2 * UNIT_SAMPLES if pad else 0, b"\0")
         del self._pcm[: 2 * samples]

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from duplex.config import VoiceDetection
 from duplex.timeline import RATE, to_samples
 
-WINDOW = 512
+VAD_WINDOW = 512  # Samples that the voice meter judges at a time.
 MAX_TURN_SAMPLES = 120 * RATE
 # A model may start transcribing after this much silence, long before the turn is known to be over.
-PAUSE_SAMPLES = 3 * WINDOW
+PAUSE_SAMPLES = 3 * VAD_WINDOW
 # Inside speech the bar is lower, so that a soft syllable does not count as silence.
 HYSTERESIS = 0.7
 
@@ -52,36 +52,36 @@ class TurnDetector:
             needed = min(PAUSE_SAMPLES, to_samples(self.options.silence_ms) - self._silent)
             if self._silent < PAUSE_SAMPLES:
                 needed = min(needed, PAUSE_SAMPLES - self._silent)
-        return max(WINDOW, needed) - len(self._spare) // 2
+        return max(VAD_WINDOW, needed) - len(self._spare) // 2
 
     def feed(self, pcm: bytes, is_echo: Callable[[bytes, int], bool]) -> Iterator[Edge]:
         """`is_echo` is asked about each window, with the number of samples that follow it."""
         pcm = self._spare + pcm
-        whole = len(pcm) - len(pcm) % (2 * WINDOW)
+        whole = len(pcm) - len(pcm) % (2 * VAD_WINDOW)
         self._spare = pcm[whole:]
         for index, probability in enumerate(self._meter(pcm[:whole]) if whole else ()):
-            self._position += WINDOW
-            end = 2 * WINDOW * (index + 1)
+            self._position += VAD_WINDOW
+            end = 2 * VAD_WINDOW * (index + 1)
             if self._start is not None:
                 edge = self._in_speech(self._start, probability >= self.options.threshold * HYSTERESIS)
             else:
-                echo = is_echo(pcm[end - 2 * WINDOW : end], (len(pcm) - end) // 2)
+                echo = is_echo(pcm[end - 2 * VAD_WINDOW : end], (len(pcm) - end) // 2)
                 edge = self._in_silence(probability >= self.options.threshold and not echo)
             if edge:
                 yield edge
 
     def _in_silence(self, voiced: bool) -> Edge | None:
-        self._voiced = self._voiced + WINDOW if voiced else 0
+        self._voiced = self._voiced + VAD_WINDOW if voiced else 0
         if not voiced or self._voiced < to_samples(self.options.min_speech_ms):
             return None
         self._start = max(self._earliest, self._position - self._voiced - to_samples(self.options.prefix_ms))
         return Edge("started", self._position, self._start, self._position)
 
     def _in_speech(self, start: int, voiced: bool) -> Edge | None:
-        self._silent = 0 if voiced else self._silent + WINDOW
+        self._silent = 0 if voiced else self._silent + VAD_WINDOW
         end = self._position - max(0, self._silent - PAUSE_SAMPLES)
         silence_over = not voiced and self._silent >= to_samples(self.options.silence_ms)
-        if silence_over or self._position - start >= MAX_TURN_SAMPLES - WINDOW:
+        if silence_over or self._position - start >= MAX_TURN_SAMPLES - VAD_WINDOW:
             self.reset(end)
             return Edge("stopped", self._position, start, end)
         return Edge("paused", self._position, start, end) if self._silent == PAUSE_SAMPLES else None

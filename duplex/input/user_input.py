@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 from msgspec.structs import replace
 
 from duplex.config import VoiceDetection
-from duplex.contract import Cue, Turn
-from duplex.effects import Cut, ItemAdded, Notice, SpeechStarted, SpeechStopped
+from duplex.contract import Cue, Transcript, Turn
+from duplex.effects import Cut, ItemAdded, Notice, SpeechStarted, SpeechStopped, TranscriptGrew
 from duplex.errors import Refusal
 from duplex.events import Frame
 from duplex.input.slicer import Slice, Slicer
@@ -39,6 +39,7 @@ class UserInput:
         self._detector: TurnDetector | None = None
         self._turn_start = 0
         self._speech_id: str | None = None  # The item that the speech under way will become.
+        self._words_shown = 0
         self._audio_at = call.now
         self._warned_of_frames = False
 
@@ -52,7 +53,7 @@ class UserInput:
 
     @property
     def missing(self) -> int:
-        """Fewer further samples than this change nothing, so they may as well arrive together."""
+        """The fewest further samples that could close a unit or start or end a turn."""
         return min(self.slicer.missing, self._detector.missing) if self._detector else self.slicer.missing
 
     @property
@@ -98,6 +99,15 @@ class UserInput:
             self._out.append(Notice("frames_ahead", "Frames timed far ahead of the audio are being dropped."))
         self._warned_of_frames = not fitted
 
+    def add_partial_transcript(self, transcript: Transcript) -> None:
+        """Only words beyond those already shown are news, because a delta cannot take any back."""
+        words = transcript.text.split()
+        if transcript.item_id == self._speech_id and (new := words[self._words_shown :]):
+            self._out.append(
+                TranscriptGrew(transcript.item_id, " " * bool(self._words_shown) + " ".join(new))
+            )
+            self._words_shown = len(words)
+
     def commit(self, item_id: str | None) -> None:
         end = self.slicer.position
         if end == self._turn_start:
@@ -117,7 +127,7 @@ class UserInput:
         if self._call.capabilities.short_units:
             self._send_snapshot()
             return
-        # Any other model sees a frame only in a whole unit, and no audio may come to fill one.
+        # Any other model takes only whole units. With the microphone off, silence has to complete one.
         if self.microphone_is_off:
             self.flush()
         if self.slicer.has_only_a_frame:
@@ -146,7 +156,7 @@ class UserInput:
         item_id = self._speech_id = self._speech_id or self._conversation.new_id("item")
         capabilities = self._call.capabilities
         if edge.kind == "started":
-            self._turn_start = edge.start
+            self._turn_start, self._words_shown = edge.start, 0
             self._out.append(SpeechStarted(item_id, edge.start))
             self._observer.user_started(options)
             self._cue("started", item_id, edge)
@@ -164,7 +174,7 @@ class UserInput:
             self._observer.user_finished(options)
 
     def _cue(self, kind: Literal["started", "paused"], item_id: str, edge: Edge) -> None:
-        history = self._conversation.history() if kind == "started" else ()
+        history = self._call.history() if kind == "started" else ()
         self._send(Cue(kind, item_id, edge.start, edge.end, history))
 
     def _commit(self, item_id: str | None, start: int, end: int) -> None:

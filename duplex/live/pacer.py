@@ -1,6 +1,4 @@
-"""Hands out speech one packet at a time, behind a jitter buffer (the cushion) that grows to fit the
-worker's jitter.
-"""
+"""Hands out speech a packet at a time, behind a jitter buffer (the cushion) that grows as needed."""
 
 from collections import deque
 from dataclasses import dataclass, field

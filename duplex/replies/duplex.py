@@ -9,6 +9,8 @@ from enum import Enum, auto
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Persona, Turn
+from duplex.errors import Refusal
+from duplex.preferences import lacks
 from duplex.replies.policy import Phase, ReplyPolicy
 
 # The most fillers that the model gets to start speaking, and to finish.
@@ -24,9 +26,8 @@ class Expectation(Enum):
 
 class DuplexPolicy(ReplyPolicy):
     _expectation = Expectation.NONE
-    _fillers_sent: int | None = (
-        None  # None unless the client has committed or asked, and sent no audio since.
-    )
+    # None unless the client has committed or asked, and sent no audio since.
+    _fillers_sent: int | None = None
     _has_typed_text = False  # Only a prompt brings text to the model.
 
     @property
@@ -45,16 +46,22 @@ class DuplexPolicy(ReplyPolicy):
         self._forget_early_reply()
 
     def item_added(self, turn: Turn) -> None:
-        self._has_typed_text |= bool(turn.text)
+        self._has_typed_text |= bool(turn.text) or turn.role == "tool"
         self._forget_early_reply()
 
     def client_committed(self) -> None:
         self._fillers_sent = 0
 
     def respond(self, request: ev.Respond) -> None:
+        if not request.in_conversation:
+            message = "a duplex model has one stream of speech, so it cannot respond outside the conversation"
+            raise Refusal("unsupported_feature", message, "response.conversation")
         if self._dispatcher.has_prompt:
             self._refuse_second_reply()
-        if self._has_typed_text:
+        takes_prompts = not self._call.capabilities.features.isdisjoint({"text_input", "tools"})
+        if request.input is not None and not takes_prompts:
+            self._call.effects.append(fx.Unsupported("input", lacks(self._call.capabilities, "text_input")))
+        if takes_prompts and (self._has_typed_text or request.input is not None):
             self._has_typed_text, self._expectation = False, Expectation.NONE
             self._ask(request)
         elif self._expectation is Expectation.REPLIED_EARLY:
@@ -74,7 +81,7 @@ class DuplexPolicy(ReplyPolicy):
         if self.owes_client and self.phase is Phase.IDLE:
             message = "This model decides when to speak, and did not."
             self._call.effects.append(fx.Notice("model_kept_listening", message))
-            self._playback.begin(self._call.config.speaks, self._call.now)
+            self._begin(ev.Respond(), self._call.config.persona, self._dispatcher.context_tokens)
         was_unasked = self.phase is not Phase.IDLE and not self.owes_client
         self._end("completed")
         self._expectation = Expectation.REPLIED_EARLY if was_unasked else Expectation.NONE

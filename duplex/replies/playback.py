@@ -1,15 +1,17 @@
 """The model's side of a call: its replies, and how much of each has been played."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from duplex.contract import Output, Turn
+from duplex.contract import CHARACTERS_PER_TOKEN, Output, Turn
 from duplex.conversation import Conversation
 from duplex.effects import (
     Attached,
     Effect,
+    MessageStarted,
     PlaybackNoted,
     ReplyEnded,
     ReplyRef,
@@ -19,9 +21,10 @@ from duplex.effects import (
     Speech,
 )
 from duplex.errors import Refusal
-from duplex.events import Played
+from duplex.events import Played, Respond
 from duplex.input.echo_guard import EchoGuard
 from duplex.replies.reply import Reply
+from duplex.replies.tool_calls import ToolCalls
 
 REMEMBERED_REPLIES = 32
 # Clients buffer about this much speech, so a shorter gap between deltas is not heard.
@@ -47,22 +50,32 @@ class Playback:
         self.epoch += 1
         return self.epoch
 
+    @property
+    def ends_at(self) -> float:
+        """When all that has been sent will have been played."""
+        return max((reply.ends_at for reply in self._replies), default=-math.inf)
+
     def audible(self, now: float) -> list[Reply]:
         """The replies that are being written or played. Writing ends long before playing does."""
         return [reply for reply in self._replies if reply is self.active or reply.ends_at > now]
 
-    def begin(self, speaks: bool, now: float, metadata: dict[str, str] | None = None) -> Reply:
-        ref = ReplyRef(self._conversation.new_id("resp"), self.epoch, speaks, metadata)
-        self.active = Reply(ref, now)
-        self._replies.append(self.active)
-        self._out.append(
-            ReplyStarted(ref, self._conversation.add(Turn(ref.item_id, "assistant", spoken=speaks)))
-        )
-        return self.active
+    def begin(self, request: Respond, now: float, input_tokens: int, may_call_tools: bool) -> Reply:
+        reply_id, speaks = self._conversation.new_id("resp"), bool(request.speaks)
+        ref = ReplyRef(reply_id, self.epoch, speaks, request.metadata, request.in_conversation)
+        self.active = reply = Reply(ref, ToolCalls(ref, self._conversation, self._out), now)
+        reply.usage["input_tokens"] = input_tokens
+        self._replies.append(reply)
+        self._out.append(ReplyStarted(ref))
+        if not may_call_tools:
+            self._begin_message(reply)
+        return reply
 
     def say(self, reply: Reply, output: Output, now: float) -> None:
+        reply.usage |= {name: count for name, count in output.metadata.get("usage", {}).items() if count}
+        if output.pcm or output.text or output.attachments:
+            self._begin_message(reply)
         pcm = output.pcm if reply.ref.speaks else b""
-        starts_at = max(now, *(earlier.ends_at for earlier in self._replies))
+        starts_at = max(now, self.ends_at)
         underrun = bool(pcm and reply.sent_s and now > reply.ends_at + UNDERRUN_S)
         reply.add(output.text, len(pcm) / 2 / output.rate, starts_at)
         reply.progressed_at = now
@@ -73,20 +86,33 @@ class Playback:
                 reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
             )
             self._out.extend(_in_pieces(speech))
-        if output.attachments or (output.metadata and not pcm and not output.text):
+        # Token counts alone are left for the end of the reply.
+        is_only_metadata = output.metadata.keys() - {"usage"} and not pcm and not output.text
+        if output.attachments or is_only_metadata:
             self._out.append(Attached(reply.ref, output.attachments, output.metadata))
+        for piece in output.tool_calls:
+            reply.tool_calls.add(piece)
 
     def end(self, status: ReplyStatus = "completed", reason: str | None = None) -> None:
         if reply := self.active:
             self.active = None
+            reply.tool_calls.end(complete=status == "completed")
+            if not reply.tool_calls.count:
+                self._begin_message(reply)
             self._remember(reply)
-            self._out.append(ReplyEnded(reply.ref, status, reason, reply.text))
+            written = -(-(len(reply.text) + reply.tool_calls.characters) // CHARACTERS_PER_TOKEN)
+            tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
+            self._out.append(ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
 
     def interrupt(self, reason: str, now: float) -> None:
         self.next_epoch()
         if self.active:
             self.active.break_off()
-        audible = self.audible(now)
+        self.silence(now)
+        self.end("cancelled", reason)
+
+    def silence(self, now: float) -> None:
+        audible = [reply for reply in self.audible(now) if not reply.ref.is_background]
         for reply in audible:
             if not reply.is_cut:
                 reply.cut(reply.played_s(now))
@@ -94,7 +120,6 @@ class Playback:
         if self.echo_guard:
             self.echo_guard.silence(now)
         self._out.append(Silenced(audible[-1].ref.id if audible else None, self.epoch))
-        self.end("cancelled", reason)
 
     def played(self, event: Played, now: float) -> Reply | None:
         """Returns the reply that was truncated, if one was."""
@@ -103,7 +128,9 @@ class Playback:
         if reply is None:
             if event.truncate or event.item_id:
                 raise Refusal(
-                    "item_not_found", f"no recent reply has the item id {event.item_id!r}", "item_id"
+                    "item_truncate_invalid_item_id" if event.truncate else "item_not_found",
+                    f"no recent reply has the item id {event.item_id!r}",
+                    "item_id",
                 )
             return None
         if not event.truncate:
@@ -117,13 +144,21 @@ class Playback:
         self._out.append(PlaybackNoted(reply.ref, int(event.ms), event.truncate))
         return reply if event.truncate else None
 
-    def note_progress(self) -> None:
+    def save_partial_text(self) -> None:
         """Bring the conversation up to date with a reply that is still being written."""
         if self.active:
             self._remember(self.active)
 
+    def _begin_message(self, reply: Reply) -> None:
+        if not reply.has_message:
+            reply.has_message, ref = True, reply.ref
+            item = Turn(ref.item_id, "assistant", spoken=ref.speaks)
+            self._out.append(
+                MessageStarted(ref, self._conversation.add(item) if ref.in_conversation else None)
+            )
+
     def _remember(self, reply: Reply) -> None:
-        self._conversation.set_text(reply.ref.item_id, reply.text)
+        self._conversation.update(reply.ref.item_id, text=reply.text)
 
 
 def _in_pieces(speech: Speech) -> Iterator[Speech]:

@@ -7,18 +7,19 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.contract import Cue, Output, Persona, Prompt, Turn
+from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Output, Persona, Prompt, Turn
 from duplex.dispatch.dispatcher import Dispatcher
 from duplex.errors import Refusal
 from duplex.input.user_input import UserInput
 from duplex.preferences import changed_persona
 from duplex.replies.playback import Playback
+from duplex.replies.reply import Reply
 from duplex.state import CallState
 
 
 class Phase(Enum):
     IDLE = auto()
-    THINKING = auto()  # The model has been prompted and has said nothing yet, so another could take over.
+    THINKING = auto()  # Prompted, with nothing said yet. If the worker is lost, the prompt is sent again.
     SPEAKING = auto()
 
 
@@ -42,7 +43,7 @@ class ReplyPolicy(ABC):
     @property
     @abstractmethod
     def owes_client(self) -> bool:
-        """Whether the client still waits for something that the model has not been asked for or not given."""
+        """Whether a reply or a transcript is still due, so that a closing call must wait."""
 
     @property
     def sends_fillers(self) -> bool:
@@ -83,9 +84,9 @@ class ReplyPolicy(ABC):
         reply, call = self._playback.active, self._call
         if output.unit is not None and self._dispatcher.has_prompt:
             output = replace(output, end_of_turn=False)  # What `listen` yields cannot end a prompted reply.
-        if output.pcm or output.text or output.attachments:
+        if output.has_content:
             self._dispatcher.spoke(output.unit)
-            reply = reply or self._playback.begin(call.config.speaks, call.now)
+            reply = reply or self._begin(ev.Respond(), call.config.persona, self._dispatcher.context_tokens)
             self.prompt = None
         if reply:
             self._playback.say(reply, output, call.now)
@@ -94,14 +95,18 @@ class ReplyPolicy(ABC):
 
     def interrupt(self, reason: str) -> None:
         """Where an interrupt takes effect: the epoch rises, playback is cut, and the worker is stopped."""
-        self._playback.interrupt(reason, self._call.now)
-        self._dispatcher.stop(self._playback.epoch)
-        self.prompt = None
+        if self._playback.active and self._playback.active.ref.is_background:
+            self._playback.silence(self._call.now)
+        else:
+            self._playback.interrupt(reason, self._call.now)
+            self._dispatcher.stop(self._playback.epoch)
+            self.prompt = None
         self._after_reply(interrupted=True)
 
-    def fail(self, code: str) -> None:
+    def abandon(self, status: fx.ReplyStatus, reason: str) -> None:
+        """Stop the model's work on the reply. What has been sent of it plays on."""
         self._dispatcher.stop(self._playback.next_epoch())
-        self._end("failed", code)
+        self._end(status, reason)
 
     def worker_lost(self, had_the_prompt: bool) -> None:
         if self.phase is Phase.SPEAKING:
@@ -117,18 +122,35 @@ class ReplyPolicy(ABC):
 
     def _refuse_second_reply(self) -> None:
         if reply := self._playback.active:
-            message = f"{reply.ref.id} is still being written; cancel it or wait for its end"
+            message = f"Conversation already has an active response in progress: {reply.ref.id}"
             raise Refusal("conversation_already_has_active_response", message)
 
     def _ask(self, request: ev.Respond) -> None:
         call = self._call
         persona, unsupported = changed_persona(call.config.persona, request.persona, call.capabilities)
         call.effects.extend(unsupported)
-        speaks = call.config.speaks if request.speaks is None else request.speaks
-        self.prompt = Prompt(call.conversation.history(), persona, speaks)
+        history = call.history(self._input_of(request))
+        self.prompt = Prompt(history, persona, self._speaks(request))
         self._dispatcher.add(self.prompt, call.now)
         if not self._playback.active:
-            self._playback.begin(speaks, call.now, request.metadata)
+            characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
+            self._begin(request, persona, -(-characters // CHARACTERS_PER_TOKEN))
+
+    def _input_of(self, request: ev.Respond) -> tuple[Turn, ...] | None:
+        """An item that was deleted while the request waited is left out."""
+        if request.input is None:
+            return None
+        found = (
+            self._call.conversation.get(each) if isinstance(each, str) else each for each in request.input
+        )
+        return tuple(filter(None, found))
+
+    def _speaks(self, request: ev.Respond) -> bool:
+        return self._call.config.speaks if request.speaks is None else request.speaks
+
+    def _begin(self, request: ev.Respond, persona: Persona, input_tokens: int) -> Reply:
+        request = replace(request, speaks=self._speaks(request))
+        return self._playback.begin(request, self._call.now, input_tokens, may_call_tools=bool(persona.tools))
 
     def _model_finished(self) -> None:
         self._dispatcher.replied()

@@ -5,11 +5,12 @@ from collections import deque
 from typing import NamedTuple
 
 from duplex.effects import ReplyRef
+from duplex.replies.tool_calls import ToolCalls
 
 # A duplex reply may last for hours. Its oldest phrases are merged, and only the end of their text is kept.
 MAX_PHRASES = 256
 MAX_TEXT = 65_536
-# Characters a second. Text that would be spoken faster than the first is still waiting for its audio.
+# In characters a second. A phrase that seems faster than anyone speaks has not got all of its audio yet.
 FASTEST_SPEECH, USUAL_SPEECH = 40, 15
 
 
@@ -22,8 +23,11 @@ class _Phrase(NamedTuple):
 class Reply:
     """Playback is assumed gapless from the moment audio is sent, until the client reports otherwise."""
 
-    def __init__(self, ref: ReplyRef, now: float) -> None:
+    def __init__(self, ref: ReplyRef, tool_calls: ToolCalls, now: float) -> None:
         self.ref = ref
+        self.tool_calls = tool_calls
+        self.has_message = False
+        self.usage: dict[str, int] = {}  # In tokens.
         self.sent_s = 0.0
         self.ends_at = -math.inf
         self.progressed_at = now

@@ -1,6 +1,7 @@
 """Replies of a turn-based model, which speaks only when it is prompted.
 
-A reply goes from IDLE through THINKING to SPEAKING. A turn that ends meanwhile is answered next.
+A reply goes from IDLE through THINKING to SPEAKING. The model writes one reply at a time, so a turn that
+ends meanwhile waits, as does a request for a reply outside the conversation.
 """
 
 from duplex import events as ev
@@ -12,28 +13,34 @@ from duplex.replies.policy import Phase, ReplyPolicy
 from duplex.state import CallState
 
 MAX_UNANSWERED_TURNS = 8
+MAX_WAITING_REQUESTS = 16
 
 
 class TurnBasedPolicy(ReplyPolicy):
     def __init__(self, call: CallState, user: UserInput, playback: Playback, dispatcher: Dispatcher) -> None:
         super().__init__(call, user, playback, dispatcher)
-        self._turn_is_waiting = False
+        self._waiting: list[ev.Respond] = []
         self._awaited_transcript: str | None = None
         # The audio of these turns is kept, because another worker would need it to answer them.
         self._unanswered: dict[str, Cue] = {}
 
     @property
     def owes_client(self) -> bool:
-        return self._turn_is_waiting or self._awaited_transcript is not None
+        return bool(self._waiting) or self._awaited_transcript is not None
 
     def must_reopen_for(self, old: Persona) -> bool:
         # Each prompt brings the persona, and reopening would cost the model its pictures.
         return not self._call.conversation.history() or self._call.config.persona.language != old.language
 
     def respond(self, request: ev.Respond) -> None:
-        self._refuse_second_reply()
+        reply = self._playback.active
+        if (reply and reply.ref.in_conversation and request.in_conversation) or len(
+            self._waiting
+        ) >= MAX_WAITING_REQUESTS:
+            self._refuse_second_reply()
         self._user.show_camera()
-        self._ask(request)
+        self._waiting.append(request)
+        self._ask_next()
 
     def turn_committed(self, cue: Cue) -> None:
         self._unanswered = dict([*self._unanswered.items(), (cue.item_id, cue)][-MAX_UNANSWERED_TURNS:])
@@ -41,10 +48,9 @@ class TurnBasedPolicy(ReplyPolicy):
         self._awaited_transcript = cue.item_id if transcribes else None
 
     def turn_wants_answer(self) -> None:
-        if self.phase is Phase.IDLE:
-            self._ask(ev.Respond())
-        else:
-            self._turn_is_waiting = True
+        if not any(request.in_conversation for request in self._waiting):
+            self._waiting.insert(0, ev.Respond())
+        self._ask_next()
 
     def transcribed(self, item_id: str) -> int:
         if item_id == self._awaited_transcript:
@@ -56,17 +62,19 @@ class TurnBasedPolicy(ReplyPolicy):
         self._release_input()
 
     def _after_reply(self, interrupted: bool) -> None:
-        turn_was_waiting, self._turn_is_waiting = self._turn_is_waiting, False
         if interrupted:
-            return
-        if turn_was_waiting:
-            self._ask(ev.Respond())
-        else:
+            self._waiting = [request for request in self._waiting if not request.in_conversation]
+        self._ask_next()
+        if self.phase is Phase.IDLE and not interrupted:
             awaited = self._awaited_transcript
             self._unanswered = {
                 item_id: cue for item_id, cue in self._unanswered.items() if item_id == awaited
             }
             self._release_input()
+
+    def _ask_next(self) -> None:
+        if self._waiting and self.phase is Phase.IDLE:
+            self._ask(self._waiting.pop(0))
 
     def _release_input(self) -> None:
         """Keep only what another worker would need, which includes the picture that came with a prompt."""

@@ -51,7 +51,7 @@ def url_of(scheme: str, listener: socket.socket, host: str | None = None) -> str
 
 
 def reachable_url(scheme: str, listener: socket.socket, store: str | None, named: str | None) -> str:
-    """Where others that use `store` find `listener`: at the host `named`, or by the way to the store."""
+    """The URL of `listener` for others: with the host `named`, or else our address towards the store."""
     host, store_host = listener.getsockname()[0], urlsplit(store or "").hostname
     if not named and store_host and ipaddress.ip_address(host).is_unspecified:
         try:

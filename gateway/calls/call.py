@@ -1,35 +1,27 @@
 """Runs one call: it gives events to the session, and hands each effect to the part that carries it out."""
 
 import asyncio
-import itertools
 import logging
 import secrets
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.contract import Capabilities, Output, Unit
 from duplex.errors import Refusal
 from duplex.input.pending import PendingInput
 from duplex.session import Session
-from duplex.input.slicer import Slice
 from duplex.timeline import RATE
-from duplex.input.turns import VoiceMeter
-from duplex_codecs import EncodedPicture, MediaError, fit
-from gateway.calls.stats import CallStats
-from gateway.links.base import Link, LinkError
+from duplex_codecs import MediaError
 from gateway.base.logs import current_call
-from gateway.calls.outbox import Outbox
-from gateway.pool.pool import Lease
-from gateway.recording.recorder import Recorder
 from gateway.base.reasons import reason_for
-from gateway.calls.pictures import PictureWork
-from gateway.calls.worker_connection import WorkerConnection
-from gateway.base.settings import Settings
 from gateway.base.tasks import race
+from gateway.calls.outbox import Outbox
+from gateway.calls.pictures import PictureWork
+from gateway.calls.side_channels import SideChannels
+from gateway.calls.stats import CallStats
+from gateway.calls.worker_connection import Listeners, WorkerConnection
+from gateway.recording.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +50,7 @@ class Call:
         self.stats = stats
         self.closing = False
         self.outbox = Outbox()
+        self.side_channels = SideChannels()
         self.ended = asyncio.Event()
         self._new_session = new_session
         self._worker = worker
@@ -90,13 +83,11 @@ class Call:
     async def submit(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
         """Waits only to slow down a client that is faster than real time."""
         await self._placed.wait()
-        if isinstance(event, ev.AddItem) and event.turn.images:
-            try:
-                images = await self._pictures.fit_all(event.turn.images)
-                event = replace(event, turn=replace(event.turn, images=images))
-            except MediaError as error:
-                self.notify(fx.Problem("invalid_image", str(error), "item.content", event_id))
-                return
+        try:
+            event = await self._pictures.with_fitted_images(event)
+        except MediaError as error:
+            self.notify(fx.Problem("invalid_image", str(error), "item.content", event_id))
+            return
         self.submit_nowait(event, event_id)
         while self._saturated():
             self._progress.clear()
@@ -117,6 +108,7 @@ class Call:
         if self.ended.is_set():
             return
         self.outbox.put(update)
+        self.side_channels.share(update)
         self.stats.observe(update)
         if self._recorder and self._session:
             self._recorder.observe(update)
@@ -140,8 +132,8 @@ class Call:
     async def run(self) -> None:
         current_call.set(self.id)
         try:
-            linked = self._worker.run(self._from_worker, self.notify, self._while_waiting)
-            await race(self.ended.wait(), self._tick(), linked)
+            listeners = Listeners(self._from_worker, self.notify, self._while_waiting, self.fail)
+            await race(self.ended.wait(), self._tick(), self._worker.run(listeners))
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:

@@ -3,7 +3,16 @@
 import asyncio
 from collections import deque
 
-from duplex.effects import Attached, ClientUpdate, Silenced, Speech, UnitReport
+from duplex.effects import (
+    Attached,
+    ClientUpdate,
+    ItemAdded,
+    ItemRetrieved,
+    Silenced,
+    Speech,
+    ToolArguments,
+    UnitReport,
+)
 
 # About three minutes of speech. Past half of it the client is no longer read; past all, its call ends.
 MAX_BYTES = 8 << 20
@@ -25,7 +34,7 @@ class Outbox:
 
     def put(self, update: ClientUpdate) -> None:
         if isinstance(update, Silenced):
-            self._updates = deque(entry for entry in self._updates if not isinstance(entry[0], Speech))
+            self._updates = deque(entry for entry in self._updates if not _is_heard(entry[0]))
             self._bytes = sum(size for _, size in self._updates)
         size = _size(update)
         self._updates.append((update, size))
@@ -45,10 +54,18 @@ class Outbox:
         self._bytes = 0
 
 
+def _is_heard(update: ClientUpdate) -> bool:
+    return isinstance(update, Speech) and not update.reply.is_background
+
+
 def _size(update: ClientUpdate) -> int:
     match update:
         case Speech():
             return 256 + len(update.pcm)
+        case ToolArguments():
+            return 256 + len(update.text)
+        case ItemAdded() | ItemRetrieved():
+            return 256 + len(update.turn.text)
         case UnitReport():
             return 256 + len(update.base or b"") + len(update.composite or b"")
         case Attached():

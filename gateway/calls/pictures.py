@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from duplex.contract import Capabilities, Unit
+from duplex import events as ev
+from duplex.contract import Capabilities, Turn, Unit
 from duplex.effects import UnitReport
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, composite, fit
@@ -48,9 +49,9 @@ class PictureWork:
 
     def __init__(self, image_budget: int | None) -> None:
         self._operators_budget = image_budget
-        self.use_budget_of(Capabilities())
+        self.reset_for(Capabilities())
 
-    def use_budget_of(self, model: Capabilities) -> None:
+    def reset_for(self, model: Capabilities) -> None:
         self._budget = model.image_budget if self._operators_budget is None else self._operators_budget
         # Only units in flight are kept, and the session bounds those.
         self._rendered: dict[int, tuple[Unit, float]] = {}
@@ -63,8 +64,21 @@ class PictureWork:
         self._rendered[unit.index] = unit, time.monotonic() - started
         return unit, errors
 
-    async def fit_all(self, images: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        return await asyncio.to_thread(tuple, (fit(EncodedPicture(image), self._budget) for image in images))
+    async def with_fitted_images(self, event: ev.ClientEvent) -> ev.ClientEvent:
+        if isinstance(event, ev.AddItem) and event.turn.images:
+            return replace(event, turn=await self._fitted(event.turn))
+        if isinstance(event, ev.Respond) and event.input:
+            return replace(
+                event,
+                input=tuple(
+                    [each if isinstance(each, str) else await self._fitted(each) for each in event.input]
+                ),
+            )
+        return event
+
+    async def _fitted(self, turn: Turn) -> Turn:
+        images = [await asyncio.to_thread(fit, EncodedPicture(image), self._budget) for image in turn.images]
+        return replace(turn, images=tuple(images))
 
     def add_to(self, report: UnitReport, with_pictures: bool) -> UnitReport:
         if rendered := self._rendered.pop(report.index, None):

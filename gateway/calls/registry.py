@@ -4,31 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from duplex.session import Session
-from duplex.input.turns import VoiceMeter
-from gateway.calls.pictures import PictureWork
-from gateway.calls.worker_connection import WorkerConnection
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from functools import lru_cache, partial
+from contextlib import suppress
 
 from duplex.effects import Notice
-from gateway.calls.stats import CallStats
-from gateway.calls.call import Call
-from gateway.protocols.inline import read_reference
-from gateway.base.errors import first_cause
-from gateway.links.base import LinkOptions
-from gateway.links.schemes import make_backend
+from duplex.input.turns import VoiceMeter
+from duplex.session import Session
 from gateway.base.metrics import Metrics
-from gateway.pool.choice import open_store
+from gateway.base.settings import Settings
+from gateway.base.tasks import Job
+from gateway.calls.call import Call
+from gateway.calls.pictures import PictureWork
+from gateway.calls.stats import CallStats
+from gateway.calls.worker_connection import WorkerConnection
+from gateway.models.silero import Silero, packaged_model
 from gateway.pool.pool import Lease, Pool
 from gateway.recording.archive import Archive
 from gateway.recording.recorder import Recorder
 from gateway.rtc.ice import Ice
-from gateway.base.settings import Settings
-from gateway.base.worker_spec import parse_spec
-from gateway.base.tasks import Job, in_background
-from gateway.models.silero import Silero, packaged_model
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +51,9 @@ class CallRegistry:
 
     def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
         lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
-        call = self.calls[call_id] = new_call(lease, self.settings, self.metrics, self._make_meter, self._archive)
+        call = self.calls[call_id] = new_call(
+            lease, self.settings, self.metrics, self._make_meter, self._archive
+        )
         if self.draining:
             call.fail("server_draining")
         self.spawn(self._run(call))

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 Transfer = Literal["from_client", "to_worker", "from_worker", "to_client"]
 
 MAX_WORKER_STAGES = 16
+MAX_LOGGED_SETTINGS = 16
 
 
 class CallStats:
@@ -21,6 +22,7 @@ class CallStats:
         self._metrics = metrics
         self._started_at = time.monotonic()
         self._reason = ""
+        self._logged: set[str] = set()
         self._admitted_at: float | None = None
         self._counts: Counter[str] = Counter(units=0, late_units=0, shed_frames=0, underruns=0)
         self._stages_s: defaultdict[str, float] = defaultdict(float)
@@ -46,6 +48,8 @@ class CallStats:
                 self._note_progress(update.metadata)
             case fx.ReplyEnded():
                 self._close_reply()
+            case fx.Unsupported():
+                self._left_out(update)
             case fx.Opened():
                 self._admitted_at = time.monotonic()
                 self._metrics.calls.inc()
@@ -78,6 +82,12 @@ class CallStats:
             "call ended",
             extra={"fields": {name: value for name, value in summary.items() if value not in (None, {})}},
         )
+
+    def _left_out(self, setting: fx.Unsupported) -> None:
+        self._metrics.warnings.labels("unsupported_feature").inc()
+        if setting.feature not in self._logged and len(self._logged) < MAX_LOGGED_SETTINGS:
+            self._logged.add(setting.feature)
+            log.warning("a setting was left out", extra={"fields": {"why": setting.message[:300]}})
 
     def _unit(self, report: fx.UnitReport) -> None:
         self._count("units", 1)

@@ -37,6 +37,10 @@ def serve(
     device: Annotated[str | None, shared.DEVICE] = None,
     llm_url: Annotated[str | None, shared.LLM_URL] = None,
     llm_model: Annotated[str | None, shared.LLM_MODEL] = None,
+    stt_url: Annotated[str | None, shared.STT_URL] = None,
+    stt_model: Annotated[str | None, shared.STT_MODEL] = None,
+    tts_url: Annotated[str | None, shared.TTS_URL] = None,
+    tts_model: Annotated[str | None, shared.TTS_MODEL] = None,
     reference_audio: Annotated[Path | None, shared.REFERENCE_AUDIO] = None,
     stack_frames: Annotated[int, shared.STACK_FRAMES] = Settings.stack_frames,
     image_budget: Annotated[int | None, shared.IMAGE_BUDGET] = None,
@@ -96,7 +100,10 @@ def serve(
     if "" in (api_keys or ()):
         raise UserError("--api-key is empty")
     os.environ.update(DUPLEX_DEVICE=device or "", DUPLEX_LOG_FORMAT=log_format)  # For child workers.
-    workers = _with_language_model(workers or ([] if store else Settings.workers), llm_url, llm_model)
+    servers = shared.cascade_servers(
+        llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
+    )
+    workers = _with_options(workers or ([] if store else Settings.workers), servers)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
         frontend = Frontend(listener, certificate, drain_s, advertised_host)
@@ -114,12 +121,13 @@ def serve(
             uvloop.run(run_siblings(processes, settings, frontend, Path(folder), log_format, announce))
 
 
-def _with_language_model(workers: Sequence[str], llm_url: str | None, llm_model: str | None) -> list[str]:
-    if not llm_url:
+def _with_options(workers: Sequence[str], servers: dict[str, str]) -> list[str]:
+    if not servers:
         return list(workers)
     if not any(text.partition("?")[0] == "cascade" for text in workers):
-        raise UserError("--llm-url belongs to the cascade; for a whole model use --worker chat+http://...")
-    options = urlencode({"llm_url": llm_url} | ({"llm_model": llm_model} if llm_model else {}))
+        flag = "--" + next(iter(servers)).replace("_", "-")
+        raise UserError(f"{flag} belongs to the cascade; for a whole model use --worker chat+http://...")
+    options = urlencode(servers)
     return [
         f"{text}{'&' if '?' in text else '?'}{options}" if text.partition("?")[0] == "cascade" else text
         for text in workers

@@ -17,6 +17,17 @@ def setting(usage: str, description: str, **options: Any) -> Any:
     return typer.Option(flag, metavar=value or None, help=description, envvar=variable, **options)
 
 
+def cascade_servers(**stages: tuple[str | None, str | None]) -> dict[str, str]:
+    """The cascade's options, from each stage's URL and model."""
+    named = {
+        f"{stage}_{part}": text
+        for stage, given in stages.items()
+        if given[0]
+        for part, text in zip(("url", "model"), given, strict=True)
+    }
+    return {name: text for name, text in named.items() if text}
+
+
 def plain(text: str) -> str:
     """One line that cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
@@ -50,6 +61,10 @@ WORKER_SECRET = setting("--worker-secret SECRET", "The secret that gateways and 
 ALLOW_ANYONE = setting("--allow-anyone", "Listen beyond loopback with no key or secret.")
 LLM_URL = setting("--llm-url URL", "An OpenAI-compatible vision model for the cascade to think with.")
 LLM_MODEL = setting("--llm-model NAME", "Its name. [default: the first that it lists]")
+STT_URL = setting("--stt-url URL", "An OpenAI-compatible transcription server for the cascade.")
+STT_MODEL = setting("--stt-model NAME", "Its model. [default: the first that it lists]")
+TTS_URL = setting("--tts-url URL", "An OpenAI-compatible speech server for the cascade.")
+TTS_MODEL = setting("--tts-model NAME", "Its model. [default: the first that it lists]")
 DEVICE = setting("--device DEVICE", "cpu, cuda, cuda:1 or mps. [default: the best here]")
 DRAIN_TIMEOUT = setting("--drain-timeout SECONDS", "Seconds that calls get to finish after SIGTERM.", min=0)
 LOG_FORMAT = setting("--log-format", "Lines for people, or one JSON object a line.")

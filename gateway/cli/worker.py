@@ -40,6 +40,10 @@ def worker(
     ] = None,
     llm_url: Annotated[str | None, typer.Option(metavar="URL", help=shared.LLM_URL.help)] = None,
     llm_model: Annotated[str | None, typer.Option(metavar="NAME", help=shared.LLM_MODEL.help)] = None,
+    stt_url: Annotated[str | None, typer.Option(metavar="URL", help=shared.STT_URL.help)] = None,
+    stt_model: Annotated[str | None, typer.Option(metavar="NAME", help=shared.STT_MODEL.help)] = None,
+    tts_url: Annotated[str | None, typer.Option(metavar="URL", help=shared.TTS_URL.help)] = None,
+    tts_model: Annotated[str | None, typer.Option(metavar="NAME", help=shared.TTS_MODEL.help)] = None,
     secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
     store: Annotated[str | None, shared.STORE] = None,
@@ -58,7 +62,9 @@ def worker(
     if any("=" not in text for text in option or ()):
         raise UserError("--option takes NAME=VALUE")
     options = dict(text.split("=", 1) for text in option or ())
-    options |= {name: text for name, text in (("llm_url", llm_url), ("llm_model", llm_model)) if text}
+    options |= shared.cascade_servers(
+        llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
+    )
     if child_socket:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}

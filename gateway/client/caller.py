@@ -114,7 +114,7 @@ class Caller:
                 self._replying = False
                 self._reply_done.set()
                 response = message["response"]
-                parts = [part for item in response["output"] for part in item["content"]]
+                parts = [part for item in response["output"] for part in item.get("content", ())]
                 if said := "".join(
                     part.get("transcript") or part.get("text") or "" for part in parts
                 ).strip():

@@ -58,11 +58,11 @@ class OpenAIClientDialect:
                 return [{"type": "input_audio_buffer.commit"}, *answer]
             case "clear":
                 return [{"type": "input_audio_buffer.clear"}]
-            case "respond":
+            case "respond" if step.fields.get("in_conversation", True):
                 return [{"type": "response.create"}]
             case "interrupt":
                 return [{"type": "output_audio_buffer.clear"}]  # Unlike a cancel, no error if nothing plays.
-            case "item":
+            case "item" if "tool_call" not in step.fields:  # It would answer a call that this run never made.
                 return [{"type": "conversation.item.create", "item": _item(step.fields)}]
             case "configure":
                 return [{"type": "session.update", "session": self._changes(step.fields)}]

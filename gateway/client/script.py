@@ -69,9 +69,7 @@ def recorded_script(path: Path) -> Iterator[Step]:
 
 
 def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:
-    """Only frames that the slicer can choose are encoded: the last up to each multiple of
-    1/`frames_per_s`.
-    """
+    """Only frames that the slicer can choose are encoded: the last one before each sampling time."""
     chunk_bytes = 2 * RATE * chunk_ms // 1000
     pcm, sent, held = b"", 0, None
 

@@ -21,7 +21,7 @@ Message = dict[str, Any]
 # An event goes to the session. An update goes straight to the outbox, and comes back to `encode` in its turn.
 Decoded = Iterator[ClientEvent | fx.ClientUpdate]
 
-# A longer message is probably a picture, and would be decoded twice.
+# `absorb` skips longer messages. They are probably pictures, which it would parse only to hand back.
 LONGEST_ABSORBED = 16_000
 
 
@@ -31,7 +31,7 @@ class ResumeRequest(NamedTuple):
     last_seq: int = 0
 
 
-class Direct(fx.ClientUpdate, frozen=True):
+class Direct(fx.DialectNote, frozen=True):
     """A dialect's own answer to its client, which needs no session."""
 
     message: Message
@@ -73,7 +73,7 @@ class Dialect(ABC):
         self.model = query.get("model")
         # If set, the transport shows the first message to `inspect_first` before it starts a call.
         self.client_speaks_first = False
-        # If set, the transport keeps the call through a dropped socket, and keeps the next two up to date.
+        # If set, the call outlives a dropped socket, and the transport sets the token and the count below.
         self.resumable = False
         self.resume_token: str | None = None
         self.resume_count = 0
@@ -99,11 +99,11 @@ class Dialect(ABC):
         """The audio of a message that holds nothing else, for `absorb`."""
         return None
 
-    def number(self, message: Message, seq: int) -> bool:
+    def add_sequence_number(self, message: Message, seq: int) -> bool:
         """Mark a message of a resumable call with its number. False if it is not to be sent again."""
         return False
 
-    def closing(self, code: str) -> tuple[int, str]:
+    def close_frame(self, code: str) -> tuple[int, str]:
         """The WebSocket's close code and reason, for a call that has ended with that code."""
         return reason_for(code).close_code, code
 

@@ -1,4 +1,4 @@
-"""The one place that names the dialects. The request chooses, because dialects differ in who speaks first."""
+"""The one place that names the dialects. One is chosen from the HTTP request, before any message."""
 
 from typing import Any
 
@@ -19,6 +19,8 @@ DIALECTS: dict[DialectName, type[Dialect]] = {
 }
 
 
+# The User-Agents of clients that raise on an event which OpenAI does not have.
+STRICT_CLIENTS = ("Agents/Python",)
 WEBSOCKET_PATHS = ("/v1/realtime", "/v1/duplex")
 
 
@@ -37,13 +39,27 @@ def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: st
         name = "openai-beta"
     elif "realtime" in protocols:
         name = "openai"
-    return DIALECTS[name](call_id, query)
+    return DIALECTS[name](call_id, _options(request))
+
+
+def may_resume(request: HTTPConnection) -> bool:
+    """Whether the socket may be the return to a call, which an expired secret still allows."""
+    return bool({"resume", "resume_call"} & request.query_params.keys())
 
 
 def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return OpenAI(call_id, request.query_params)
+    return OpenAI(call_id, _options(request))
+
+
+def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
+    return OpenAI(call_id, _options(request))
 
 
 def check_session(session: dict[str, Any]) -> None:
     """Raises `Refusal` if a client secret could not open a call with this session."""
     list(OpenAI("", {}).update(session))
+
+
+def _options(request: HTTPConnection) -> dict[str, str]:
+    is_strict = request.headers.get("user-agent", "").startswith(STRICT_CLIENTS)
+    return {"extensions": "0" if is_strict else "1", **request.query_params}

@@ -31,7 +31,7 @@ class Microphone:
             self._decoder = AudioDecoder(source, RATE)
 
     def absorb(self, data: bytes) -> bool:
-        """Gather `data` if that gives no event. Tiny appends take the slow path, which limits their rate."""
+        """Buffer `data` if the session needs no audio yet. Tiny pieces are left to the rate limiter."""
         return len(data) >= SMALLEST_ABSORBED_BYTES and self._decoder.hold(data, self.missing_samples())
 
     def feed(self, data: bytes) -> Iterator[Audio]:

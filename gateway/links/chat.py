@@ -12,8 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Prompt, Turn, Unit
-from duplex.contract import Answer, Done, Failure, Output, Request, Stop
-from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
+from duplex.contract import CHARACTERS_PER_TOKEN, Answer, Done, Failure, Output, Request, Stop
 from duplex.errors import Refusal
 from duplex.input.recent_media import RecentMedia
 from duplex.timeline import RATE
@@ -44,7 +43,16 @@ CAPABILITIES = Capabilities(
     short_units=True,
     composites=False,
     features=frozenset(
-        {"instructions", "voice", "temperature", "max_output_tokens", "sampling", "text_input", "image_input"}
+        {
+            "instructions",
+            "voice",
+            "temperature",
+            "max_output_tokens",
+            "sampling",
+            "text_input",
+            "image_input",
+            "tools",
+        }
     ),
     sampling_keys=frozenset(
         {"top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -128,7 +136,15 @@ class ChatLink:
                         # A piece may end in the middle of a sample.
                         pcm, whole = spare + pcm, (len(spare) + len(pcm)) // 2 * 2
                         spare = pcm[whole:]
-                        await self._answers.put(Output(prompt.epoch, pcm[:whole], rate, piece.text))
+                        output = Output(
+                            prompt.epoch,
+                            pcm[:whole],
+                            rate,
+                            piece.text,
+                            metadata={"usage": piece.usage} if piece.usage else {},
+                            tool_calls=(piece.tool_call,) if piece.tool_call else (),
+                        )
+                        await self._answers.put(output)
             reader.finish()
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
@@ -143,7 +159,7 @@ class ChatLink:
             len(turns) > 1 and sum(map(self._tokens, system + turns)) > PROMPT_SHARE * backend.context_tokens
         ):
             del turns[0]
-        messages = list(map(self._message, system + turns))
+        messages = completions.messages(system + turns, self._message)
         body = completions.request_body(backend.served_model or "", messages, persona)
         for name, value in (persona.sampling or {}).items():
             if isinstance(value, str):

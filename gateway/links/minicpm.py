@@ -17,6 +17,7 @@ from gateway.links.tracker import SentUnit
 from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
 from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
+    MINICPM_FEATURES,
     MINICPM_INSTRUCTIONS,
     SAMPLING_DEFAULTS,
     SAMPLING_KEYS,
@@ -198,6 +199,6 @@ class MiniCpmBackend(UpstreamBackend):
         return Capabilities(
             name="minicpm-o",
             context_tokens=self.context_size(None, MINICPM_CONTEXT_TOKENS),
-            features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+            features=MINICPM_FEATURES,
             sampling_keys=SAMPLING_KEYS,
         )

@@ -43,8 +43,8 @@ class UnitTracker:
         self._last_was_assumed = False
         self._interrupted = False  # forced to listen while listens are hidden, and silent since
         self._overdue = 0
-        # When the server could start on the oldest pending unit, and the same without any assumed answer.
-        self._free_at = self._answered_at = 0.0
+        self._free_at = 0.0  # When the server could start on the oldest pending unit.
+        self._answered_at = 0.0  # The same, going by real answers alone.
         self._listen_times: deque[float] = deque(maxlen=TIMED_UNITS)
         self._times: deque[float] = deque(maxlen=TIMED_UNITS)
 

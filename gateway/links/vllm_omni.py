@@ -8,8 +8,7 @@ import httpx
 import msgspec
 import pybase64
 
-from duplex.contract import Capabilities, Feature, Open, Unit
-from duplex.dispatch.dispatcher import CHARACTERS_PER_TOKEN
+from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Feature, Open, Unit
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError

@@ -21,6 +21,7 @@ from duplex_codecs.pcm import to_floats, to_wav
 from gateway.base.errors import UserError
 from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
+    MINICPM_FEATURES,
     MINICPM_INSTRUCTIONS,
     MINICPM_WINDOW_TOKENS,
     SAMPLING_KEYS,
@@ -46,7 +47,7 @@ class MiniCpmO(Model):
             name="minicpm-o",
             context_tokens=window or MINICPM_CONTEXT_TOKENS,
             sliding_window=bool(window),
-            features=frozenset({"instructions", "reference_audio", "temperature", "sampling"}),
+            features=MINICPM_FEATURES,
             sampling_keys=SAMPLING_KEYS - {"length_penalty", "force_listen_count"},
         )
         try:

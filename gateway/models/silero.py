@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from duplex.input.turns import WINDOW, VoiceMeter
+from duplex.input.turns import VAD_WINDOW, VoiceMeter
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError
@@ -48,7 +48,7 @@ class Silero:
             samples = np.concatenate([context, to_floats(pcm)])
             context = samples[-CONTEXT:].copy()
             windows = np.stack(
-                [samples[at : at + CONTEXT + WINDOW] for at in range(0, len(pcm) // 2, WINDOW)]
+                [samples[at : at + CONTEXT + VAD_WINDOW] for at in range(0, len(pcm) // 2, VAD_WINDOW)]
             )
             # A muted microphone needs no model.
             audible = windows.any(axis=1)

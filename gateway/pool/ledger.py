@@ -24,7 +24,7 @@ class Ledger:
         self._calls_by_key: Counter[str] = Counter()
         self._last_order = 0
 
-    def list_workers(self, listings: Sequence[Listing], now: float) -> None:
+    def register_workers(self, listings: Sequence[Listing], now: float) -> None:
         for listing in listings:
             if self._listings.get(listing.url, (None,))[0] != listing:
                 self.withdraw(listing.url)
@@ -88,7 +88,7 @@ class Ledger:
         self._last_order = max(self._last_order, order)
         self._tickets[ticket.id] = replace(ticket, order=order), now + LEASE_S
         self._calls_by_key[ticket.key] += 1
-        self._slots[ticket.group] += 0
+        self._slots[ticket.group] += 0  # A group with callers is listed even while it has no worker.
         if ticket.worker:
             self._occupy(ticket.id, ticket.worker)
         else:

@@ -16,7 +16,7 @@ async def stay_listed(store: Store, listing: Listing, healthy: Callable[[], bool
     try:
         while True:
             try:
-                await (store.list_workers([listing]) if healthy() else store.withdraw(listing.url))
+                await (store.register_workers([listing]) if healthy() else store.withdraw(listing.url))
                 reachable = True
             except StoreError as error:
                 if reachable:

@@ -12,8 +12,8 @@ class MemoryStore:
         self._ledger = Ledger()
         self._clock = clock
 
-    async def list_workers(self, listings: Sequence[Listing]) -> None:
-        self._ledger.list_workers(listings, self._clock())
+    async def register_workers(self, listings: Sequence[Listing]) -> None:
+        self._ledger.register_workers(listings, self._clock())
 
     async def withdraw(self, url: str) -> None:
         self._ledger.withdraw(url)

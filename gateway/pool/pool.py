@@ -126,7 +126,7 @@ class Pool:
             with suppress(StoreError):
                 try:
                     capabilities = await backend.probe()
-                    await self.store.list_workers(
+                    await self.store.register_workers(
                         [Listing(spec.identity, spec.model, spec.slots or capabilities.slots)]
                     )
                     if not was_up:

@@ -45,8 +45,8 @@ class SiblingStore:
         # A thread of its own, so that a claim on a slot never waits behind picture work.
         self._thread = ThreadPoolExecutor(1, "store")
 
-    async def list_workers(self, listings: Sequence[Listing]) -> None:
-        await self._call("list_workers", listings, timed=True)
+    async def register_workers(self, listings: Sequence[Listing]) -> None:
+        await self._call("register_workers", listings, timed=True)
 
     async def withdraw(self, url: str) -> None:
         await self._call("withdraw", url)

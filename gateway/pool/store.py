@@ -58,7 +58,7 @@ class StoreError(Exception):
 
 
 class Store(Protocol):
-    async def list_workers(self, listings: Sequence[Listing]) -> None: ...
+    async def register_workers(self, listings: Sequence[Listing]) -> None: ...
 
     async def withdraw(self, url: str) -> None:
         """Place no more calls on this worker. Those it has keep their slots."""

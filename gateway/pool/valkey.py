@@ -51,7 +51,7 @@ class ValkeyStore:
         self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
         self._clock = clock
 
-    async def list_workers(self, listings: Sequence[Listing]) -> None:
+    async def register_workers(self, listings: Sequence[Listing]) -> None:
         await self._run("offer", object, offers=listings)
 
     async def withdraw(self, url: str) -> None:

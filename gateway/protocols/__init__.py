@@ -1,1 +1,1 @@
-"""Wire formats that more than one of a dialect, a link, a worker and our client need."""
+"""Wire formats that more than one package needs: those of clients, model servers and the native link."""

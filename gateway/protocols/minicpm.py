@@ -2,9 +2,12 @@
 
 import re
 
-from duplex.contract import Open, Persona
+from duplex.contract import Feature, Open, Persona
 from duplex.errors import Refusal
 
+MINICPM_FEATURES: frozenset[Feature] = frozenset(
+    {"instructions", "reference_audio", "temperature", "sampling"}
+)
 MINICPM_INSTRUCTIONS = "Streaming Omni Conversation."
 # The demo ends its calls here, and the checkpoint's own limit is not known.
 MINICPM_CONTEXT_TOKENS = 8192

@@ -1,4 +1,4 @@
-"""The native link: one WebSocket per call, MessagePack. The worker speaks first, with `Hello`.
+"""The native link: one WebSocket per call, MessagePack. The worker speaks first, with its capabilities.
 
 Either end may be a later release, so unknown features, fields and messages are ignored. The first release
 refused unknown features and messages. So later features travel in a field that it ignores, and a message of a

@@ -9,6 +9,8 @@ from duplex.effects import Problem
 
 MAX_ID_LENGTH = 512
 MAX_TEXT_LENGTH = 32_000
+MAX_RESULT_LENGTH = 256_000
+MAX_TOOLS = 128
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
 Name = Annotated[str, Meta(max_length=MAX_ID_LENGTH)]
@@ -41,7 +43,7 @@ class TurnDetection(Struct):
     min_speech_duration_ms: Annotated[int, Meta(ge=0, le=1000)] | None = None
     create_response: bool | None = None
     interrupt_response: bool | None = None
-    idle_timeout_ms: Any = None
+    idle_timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)] | None = None
 
 
 # What `TurnDetection` calls each field of `VoiceDetection`.
@@ -52,11 +54,14 @@ DETECTION_FIELDS = {
     "min_speech_ms": "min_speech_duration_ms",
     "responds": "create_response",
     "interrupts": "interrupt_response",
+    "idle_ms": "idle_timeout_ms",
 }
 
 
 class Transcription(Struct):
     language: Name | None = None
+    model: Any = None
+    prompt: Any = None
 
 
 class AudioInput(Struct):
@@ -87,6 +92,13 @@ class GatewayOptions(Struct, forbid_unknown_fields=True):
     sampling: Sampling | UnsetType | None = UNSET
 
 
+class Tool(Struct):
+    type: Name = "function"
+    name: Name = ""
+    description: Text | None = None
+    parameters: dict[str, Any] | None = None
+
+
 class Behaviour(Struct):
     """What a session and a single response can both set."""
 
@@ -95,6 +107,8 @@ class Behaviour(Struct):
     max_output_tokens: MaxTokens | UnsetType = UNSET
     temperature: Temperature | UnsetType | None = UNSET
     audio: AudioConfig | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | UnsetType | None = UNSET
+    tool_choice: Literal["auto", "none", "required"] | Tool | UnsetType | None = UNSET
 
 
 class SessionFields(Behaviour):
@@ -103,15 +117,12 @@ class SessionFields(Behaviour):
     gateway: GatewayOptions | None = None
 
 
-class ResponseFields(Behaviour):
-    metadata: Annotated[dict[Name, Name], Meta(max_length=16)] | None = None
-
-
 class Part(Struct):
     type: Name
     text: Text | None = None
     image_url: str | None = None
     audio: bytes | None = None
+    transcript: Text | None = None
 
 
 class Item(Struct):
@@ -119,6 +130,16 @@ class Item(Struct):
     id: Name | None = None
     role: Literal["user", "assistant", "system"] = "user"
     content: Annotated[list[Part], Meta(max_length=16)] = []
+    call_id: Name | None = None
+    name: Name | None = None
+    arguments: Annotated[str, Meta(max_length=MAX_RESULT_LENGTH)] | None = None
+    output: Annotated[str, Meta(max_length=MAX_RESULT_LENGTH)] | None = None
+
+
+class ResponseFields(Behaviour):
+    metadata: Annotated[dict[Name, Name], Meta(max_length=16)] | None = None
+    conversation: Name | None = None
+    input: Annotated[list[Item], Meta(max_length=200)] | None = None
 
 
 class SessionUpdate(Wire, tag="session.update"):

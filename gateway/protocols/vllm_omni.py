@@ -49,7 +49,7 @@ class SessionFields(Struct):
     extra_body: ExtraBody | None = None
     gateway: openai.GatewayOptions | None = None
     initial_user_text: Any = None
-    tools: Any = None
+    tools: Annotated[list[openai.Tool], Meta(max_length=openai.MAX_TOOLS)] | UnsetType | None = UNSET
 
 
 class Append(Wire, tag="input_audio_buffer.append"):

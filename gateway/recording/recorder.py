@@ -41,7 +41,7 @@ class Recorder:
         match effect:
             case fx.Cut():
                 return records.Cut(effect.kind, effect.end)
-            case fx.Speech():
+            case fx.Speech() if not effect.reply.is_background:
                 return records.OutputSpeech(effect.reply.id, effect.pcm, effect.rate, effect.text)
             case fx.UnitReport():
                 return msgspec.convert(effect, records.Timing, from_attributes=True)
@@ -58,6 +58,8 @@ class Recorder:
                 return Event("transcript", {"item": item_id, "text": text})
             case fx.Attached(reply, attachments):
                 return Event("payload", {"reply": reply.id, **attachments})
+            case fx.ToolCallEnded(item_id, call, complete):
+                return Event("tool_call", {"item": item_id, "tool_call": call, "complete": complete})
             case fx.ReplyEnded(reply, status):
                 return Event("reply_ended", {"reply": reply.id, "status": status})
             case fx.Silenced():
@@ -79,11 +81,13 @@ def _control(event: ev.Event) -> Control | None:
         case ev.ClearInput():
             return Control("clear")
         case ev.AddItem(turn):
-            return Control("item", {"role": turn.role, "text": turn.text, "images": turn.images})
+            call = {"tool_call": turn.tool_call} if turn.tool_call else {}
+            return Control("item", {"role": turn.role, "text": turn.text, "images": turn.images, **call})
         case ev.DeleteItem(item_id):
             return Control("delete", {"item": item_id})
         case ev.Respond(persona, speaks):
-            return Control("respond", persona | {"speaks": speaks})
+            placed = {"input": event.input, "in_conversation": event.in_conversation}
+            return Control("respond", persona | {"speaks": speaks, **placed})
         case ev.Interrupt(reason):
             return Control("interrupt", {"reason": reason})
         case ev.Played(item_id, ms, truncate):

@@ -66,7 +66,7 @@ class Timeline:
                     self._speech_starts[item] = self._time_of(at)
                 case Event("transcript", {"item": item, "text": text}):
                     self.user.captions.append(Caption(self._speech_starts.pop(item, now), now, text))
-                case Control("item", {"text": text}) if text:
+                case Control("item", {"text": text, "role": role}) if text and role != "tool":
                     self.user.captions.append(Caption(now, now + 1, text[:CAPTION_CHARACTERS]))
 
     @property

@@ -36,7 +36,7 @@ def bind(
 
 class _BoundedProtocol(ice.StunProtocol):
     def datagram_received(self, data: bytes | str, addr: tuple[Any, ...]) -> None:
-        # aioice's queue has no bound; when it is this long, the network's own remedy applies.
+        # aioice's queue has no bound, so a datagram is dropped when it is this long.
         if self.receiver._queue.qsize() < MAX_UNREAD_DATAGRAMS:
             super().datagram_received(data, addr)
 

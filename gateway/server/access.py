@@ -55,7 +55,7 @@ class Access:
             expired = time() >= expires_at
         except (BadData, ValueError, TypeError):
             raise Refusal("invalid_api_key", "the client secret is not valid") from None
-        return Permit(key_id, session if isinstance(session, dict) else None, expired)
+        return Permit(key_id, session if isinstance(session, dict) else None, expired, is_secret=True)
 
     def _signer(self, key_id: str) -> URLSafeSerializer:
         options = {"digest_method": hashlib.sha256, "key_derivation": "hmac"}

@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket
 from duplex.errors import Refusal
 from gateway.base.http import read_body, refusal_response
 from gateway.calls.registry import CallRegistry
-from gateway.dialects.choice import WEBSOCKET_PATHS, check_session
+from gateway.dialects.choice import WEBSOCKET_PATHS, check_session, may_resume
 from gateway.server.access import Access
 from gateway.server.page import Page
 from gateway.transports.forwarding import Forwarder
@@ -59,9 +59,7 @@ class Routes:
 
     async def _websocket(self, socket: WebSocket) -> None:
         try:
-            permit = self._access.admit(
-                socket, resuming=bool({"resume", "resume_call"} & socket.query_params.keys())
-            )
+            permit = self._access.admit(socket, resuming=may_resume(socket))
         except Refusal as refusal:
             await socket.send_denial_response(refusal_response(refusal))
             return

@@ -15,6 +15,7 @@ class Permit(NamedTuple):
     key_id: str = ""
     session: dict[str, Any] | None = None
     expired: bool = False
+    is_secret: bool = False
 
     def unexpired(self) -> "Permit":
         if self.expired:

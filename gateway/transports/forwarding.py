@@ -1,4 +1,4 @@
-"""Passes a resume, a hang-up or a candidate on to the process that has the call.
+"""Passes a resume, a side channel, a hang-up or a candidate on to the process that has the call.
 
 The client's own credentials go with it, so the owner judges it as it would any other request.
 """
@@ -57,11 +57,12 @@ class Forwarder:
             raise Refusal("call_not_found", "the gateway that had this call is gone") from error
         return Response(answer.content, answer.status_code, media_type=answer.headers.get("content-type"))
 
-    async def socket(self, owner: str, near: WebSocket, first: str | bytes) -> None:
+    async def socket(self, owner: str, near: WebSocket, first: str | bytes | None) -> None:
         try:
             far = await connect(
                 _url(owner.replace("http", "ws", 1), near),
                 additional_headers=_headers(near),
+                user_agent_header=near.headers.get("user-agent", "").encode("ascii", "ignore").decode(),
                 ssl=self._tls if owner.startswith("https") else None,
                 open_timeout=TIMEOUT_S,
                 close_timeout=1,
@@ -78,6 +79,7 @@ class Forwarder:
 
 async def _inward(near: WebSocket, far: ClientConnection, text: str | bytes | None) -> None:
     with suppress(ConnectionClosed):
+        text = await receive(near) if text is None else text
         while text is not None:
             await far.send(text)  # The owner's pace slows the client; pings bound the wait.
             text = await receive(near)

@@ -12,7 +12,7 @@ from gateway.calls.call import Call
 from gateway.dialects.base import Acknowledged, Dialect
 from gateway.transports.websocket.journal import Journal
 
-# Each second of audio earns as much as a second of the wall clock, so a fast replay stays within these.
+# These limits count seconds of the wall clock plus seconds of audio, so a fast replay stays within them.
 EVENTS_PER_S = 1000
 FRAMES_PER_S = 120
 BURST_S = 10

@@ -28,7 +28,7 @@ async def children(specs: Sequence[WorkerSpec]) -> AsyncIterator[list[WorkerSpec
     """`specs`, with each model replaced by the address of a child that serves it."""
     for spec in specs:
         if spec.is_child:
-            check_installed(spec.target)
+            check_installed(spec.target, dict(spec.options))
     # Only this user can enter the folder, so the sockets in it need no secret.
     with tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         sockets = {index: Path(folder, str(index + 1)) for index, spec in enumerate(specs) if spec.is_child}

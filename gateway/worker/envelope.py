@@ -3,12 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from duplex.contract import Capabilities, Output
+import msgspec
+
+from duplex.contract import Capabilities, Output, ToolCall
 from gateway.worker import tensors
 from gateway.worker.metadata import EnvelopeError, public_metadata
 
 _ATTACHMENTS = {"image": tensors.to_jpeg, "video": tensors.to_jpegs, "action": tensors.to_lists}
-_KEYS = ("audio", "text", "transcript", "end_of_turn", *_ATTACHMENTS, "trajectory")
+_KEYS = ("audio", "text", "transcript", "end_of_turn", "tool_call", "warning", *_ATTACHMENTS, "trajectory")
+
+
+class _ToolCall(msgspec.Struct, forbid_unknown_fields=True):
+    id: str = ""
+    name: str = ""
+    arguments: str | dict[str, Any] = ""
 
 
 class Normaliser:
@@ -16,6 +24,7 @@ class Normaliser:
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
+        self._tool_calls = 0
         self.new_reply()
 
     def new_reply(self) -> None:
@@ -40,10 +49,30 @@ class Normaliser:
                 if payload.get(key) is not None
             },
             metadata,
+            self._tool_call(payload.get("tool_call")),
+            _text(payload, "warning") or "",
         )
         if output.end_of_turn:
             self.new_reply()
         return output, _text(payload, "transcript")
+
+    def _tool_call(self, given: object) -> tuple[ToolCall, ...]:
+        """A name starts a call. Without one, `arguments` continue the call with that id, or else the last."""
+        if given is None:
+            return ()
+        try:
+            call = msgspec.convert(given, _ToolCall)
+            arguments = (
+                call.arguments
+                if isinstance(call.arguments, str)
+                else msgspec.json.encode(call.arguments).decode()
+            )
+        except (msgspec.ValidationError, TypeError) as error:
+            raise EnvelopeError(
+                "payload.tool_call takes a name, an id, and arguments as a mapping or JSON text"
+            ) from error
+        self._tool_calls += bool(call.name)
+        return (ToolCall(call.id or str(self._tool_calls), call.name, arguments),)
 
     def _new_samples(self, audio: Any) -> bytes:
         pieces = audio if isinstance(audio, list | tuple) else [audio]

@@ -55,6 +55,7 @@ class Host:
         self._epoch = self._unit = 0
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
+        self._sends_partials = False
 
     async def submit(self, request: Request) -> None:
         """A `Stop` overtakes everything that is waiting."""
@@ -89,6 +90,7 @@ class Host:
     async def _serve(self, request: Work, arrived: float, tasks: asyncio.TaskGroup) -> None:
         match request:
             case Open():
+                self._sends_partials = request.partial_transcripts
                 await self._hook("open", request)
             case Unit():
                 self._unit, started = request.index, time.monotonic()
@@ -100,9 +102,14 @@ class Host:
                 )
             case Cue():
                 await self._relay(self._listening, self._model.cue, request, self._normaliser)
-                owed = request.kind == "committed" and "transcription" in self._capabilities.features
-                if owed and request.item_id not in self._transcripts:  # A closing call waits for it.
-                    await self._answer(Transcript(request.item_id, ""))
+                # A closing call waits for this, so it is sent even if the model has given no text.
+                has_text = (
+                    request.item_id in self._transcripts or "transcription" in self._capabilities.features
+                )
+                if request.kind == "committed" and has_text:
+                    await self._answer(
+                        Transcript(request.item_id, self._transcripts.get(request.item_id, ""))
+                    )
             case Prompt() if request.epoch >= self._epoch:
                 self._reply = tasks.create_task(self._respond(request))
 
@@ -134,15 +141,14 @@ class Host:
                     self._transcripts = dict(
                         [*self._transcripts.items(), (request.item_id, transcript)][-16:]
                     )
-                    await self._answer(Transcript(request.item_id, transcript))
+                    if request.kind != "committed" and self._sends_partials:
+                        await self._answer(Transcript(request.item_id, transcript, partial_to=request.end))
                 self._context_tokens = (
                     output.metadata.get("usage", {}).get("context_tokens") or self._context_tokens
                 )
                 if isinstance(request, Prompt):
                     output = replace(output, end_of_turn=False)  # The reply ends when the generator does.
-                said = (
-                    output.pcm or output.text or output.attachments or output.metadata or output.end_of_turn
-                )
+                said = output.has_content or output.metadata or output.warning or output.end_of_turn
                 if said and output.epoch >= self._epoch:
                     await self._answer(output)
 

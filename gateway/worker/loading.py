@@ -17,19 +17,26 @@ from gateway.base.errors import UserError
 log = logging.getLogger(__name__)
 
 _BUILT_IN = {
-    "echo": ("gateway.models.echo:Echo", None, ()),
-    "cascade": (
-        "gateway.models.cascade.model:Cascade",
-        "models",
-        ("torch", "transformers", "piper", "silero_vad"),
-    ),
-    "minicpm-o": ("gateway.models.minicpm_o:MiniCpmO", "minicpm-o", ("torch", "transformers", "minicpmo")),
+    "echo": "gateway.models.echo:Echo",
+    "cascade": "gateway.models.cascade.model:Cascade",
+    "minicpm-o": "gateway.models.minicpm_o:MiniCpmO",
+}
+# The packages that each stage of the cascade needs, unless this option names a server for it.
+_CASCADE_NEEDS = {
+    "stt_url": ("torch", "transformers", "silero_vad"),
+    "llm_url": ("torch", "transformers"),
+    "tts_url": ("piper",),
 }
 
 
-def check_installed(name: str) -> None:
-    _, extra, modules = _BUILT_IN.get(name, (name, None, ()))
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+def check_installed(name: str, options: Mapping[str, str]) -> None:
+    extra, modules = name, {"torch", "transformers", "minicpmo"} if name == "minicpm-o" else set()
+    if name == "cascade":
+        extra, modules = (
+            "models",
+            {each for url, needs in _CASCADE_NEEDS.items() if not options.get(url) for each in needs},
+        )
+    if missing := [module for module in sorted(modules) if importlib.util.find_spec(module) is None]:
         raise UserError(
             f"the {name} model needs {', '.join(missing)}: run `pip install '.[{extra}]'` in the project's "
             "folder, or use `--worker echo` or a worker's URL"
@@ -37,9 +44,9 @@ def check_installed(name: str) -> None:
 
 
 def load_model(name: str, options: Mapping[str, str], device: str | None = None) -> Model:
-    check_installed(name)
+    check_installed(name, options)
     if name in _BUILT_IN:
-        name = _BUILT_IN[name][0]
+        name = _BUILT_IN[name]
     elif ":" not in name:
         raise UserError(f"--model {name}: give {', '.join(_BUILT_IN)} or package.module:Class")
     sys.path.append(str(Path.cwd()))

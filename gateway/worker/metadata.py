@@ -48,7 +48,7 @@ _RULES: dict[str, dict[str, Rule]] = {
     },
     "text": {"text_output": _STRING, "think_text": _STRING},
     "common": {"action_only_output": ("a bool", lambda value: isinstance(value, bool))},
-    "usage": {"context_tokens": _COUNT, "output_tokens": _COUNT},
+    "usage": {"context_tokens": _COUNT, "input_tokens": _COUNT, "output_tokens": _COUNT},
 }
 
 

@@ -14,14 +14,13 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output
 from gateway import Settings
-from gateway.calls.stats import CallStats
+from gateway.base.metrics import Metrics
+from gateway.base.tasks import in_background
+from gateway.base.worker_spec import WorkerSpec
 from gateway.calls.registry import new_call
 from gateway.links.base import LinkError
-from gateway.base.metrics import Metrics
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Lease, Pool
-from gateway.base.worker_spec import WorkerSpec
-from gateway.base.tasks import in_background
 from tests.support.virtual_time import run_stepped
 
 SETTINGS = Settings(worker_timeout_s=3)
@@ -140,7 +139,10 @@ async def schedule(seed):
     workers = {url: Worker(url, chance, processed) for url in ["ws://a", "ws://b"][: chance.randint(1, 2)]}
     store = MemoryStore(time.monotonic)
     pool = Pool(store, list(map(WorkerSpec, workers)), SETTINGS, workers.get)
-    async with asyncio.timeout(600), in_background(pool.run(), *(worker.misbehave() for worker in workers.values())):
+    async with (
+        asyncio.timeout(600),
+        in_background(pool.run(), *(worker.misbehave() for worker in workers.values())),
+    ):
         outcomes = await asyncio.gather(
             *(caller(n, pool, chance, processed) for n in range(chance.randint(2, 4)))
         )

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from duplex_codecs.resample import resample
 from tests.support.clients import b64
 from tests.support.media import opened, pieces, shape, silence, speech, tone
-from tests.support.models import Answerer
+from tests.support.models import WEATHER, Agent, Answerer
 from tests.support.servers import gateway_for
 
 SCHEMA = TypeAdapter(RealtimeServerEvent)
@@ -19,11 +19,11 @@ QUESTION = resample(speech("colour") + silence(1), 16_000, 24_000)
 
 
 @asynccontextmanager
-async def sdk(model):
+async def sdk(model, **options):
     async with (
         gateway_for(model) as server,
         AsyncOpenAI(base_url=f"{server.http}/v1", api_key="unused") as client,
-        client.realtime.connect(model="gpt-realtime") as connection,
+        client.realtime.connect(model="gpt-realtime", **options) as connection,
     ):
 
         async def until(kind):
@@ -131,17 +131,47 @@ async def test_text_and_image_items_with_a_text_reply():
     assert events[-1].response.metadata == {"mine": "1"}
 
 
-async def test_what_is_lacking_is_refused_by_name_and_the_rest_takes_effect():
-    async with sdk(Answerer()) as (connection, until):
-        audio = {"output": {"voice": "marin"}, "input": {"turn_detection": {"type": "semantic_vad"}}}
+async def test_a_strict_client_gets_no_error_and_no_extension_for_what_is_lacking(caplog):
+    async with sdk(Answerer(), extra_query={"extensions": "0"}) as (connection, until):
+        audio = {"output": {"voice": "marin"}, "input": {"noise_reduction": {"type": "near_field"}}}
         tools = [{"type": "function", "name": "weather"}]
         await connection.session.update(
             session={"type": "realtime", "instructions": "Hi", "tools": tools, "audio": audio}
         )
-        *errors, updated = await until("session.updated")
+        (updated,) = await until("session.updated")
         await connection.response.cancel(event_id="mine")
         (idle,) = await until("error")
-    assert {error.error.param for error in errors} == {"tools", "voice", "semantic_vad"}
-    assert {error.error.code for error in errors} == {"unsupported_feature"}
-    assert (updated.session.instructions, updated.session.audio.output.voice) == ("Hi", None)
+    session = updated.session
+    assert (session.instructions, session.audio.output.voice, session.tools) == ("Hi", None, [])
+    assert session.capabilities["tools"] is False
+    logged = [record.fields["why"] for record in caplog.records if record.message == "a setting was left out"]
+    assert {why.split()[-1] for why in logged} == {"tools", "voice", "noise_reduction"}
     assert (idle.error.code, idle.error.event_id) == ("response_cancel_not_active", "mine")
+
+
+async def test_a_tool_call_and_its_answer_pass_the_schemas():
+    async with sdk(model := Agent(reply_s=1)) as (connection, until):
+        await connection.session.update(session={"type": "realtime", "tools": [WEATHER]})
+        await speak(connection, QUESTION)
+        asked = await until("response.done")
+        (call,) = asked[-1].response.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
+        await connection.conversation.item.create(item=result)
+        await connection.response.create()
+        answered = (await until("response.done"))[-1].response
+    kinds = [event.type for event in asked if "transcription" not in event.type]
+    assert kinds[kinds.index("response.created") :] == [
+        "response.created",
+        "response.output_item.added",
+        "conversation.item.added",
+        "response.function_call_arguments.delta",
+        "response.function_call_arguments.delta",
+        "response.function_call_arguments.done",
+        "response.output_item.done",
+        "conversation.item.done",
+        "response.done",
+    ]
+    assert (call.name, call.arguments, call.status) == ("get_weather", '{"city": "Paris"}', "completed")
+    assert "sunny" in answered.output[0].content[0].transcript
+    assert answered.usage.total_tokens == answered.usage.input_tokens + answered.usage.output_tokens > 2
+    assert model.prompts[0].persona.tools[0].parameters == WEATHER["parameters"]

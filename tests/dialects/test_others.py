@@ -111,3 +111,18 @@ async def test_a_bare_url_can_be_given_another_dialect():
         client(server, first="session.queue_done") as call,
     ):
         assert len(call.events) == 1
+
+
+@pytest.mark.parametrize(
+    ("query", "agent", "warnings"),
+    [
+        ("", "curl/8", ["unsupported_feature"]),
+        ("", "Agents/Python 0.28.0", []),
+        ("?extensions=1", "Agents/Python 0.28.0", ["unsupported_feature"]),
+        ("?extensions=0", "curl/8", []),
+    ],
+)
+async def test_extension_events_are_left_out_for_strict_clients(echo, query, agent, warnings):
+    async with client(echo, f"/v1/realtime{query}", user_agent_header=agent) as call:
+        await call.configure(tracing="auto")
+    assert (call.warnings(), call.errors()) == (warnings, [])

@@ -103,12 +103,12 @@ def test_truncating_a_reply_under_way_stops_it():
     ("event", "code"),
     [
         (ev.Played("item_resp_all_test_1", 1500, truncate=True), "invalid_value"),
-        (ev.Played("nothing", 0, truncate=True), "item_not_found"),
+        (ev.Played("nothing", 0, truncate=True), "item_truncate_invalid_item_id"),
         (ev.Interrupt(reply_id="another"), "response_cancel_not_active"),
         (ev.Respond(), "conversation_already_has_active_response"),
         (ev.Commit(), "input_audio_buffer_commit_empty"),
-        (ev.AddItem(Turn("question", "user", "Again")), "duplicate_item_id"),
-        (ev.DeleteItem("nothing"), "item_not_found"),
+        (ev.AddItem(Turn("question", "user", "Again")), "item_create_duplicate_item_id"),
+        (ev.DeleteItem("nothing"), "item_delete_invalid_item_id"),
     ],
 )
 def test_a_refused_request_leaves_the_reply_alone(event, code):

@@ -33,7 +33,7 @@ async def test_the_clients_model_chooses_among_named_workers():
 
 
 @pytest.mark.parametrize("kind", [stand_ins.MiniCpm, stand_ins.Chat])
-async def test_an_unknown_sampling_key_is_refused_and_the_rest_takes_effect(kind):
+async def test_an_unknown_sampling_key_is_left_out_and_the_rest_takes_effect(kind):
     async with calling(model := kind()) as call:
         await call.configure(
             turn_detection=None, gateway={"sampling": {"top_k": 5, "ref_audio_path": "voice"}}
@@ -42,10 +42,8 @@ async def test_an_unknown_sampling_key_is_refused_and_the_rest_takes_effect(kind
         await call.next("response.output_audio.delta")
     sent = model.openings[0].get("config", model.openings[0])
     assert sent["top_k"] == 5 and "ref_audio_path" not in sent
-    assert (
-        call.errors() == ["unsupported_feature"]
-        and "ref_audio_path" in call.all("error")[0]["error"]["message"]
-    )
+    assert [warning["param"] for warning in call.all("gateway.warning")] == ["ref_audio_path"]
+    assert not call.errors()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +93,7 @@ async def test_a_servers_fault_is_a_named_error(kind, fault, code):
 async def test_no_path_or_url_of_a_clients_reaches_a_server(kind, session):
     async with calling(model := kind()) as call:
         await call.send("session.update", session=session)
-        await call.next("error")
+        await call.next("error", "gateway.warning")
     assert not any(word in str(model.openings) for word in ("passwd", "voice.wav", "ref_audio_path"))
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from gateway.protocols import completions
 from tests.support import stand_ins
-from tests.support.clients import client, said, spoken_turn
+from tests.support.clients import client, run_tools, said, spoken_turn
 from tests.support.media import solid
+from tests.support.models import WEATHER
 from tests.support.servers import calling, gateway
 
 
@@ -101,3 +102,15 @@ async def test_the_history_is_cut_to_the_servers_context():
             await call.next("response.done")
     asked = [message["content"][0] for message in model.openings[-1]["messages"] if message["role"] == "user"]
     assert asked == ["c", "d"]
+
+
+async def test_two_streamed_tool_calls_go_back_with_their_results():
+    async with calling(model := stand_ins.ToolChat()) as call:
+        await call.configure(tools=[WEATHER], tool_choice={"type": "function", "name": "get_weather"})
+        await call.type("Today and tomorrow?")
+        asked, done = await run_tools(call, "sunny", "wet")
+    assert [item["arguments"] for item in asked] == ['{"day": 0}', '{"day": 1}']
+    assert (said(done), done["response"]["usage"]["total_tokens"]) == ("It is sunny and wet.", 77)
+    _, calls, *results = model.openings[-1]["messages"]
+    assert [each["id"] for each in calls["tool_calls"]] == [result["tool_call_id"] for result in results]
+    assert model.openings[0]["tool_choice"] == {"type": "function", "function": {"name": "get_weather"}}

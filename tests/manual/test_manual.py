@@ -155,3 +155,9 @@ def test_someone_elses_variable_is_only_warned_of(tmp_path, monkeypatch):
     monkeypatch.setenv("DUPLEX_WORKER_PORT", "tcp://127.0.0.1:9")  # Kubernetes sets these for its services.
     result = run("units", ROOT / "tests/data/q_see.wav", "--out", tmp_path)
     assert result.returncode == 0 and result.stderr.startswith("warning: there is no variable")
+
+
+def test_the_frameworks_page_shows_the_examples_that_the_tests_run():
+    examples = [path.read_text() for path in (ROOT / "examples/frameworks").glob("*.*")]
+    shown = re.findall(r"```(?:python|js)\n(.*?)```", page("frameworks"), re.S)
+    assert len(shown) >= 4 and all(any(lines in text for text in examples) for lines in shown)

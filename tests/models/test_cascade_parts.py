@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duplex import Turn, Unit
+from duplex import Persona, Turn, Unit
 from duplex.input.recent_media import RecentMedia
 from gateway.models.cascade.clauses import Clauses
-from gateway.models.cascade.language_model import as_shown
-from gateway.models.cascade.piper import Voice
+from gateway.models.cascade.history import as_shown
+from gateway.models.cascade.piper import Piper, Voice
 from tests.support.media import level, rms, silence
 
 
@@ -42,6 +42,17 @@ def test_a_sentence_always_sounds_the_same():
     assert first == second and rms(first) > 1000
 
 
+def test_names_and_the_language_choose_the_voice():
+    piper = Piper("en_US-ljspeech-medium,butler=en_US-john-medium")
+
+    def sound(name, language="en"):
+        return piper.speak("Hello.", Persona(voice=name), language).pcm
+
+    assert sound(None) == sound("marin") == sound("Kore") != sound("ash") == sound("butler")
+    piper._all["en_US-john-medium"].language = "de"  # The model hub that the tests reach has only English.
+    assert sound("marin", "de") == sound("butler", "de") != sound("butler") and not piper.speaks("fr")
+
+
 def test_recent_questions_keep_what_the_camera_saw():
     history = [
         turn for n in range(5) for turn in (Turn(f"q{n}", "user", "?"), Turn(f"a{n}", "assistant", "!"))
@@ -52,10 +63,12 @@ def test_recent_questions_keep_what_the_camera_saw():
     assert [image for turn in turns for image in turn.images] == [b"3", b"4", b"own"]
 
 
-def test_the_tape_finds_audio_by_position_and_forgets_a_camera_that_is_off():
-    tape = RecentMedia()
-    tape.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
-    tape.add(Unit(1, 8000, level(2)))
-    assert tape.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and tape.latest_picture() == b"picture"
-    tape.add(Unit(2, 20 * 16_000, silence(1)))
-    assert tape.latest_picture() is None
+def test_recent_media_finds_audio_by_position_and_forgets_a_camera_that_is_off():
+    media = RecentMedia()
+    media.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
+    media.add(Unit(1, 8000, level(2)))
+    assert (
+        media.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and media.latest_picture() == b"picture"
+    )
+    media.add(Unit(2, 20 * 16_000, silence(1)))
+    assert media.latest_picture() is None

@@ -189,6 +189,10 @@ async def resume_and_hang_up(there, elsewhere):
                 httpx.patch(place.http + call.transport.location, content=candidate, headers=key).status_code
                 == 204
             )
+        call_id = call.transport.location.rpartition("/")[2]
+        async with client(elsewhere[0], f"/v1/realtime?call_id={call_id}&token=sesame") as backend:
+            await backend.type("Hello")
+            await call.next("response.created")
         assert (
             httpx.post(f"{elsewhere[0].http}{call.transport.location}/hangup", headers=key).status_code == 200
         )

@@ -23,7 +23,7 @@ class Clock:
         """With one gateway that goes on renewing these."""
         for _ in range(int(seconds)):
             self.now += 1
-            await store.list_workers(listings)
+            await store.register_workers(listings)
             await store.sync(tickets)
 
 
@@ -55,7 +55,7 @@ def ticket(name, group="", **fields):
 
 
 async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(store):
-    await store.list_workers([Listing("a", "", 1), Listing("b", "", 2), Listing("other", "model é", 5)])
+    await store.register_workers([Listing("a", "", 1), Listing("b", "", 2), Listing("other", "model é", 5)])
     tickets = [ticket(name) for name in "zyxwv"]
     statuses = await store.sync(tickets)
     assert [(each.worker, each.position) for each in statuses] == [
@@ -76,16 +76,16 @@ async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(st
 
 async def test_a_worker_offered_by_several_gateways_counts_once_and_keeps_its_calls_when_withdrawn(store):
     for _ in range(3):
-        await store.list_workers([Listing("a", "", 1)])
+        await store.register_workers([Listing("a", "", 1)])
     await store.sync([ticket("first", owner="http://one"), ticket("second")])
     await store.withdraw("a")
-    await store.list_workers([Listing("a", "", 1)])
+    await store.register_workers([Listing("a", "", 1)])
     assert await store.groups() == {"": Group(1, 1, 1)}
     assert [await store.owner(name) for name in ("first", "second", "none")] == ["http://one", None, None]
 
 
 async def test_the_line_and_each_key_are_bounded(store):
-    await store.list_workers([Listing("a", "", 1)])
+    await store.register_workers([Listing("a", "", 1)])
     statuses = await store.sync(
         [ticket(str(n), max_waiting=1, key=key, key_limit=1) for n, key in enumerate("aabc")]
     )
@@ -96,7 +96,7 @@ async def test_the_line_and_each_key_are_bounded(store):
 
 async def test_what_is_not_renewed_expires(store, clock):
     listings, waiting = [Listing("a", "", 1)], [ticket("waiting")]
-    await store.list_workers([*listings, Listing("dead", "elsewhere", 1)])
+    await store.register_workers([*listings, Listing("dead", "elsewhere", 1)])
     await store.sync([ticket("killed"), *waiting])
     await clock.advance(LEASE_S - 1, store, waiting, listings)
     assert await store.groups() == {"": Group(1, 1, 1), "elsewhere": Group(1, 0, 0)}
@@ -105,7 +105,7 @@ async def test_what_is_not_renewed_expires(store, clock):
 
 
 async def test_a_call_that_lost_its_worker_goes_to_the_head_of_the_line(store):
-    await store.list_workers([Listing("a", "", 1)])
+    await store.register_workers([Listing("a", "", 1)])
     moved, _ = await store.sync([ticket("moved"), ticket("waiting")])
     await store.withdraw("a")
     await store.release("moved")
@@ -121,7 +121,7 @@ async def test_both_stores_agree_on_a_random_history(valkey, clock):
         )
         method, *arguments = chance.choice(
             [
-                ("list_workers", [Listing(url, "m" * (url > "w2"), chance.randint(1, 3))]),
+                ("register_workers", [Listing(url, "m" * (url > "w2"), chance.randint(1, 3))]),
                 ("groups",),
                 ("release", name),
                 ("withdraw", url),
@@ -143,7 +143,7 @@ async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_a
     with pytest.raises(StoreError):
         await valkey.groups()
     server.start()
-    await valkey.list_workers(listings)
+    await valkey.register_workers(listings)
     waiting, holder = ticket("waiting", order=8), ticket("holder", order=7, worker="a")
     assert await valkey.sync([waiting, ticket("new")]) == [
         TicketStatus(8, None, 1, 1),

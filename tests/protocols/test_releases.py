@@ -48,7 +48,7 @@ async def test_a_released_worker_serves_this_gateway(released, tmp_path):
 
 async def test_this_worker_serves_a_released_gateway_whatever_it_declares(released, tmp_path):
     model = Answerer()
-    features = model.capabilities.features | {"a later feature"}
+    features = model.capabilities.features | {"tools", "a later feature"}
     model.capabilities = msgspec.structs.replace(model.capabilities, features=features)
     async with worker(model) as new:
         started = command(tmp_path, "serve", "--worker", new.url, **released)

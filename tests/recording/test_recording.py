@@ -14,9 +14,9 @@ from gateway.models.echo import Echo
 from gateway.recording import archive, records
 from gateway.recording.reader import read_recording
 from gateway.recording.timeline import Timeline
-from tests.support.clients import b64, client
+from tests.support.clients import b64, client, run_tools
 from tests.support.media import DATA, level, near, noise, opened, rms, shape, silence, solid, speech, tone
-from tests.support.models import Answerer, Witness
+from tests.support.models import WEATHER, Agent, Answerer, Witness
 from tests.support.peers import rtc_client
 from tests.support.servers import command, gateway_for, run, until
 
@@ -225,3 +225,20 @@ async def test_audio_is_recorded_as_it_comes_and_not_when_its_unit_closes(tmp_pa
         await call.finish()
     (recording,) = tmp_path.iterdir()
     assert [len(heard.pcm) for heard in of_kind(recording, records.InputAudio)] == [3200] * 15
+
+
+async def test_tools_calls_and_results_are_recorded(tmp_path):
+    async with gateway_for(Agent(reply_s=1), record=tmp_path) as server, client(server) as call:
+        await call.configure(tools=[WEATHER])
+        await call.type("Is it raining in Paris?")
+        await run_tools(call, "sunny")
+        await call.finish()
+    (recording,) = tmp_path.iterdir()
+    controls = [control.fields for control in of_kind(recording, records.Control)]
+    (made,) = [
+        event.fields["tool_call"] for event in of_kind(recording, records.Event) if event.kind == "tool_call"
+    ]
+    (result,) = [fields for fields in controls if fields.get("role") == "tool"]
+    assert controls[0]["tools"][0]["name"] == made["name"] and made["arguments"] == '{"city": "Paris"}'
+    assert (result["text"], result["tool_call"]["id"]) == ("sunny", made["id"])
+    assert run("export", recording, "--out", tmp_path / "call.mp4").returncode == 0

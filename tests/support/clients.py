@@ -105,3 +105,13 @@ async def spoken_turn(call, seconds=1):
         await call.append(level(1000))
     await call.send("input_audio_buffer.commit")
     await call.send("response.create")
+
+
+async def run_tools(call, *results):
+    """Answer the tool calls of the next response, and return them and the response that follows."""
+    asked = (await call.next("response.done", timeout_s=120))["response"]["output"]
+    for item, result in zip(asked, results, strict=True):
+        output = {"type": "function_call_output", "call_id": item["call_id"], "output": result}
+        await call.send("conversation.item.create", item=output)
+    await call.send("response.create")
+    return asked, await call.next("response.done", timeout_s=120)

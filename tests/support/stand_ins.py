@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import numpy as np
 import uvicorn
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocketDisconnect
 
@@ -18,7 +18,7 @@ from duplex_codecs.pcm import to_wav
 from duplex_codecs.resample import resample
 from gateway.base.network import listen
 from tests.support.clients import b64
-from tests.support.media import pieces
+from tests.support.media import pieces, tone
 
 
 class StandIn:
@@ -236,3 +236,34 @@ class Chat(StandIn):
         except asyncio.CancelledError:
             self.aborted.set()
             raise
+
+
+class ToolChat(Chat):
+    """Calls the first tool twice, as OpenAI's API streams it, and then says the results."""
+
+    async def complete(self, request):
+        self.openings.append(body := await request.json())
+        if results := [message["content"] for message in body["messages"] if message["role"] == "tool"]:
+            deltas = [{"content": f"It is {' and '.join(results)}."}]
+        else:
+            name = body["tools"][0]["function"]["name"]
+            parts = [
+                {"index": n, "id": f"id{n}", "function": {"name": name, "arguments": "{"}} for n in (0, 1)
+            ]
+            parts += [{"index": n, "function": {"arguments": f'"day": {n}}}'}} for n in (0, 1)]
+            deltas = [{"tool_calls": [part]} for part in parts]
+        chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
+        chunks.append({"choices": [], "usage": {"prompt_tokens": 70, "completion_tokens": 7}})
+        lines = [f"data: {text}\n\n" for text in (*map(json.dumps, chunks), "[DONE]")]
+        return StreamingResponse(iter(lines), media_type="text/event-stream")
+
+
+class ToolChatWithSpeech(ToolChat):
+    """It also has OpenAI's speech route, which answers with a second of tone."""
+
+    def routes(self):
+        async def speak(request):
+            self.spoken = await request.json()
+            return Response(to_wav(tone(1, 22_050), 22_050), media_type="audio/wav")
+
+        return [*super().routes(), Route("/v1/audio/speech", speak, methods=["POST"])]

@@ -158,7 +158,7 @@ BAD_INPUT = [
     ({"type": "session.update", "session": {"audio": {"input": {"format": {"rate": 1}}}}}, "invalid_value"),
     (item(type="input_image", image_url="http://127.0.0.1:9/cat.jpg"), "invalid_value"),
     (item(type="input_text", text="x" * 40_000), "invalid_value"),
-    ({"type": "conversation.item.create", "item": {"type": "function_call_output"}}, "unsupported_feature"),
+    ({"type": "conversation.item.create", "item": {"type": "function_call_output"}}, "invalid_value"),
 ]
 
 

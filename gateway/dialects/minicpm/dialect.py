@@ -119,7 +119,7 @@ class MiniCpm(Dialect):
             yield from self._warn_once("video_frames", "a call with mode=audio takes no frames")
         elif given.video_frames:
             yield from self.microphone.flush()
-            # More than a pair are the second's frames, so each goes in front of its share of the audio.
+            # Two frames are a base and a composite. More are camera frames, spread evenly over the audio.
             if len(given.video_frames) > 2:
                 share = 4 * -(-len(given.audio) // 4 // len(given.video_frames))
                 for place, frame in enumerate(given.video_frames):

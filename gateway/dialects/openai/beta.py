@@ -80,6 +80,8 @@ def _with_beta_modalities(fields: Message) -> Message:
 
 
 def _beta_item(item: Message) -> Message:
+    if "content" not in item:
+        return item
     return item | {
         "content": [part | {"type": part["type"].removeprefix("output_")} for part in item["content"]]
     }

@@ -5,9 +5,10 @@ from itertools import chain
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from duplex import events as ev
-from duplex.contract import Turn
+from duplex.contract import ToolCall, Turn
 from duplex.errors import Refusal
 from duplex.timeline import to_samples
 from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
@@ -78,16 +79,44 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
 
 def _respond(response: dict[str, Any]) -> Decoded:
     fields = sessions.parsed(response, wire.ResponseFields, "response")
-    if response.get("conversation") == "none" or response.get("input"):
-        message = "this gateway does not support responses outside the conversation"
-        raise Refusal("unsupported_feature", message, "response.conversation")
+    given = None if fields.input is None else tuple(map(_input, fields.input))
     yield from sessions.unsupported(response, fields)
     speaks = "audio" in fields.output_modalities if fields.output_modalities else None
-    yield ev.Respond(sessions.persona_changes(fields), speaks, fields.metadata)
+    yield ev.Respond(
+        sessions.persona_changes(fields), speaks, fields.metadata, given, fields.conversation != "none"
+    )
+
+
+def _input(item: wire.Item) -> Turn | str:
+    if item.type == "item_reference":
+        return item.id or ""
+    turn, audio = _turn(item)
+    if audio:
+        message = "audio cannot be given as input; add it to the conversation and send an item_reference"
+        raise Refusal("invalid_value", message, "response.input")
+    return turn
 
 
 def _create_item(event: wire.ItemCreate, microphone: Microphone) -> Decoded:
-    item = event.item
+    turn, audio = _turn(event.item)
+    if turn.text or turn.images or not audio:
+        yield ev.AddItem(replace(turn, id="") if audio else turn, event.previous_item_id)
+    if audio:
+        for piece in chain(microphone.feed(audio), microphone.flush()):
+            yield ev.Audio(piece.pcm, of_item=True)
+        yield ev.Commit(event.item.id)
+
+
+def _turn(item: wire.Item) -> tuple[Turn, bytes]:
+    """The item, and its audio."""
+    if item.type == "function_call" and item.call_id and item.name:
+        return Turn(
+            item.id or "", "assistant", tool_call=ToolCall(item.call_id, item.name, item.arguments or "{}")
+        ), b""
+    if item.type == "function_call_output" and item.call_id:
+        return Turn(item.id or "", "tool", item.output or "", tool_call=ToolCall(item.call_id)), b""
+    if item.type.startswith("function_call"):
+        raise Refusal("invalid_value", "the item needs a call_id, and a call also a name", "item.call_id")
     if item.type != "message":
         raise Refusal("unsupported_feature", f"this gateway does not support {item.type} items", "item.type")
     texts, images, audio = [], [], b""
@@ -98,6 +127,8 @@ def _create_item(event: wire.ItemCreate, microphone: Microphone) -> Decoded:
             images.append(inline_picture(part.image_url, "item.content.image_url").data)
         elif part.type == "input_audio" and part.audio and item.role == "user":
             audio += part.audio
+        elif part.type.endswith("audio") and part.transcript is not None:  # A history that is being restored.
+            texts.append(part.transcript)
         else:
             message = f"cannot use this {part.type} part in a {item.role} message"
             raise Refusal("invalid_value", message, "item.content")
@@ -105,10 +136,4 @@ def _create_item(event: wire.ItemCreate, microphone: Microphone) -> Decoded:
     if len(text) > wire.MAX_TEXT_LENGTH or not (texts or images or audio):
         message = f"an item needs content, with at most {wire.MAX_TEXT_LENGTH} characters of text"
         raise Refusal("invalid_value", message, "item.content")
-    if texts or images:
-        turn = Turn("" if audio else item.id or "", item.role, text, tuple(images))
-        yield ev.AddItem(turn, event.previous_item_id)
-    if audio:
-        for piece in chain(microphone.feed(audio), microphone.flush()):
-            yield ev.Audio(piece.pcm, of_item=True)
-        yield ev.Commit(item.id)
+    return Turn(item.id or "", item.role, text, tuple(images)), audio

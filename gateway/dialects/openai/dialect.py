@@ -17,6 +17,12 @@ from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
 
+# Server events that OpenAI does not have. A client that validates events takes each for an error.
+EXTENSIONS = frozenset(
+    {"gateway.warning", "gateway.unit", "response.output_payload"}
+    | {f"session.{name}" for name in ("queued", "queue_update", "closed", "heartbeat_ack")}
+)
+
 
 class OpenAI(Dialect):
     decoder = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
@@ -26,6 +32,7 @@ class OpenAI(Dialect):
         super().__init__(call_id, query)
         self.client_speaks_first = "resume_call" in query
         self.resumable = "resumable" in query
+        self._left_out = EXTENSIONS if query.get("extensions") in ("0", "false") else frozenset()
         self._writer = server_events.EventWriter(self)
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
@@ -61,10 +68,12 @@ class OpenAI(Dialect):
         yield change
 
     def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
-        return self._writer.with_ids(self.messages(update))
+        return self._writer.with_ids(
+            each for each in self.messages(update) if each["type"] not in self._left_out
+        )
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
         return self._writer.messages(update)
 
-    def number(self, message: Message, seq: int) -> bool:
-        return server_events.number(message, seq)
+    def add_sequence_number(self, message: Message, seq: int) -> bool:
+        return server_events.add_sequence_number(message, seq)

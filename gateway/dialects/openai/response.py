@@ -17,6 +17,16 @@ _REASONS = {
 
 
 def describe_item(turn: Turn, status: str = "completed") -> Message:
+    item = {"id": turn.id, "object": "realtime.item", "status": status}
+    if (call := turn.tool_call) and turn.role == "tool":
+        return item | {"type": "function_call_output", "call_id": call.id, "output": turn.text}
+    if call:
+        return item | {
+            "type": "function_call",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": call.arguments,
+        }
     side = "output" if turn.role == "assistant" else "input"
     content: list[Message] = [{"type": "input_image"} for _ in turn.images]
     if turn.spoken:
@@ -25,43 +35,58 @@ def describe_item(turn: Turn, status: str = "completed") -> Message:
         )
     elif turn.text or side == "output":
         content.append({"type": f"{side}_text", "text": turn.text})
-    return {
-        "id": turn.id,
-        "object": "realtime.item",
-        "type": "message",
-        "role": turn.role,
-        "status": status,
-        "content": content,
-    }
+    return item | {"type": "message", "role": turn.role, "content": content}
 
 
 class ResponseWriter:
-    def __init__(self, started: fx.ReplyStarted, loudspeaker: AudioEncoder) -> None:
-        self._reply = reply = started.reply
-        self._previous_id = started.previous_id
+    def __init__(self, reply: fx.ReplyRef, loudspeaker: AudioEncoder) -> None:
+        self._reply = reply
         self._loudspeaker = loudspeaker
-        self._place = {"response_id": reply.id, "output_index": 0}
-        self._ids = self._place | {"item_id": reply.item_id, "content_index": 0}
+        self._ids: Message = {
+            "response_id": reply.id,
+            "item_id": reply.item_id,
+            "content_index": 0,
+            "output_index": 0,
+        }
         self._text_event = "response.output_audio_transcript" if reply.speaks else "response.output_text"
         self._text_key = "transcript" if reply.speaks else "text"
         self._samples = 0
-        self._output_tokens: int | None = None
+        # By id, in the order of the response's output: each item, and the id of the one before it.
+        self._items: dict[str, tuple[Message, str | None]] = {}
 
-    def start(self) -> Iterator[Message]:
-        item: Message = self._item("", "in_progress") | {"content": []}
-        yield {"type": "response.created", "response": self._response("in_progress", [])}
-        yield {"type": "response.output_item.added", **self._place, "item": item}
-        yield {"type": "conversation.item.added", "previous_item_id": self._previous_id, "item": item}
-        yield {"type": "response.content_part.added", **self._ids, "part": self._part("")}
-
-    def speech(self, speech: fx.Speech) -> Iterator[Message]:
-        self._output_tokens = speech.metadata.get("usage", {}).get("output_tokens", self._output_tokens)
-        extra = {"metadata": speech.metadata} if speech.metadata else {}
-        if speech.pcm and (audio := self._loudspeaker.feed(speech.pcm, speech.rate)):
-            yield self._audio(audio) | extra
-            extra = {}
-        if speech.text or extra:
-            yield {"type": f"{self._text_event}.delta", **self._ids, "delta": speech.text, **extra}
+    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        match update:
+            case fx.Speech():
+                yield from self._speech(update)
+            case fx.ReplyStarted():
+                yield {"type": "response.created", "response": self._response("in_progress")}
+            case fx.MessageStarted():
+                self._ids["output_index"] = len(self._items)
+                yield from self._add(self._message("", "in_progress") | {"content": []}, update.previous_id)
+                yield {"type": "response.content_part.added", **self._ids, "part": self._part("")}
+            case fx.Attached():
+                payload = {"payload": update.attachments, "metadata": update.metadata}
+                yield {"type": "response.output_payload", **self._ids, **payload}
+            case fx.ToolCallStarted():
+                yield from self._add(describe_item(update.item, "in_progress"), update.previous_id)
+            case fx.ToolArguments(item_id, text) if item_id in self._items:
+                yield {
+                    "type": "response.function_call_arguments.delta",
+                    **self._call_ids(item_id),
+                    "delta": text,
+                }
+            case fx.ToolCallEnded(item_id, call, complete) if item_id in self._items:
+                if complete:  # Some clients run the tool on this event, whatever the item's status.
+                    whole = {"name": call.name, "arguments": call.arguments}
+                    yield {
+                        "type": "response.function_call_arguments.done",
+                        **self._call_ids(item_id),
+                        **whole,
+                    }
+                turn = Turn(item_id, "assistant", tool_call=call)
+                yield from self._finish(describe_item(turn, "completed" if complete else "incomplete"))
+            case fx.ReplyEnded():
+                yield from self._end(update)
 
     def switch(self, loudspeaker: AudioEncoder) -> Iterator[Message]:
         if tail := self._loudspeaker.finish():
@@ -69,55 +94,83 @@ class ResponseWriter:
         self._samples = self._samples * loudspeaker.target.rate // self._loudspeaker.target.rate
         self._loudspeaker = loudspeaker
 
-    def attached(self, update: fx.Attached) -> Iterator[Message]:
-        yield {
-            "type": "response.output_payload",
-            **self._ids,
-            "payload": update.attachments,
-            "metadata": update.metadata,
-        }
+    def _speech(self, speech: fx.Speech) -> Iterator[Message]:
+        extra = {"metadata": speech.metadata} if speech.metadata else {}
+        if speech.pcm and (audio := self._loudspeaker.feed(speech.pcm, speech.rate)):
+            yield self._audio(audio) | extra
+            extra = {}
+        if speech.text or extra:
+            yield {"type": f"{self._text_event}.delta", **self._ids, "delta": speech.text, **extra}
 
-    def end(self, update: fx.ReplyEnded) -> Iterator[Message]:
-        tail = self._loudspeaker.finish()
-        if tail and update.status != "cancelled":
+    def _end(self, update: fx.ReplyEnded) -> Iterator[Message]:
+        if (tail := self._loudspeaker.finish()) and update.status != "cancelled":
             yield self._audio(tail)
-        if self._reply.speaks:
-            yield {"type": "response.output_audio.done", **self._ids}
-        item = self._item(update.text, "completed" if update.status == "completed" else "incomplete")
-        yield {"type": f"{self._text_event}.done", **self._ids, self._text_key: update.text}
-        yield {"type": "response.content_part.done", **self._ids, "part": self._part(update.text)}
-        yield {"type": "response.output_item.done", **self._place, "item": item}
-        yield {"type": "conversation.item.done", "previous_item_id": self._previous_id, "item": item}
-        response = self._response(update.status, [item])
+        if self._reply.item_id in self._items:
+            if self._reply.speaks:
+                yield {"type": "response.output_audio.done", **self._ids}
+            yield {"type": f"{self._text_event}.done", **self._ids, self._text_key: update.text}
+            yield {"type": "response.content_part.done", **self._ids, "part": self._part(update.text)}
+            yield from self._finish(
+                self._message(update.text, "completed" if update.status == "completed" else "incomplete")
+            )
+        response = self._response(update.status) | {"usage": _usage(update)}
         if update.reason in _REASONS:
             response["status_details"] = {"type": update.status, "reason": _REASONS[update.reason]}
         elif update.reason:
-            response["status_details"] = {
-                "type": update.status,
-                "error": {"type": "server_error", "code": update.reason},
-            }
-        if self._output_tokens:
-            response["usage"] = {"output_tokens": self._output_tokens}
+            error = {"type": "server_error", "code": update.reason}
+            response["status_details"] = {"type": update.status, "error": error}
         yield {"type": "response.done", "response": response}
+
+    def _add(self, item: Message, previous_id: str | None) -> Iterator[Message]:
+        self._items[item["id"]] = item, previous_id
+        yield from self._announce(item, "added")
+
+    def _finish(self, item: Message) -> Iterator[Message]:
+        self._items[item["id"]] = item, self._items[item["id"]][1]
+        yield from self._announce(item, "done")
+
+    def _announce(self, item: Message, step: str) -> Iterator[Message]:
+        yield {"type": f"response.output_item.{step}", **self._place(item["id"]), "item": item}
+        if self._reply.in_conversation:
+            previous_id = self._items[item["id"]][1]
+            yield {"type": f"conversation.item.{step}", "previous_item_id": previous_id, "item": item}
+
+    def _place(self, item_id: str) -> Message:
+        return {"response_id": self._reply.id, "output_index": list(self._items).index(item_id)}
+
+    def _call_ids(self, item_id: str) -> Message:
+        return self._place(item_id) | {"item_id": item_id, "call_id": self._items[item_id][0]["call_id"]}
 
     def _audio(self, audio: bytes) -> Message:
         offset = self._samples
         self._samples += len(audio) // SAMPLE_BYTES[self._loudspeaker.target.encoding]
         return {"type": "response.output_audio.delta", **self._ids, "delta": audio, "sample_offset": offset}
 
-    def _item(self, text: str, status: str) -> Message:
+    def _message(self, text: str, status: str) -> Message:
         return describe_item(Turn(self._reply.item_id, "assistant", text, spoken=self._reply.speaks), status)
 
     def _part(self, text: str) -> Message:
         return {"type": "audio" if self._reply.speaks else "text", self._text_key: text}
 
-    def _response(self, status: str, output: list[Message]) -> Message:
+    def _response(self, status: str) -> Message:
         return {
             "id": self._reply.id,
             "object": "realtime.response",
             "status": status,
             "status_details": None,
-            "output": output,
+            "conversation_id": "conv_default" if self._reply.in_conversation else None,
+            "output": [item for item, _ in self._items.values()],
             "output_modalities": ["audio" if self._reply.speaks else "text"],
             "metadata": self._reply.metadata,
         }
+
+
+def _usage(reply: fx.ReplyEnded) -> Message:
+    """Workers do not split their tokens by kind, so all are given as text."""
+    return {
+        "input_tokens": reply.input_tokens,
+        "output_tokens": reply.output_tokens,
+        "total_tokens": reply.input_tokens + reply.output_tokens,
+        "input_token_details": {"text_tokens": reply.input_tokens, "audio_tokens": 0, "cached_tokens": 0},
+        "output_token_details": {"text_tokens": reply.output_tokens, "audio_tokens": 0},
+    }

@@ -13,10 +13,8 @@ from gateway.dialects.openai.response import ResponseWriter, describe_item
 from gateway.protocols.openai import error_fields
 
 
-class OutputFormat(fx.ClientUpdate, frozen=True):
-    """It passes through the outbox, so that the speech changes format just where `session.updated` says
-    so.
-    """
+class OutputFormat(fx.DialectNote, frozen=True):
+    """The speech changes format just where `session.updated` says so."""
 
     format: AudioFormat
     as_wav: bool = False
@@ -41,18 +39,16 @@ class EventWriter:
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
         dialect = self._dialect
+        if isinstance(update, fx.ReplyStarted):
+            self._response = ResponseWriter(update.reply, dialect.loudspeaker)
+        if self._response:
+            yield from self._response.messages(update)
         match update:
-            case fx.Speech() if self._response:
-                yield from self._response.speech(update)
+            case fx.Speech():
+                pass
             case fx.UnitReport() if self._config.unit_reports != "none":
                 yield _unit_report(update)
-            case fx.ReplyStarted():
-                self._response = ResponseWriter(update, dialect.loudspeaker)
-                yield from self._response.start()
-            case fx.Attached() if self._response:
-                yield from self._response.attached(update)
-            case fx.ReplyEnded() if self._response:
-                yield from self._response.end(update)
+            case fx.ReplyEnded():
                 self._response = None
             case OutputFormat() if update.format != dialect.loudspeaker.target:
                 loudspeaker = AudioEncoder(update.format)
@@ -77,6 +73,8 @@ class EventWriter:
                 yield {"type": "session.closed", "session_id": dialect.call_id, "reason": update.reason}
             case fx.Problem():
                 yield {"type": "error", "error": error_fields(update)}
+            case fx.Unsupported(is_error=False):
+                yield warning("unsupported_feature", update.message) | {"param": update.feature}
             case fx.Unsupported():
                 problem = fx.Problem("unsupported_feature", update.message, update.feature)
                 yield {"type": "error", "error": error_fields(problem)}
@@ -110,7 +108,7 @@ class EventWriter:
         return {"type": "session.resync_required", **call, "reason": "journal_gap"}
 
 
-def number(message: Message, seq: int) -> bool:
+def add_sequence_number(message: Message, seq: int) -> bool:
     """`session.created` holds the resume token, so it is never kept."""
     if message["type"] == "session.created":
         return False
@@ -128,6 +126,12 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
             }
         case fx.SpeechStopped(item_id, at):
             yield {"type": "input_audio_buffer.speech_stopped", "item_id": item_id, "audio_end_ms": to_ms(at)}
+        case fx.IdleTimeout(item_id, start, end):
+            span = {"audio_start_ms": to_ms(start), "audio_end_ms": to_ms(end)}
+            yield {"type": "input_audio_buffer.timeout_triggered", "item_id": item_id, **span}
+        case fx.TranscriptGrew(item_id, text):
+            ids = {"item_id": item_id, "content_index": 0}
+            yield {"type": "conversation.item.input_audio_transcription.delta", **ids, "delta": text}
         case fx.InputCleared():
             yield {"type": "input_audio_buffer.cleared"}
         case fx.ItemAdded(turn, previous_id):

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import UNSET
 
 from duplex.config import SessionConfig, VoiceDetection
+from duplex.contract import Tool
 from duplex.effects import Opened, Unsupported
 from duplex.errors import Refusal
 from duplex.events import Configure
@@ -29,7 +30,6 @@ _HARMLESS_KEYS = (
     "object",
     "expires_at",
     "capabilities",
-    "tool_choice",
     "parallel_tool_calls",
     "truncation",
 )
@@ -50,12 +50,14 @@ def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsup
     }
     if known.audio and (source := known.audio.input):
         asked["noise_reduction"] = source.noise_reduction
-        if detection := source.turn_detection:
-            asked["idle_timeout_ms"] = detection.idle_timeout_ms
-            asked["semantic_vad"] = detection.type == "semantic_vad"
-    for name in [name[:64] for name, value in asked.items() if value and value != "auto"][:16]:
-        instead = "; server_vad is used instead" if name == "semantic_vad" else ""
-        yield Unsupported(name, f"this gateway does not support {name}{instead}")
+        if transcription := source.transcription:
+            asked |= {
+                "transcription.model": transcription.model,
+                "transcription.prompt": transcription.prompt,
+            }
+    asked |= {f"{tool.type} tools": True for tool in known.tools or () if tool.type != "function"}
+    for name in [name[:64] for name, value in asked.items() if value][:16]:
+        yield Unsupported(name, f"this gateway does not support {name}")
 
 
 def persona_changes(fields: wire.Behaviour) -> dict[str, Any]:
@@ -70,8 +72,19 @@ def persona_changes(fields: wire.Behaviour) -> dict[str, Any]:
         "language": audio.input.transcription.language
         if audio.input and audio.input.transcription
         else UNSET,
+        "tools": fields.tools and tuple(_tool(tool) for tool in fields.tools if tool.type == "function"),
+        "tool_choice": fields.tool_choice.name
+        if isinstance(fields.tool_choice, wire.Tool)
+        else fields.tool_choice,
     }
+    changes["tools"] = None if changes["tools"] == [] else changes["tools"]
     return {name: value for name, value in changes.items() if value is not UNSET}
+
+
+def _tool(given: wire.Tool) -> Tool:
+    if not given.name:
+        raise Refusal("invalid_value", "every tool needs a name", "tools")
+    return Tool(given.name, given.description or "", given.parameters or {"type": "object", "properties": {}})
 
 
 def to_configure(fields: wire.SessionFields) -> Configure:
@@ -96,13 +109,17 @@ def audio_format(given: wire.Format) -> AudioFormat:
 
 def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) -> Message:
     persona, detection = config.persona, config.turn_detection
+    choice = persona.tool_choice or "auto"
     return {
         "type": "realtime",
         "object": "realtime.session",
         "instructions": persona.instructions or "",
         "output_modalities": ["audio" if config.speaks else "text"],
         "max_output_tokens": persona.max_output_tokens or "inf",
-        "tools": [],
+        "tools": [{"type": "function", **msgspec.structs.asdict(tool)} for tool in persona.tools or ()],
+        "tool_choice": choice
+        if choice in ("auto", "none", "required")
+        else {"type": "function", "name": choice},
         "audio": {
             "input": {
                 "format": _describe_format(source),
@@ -131,6 +148,7 @@ def _describe_detection(detection: VoiceDetection) -> Message:
         "silence_duration_ms": detection.silence_ms,
         "create_response": detection.responds,
         "interrupt_response": detection.interrupts,
+        "idle_timeout_ms": detection.idle_ms,
     }
 
 
@@ -145,6 +163,7 @@ def describe_capabilities(opened: Opened) -> Message:
         "worker": capabilities.name,
         "duplex": capabilities.duplex,
         "composites": capabilities.composites,
+        "tools": "tools" in capabilities.features,
         "context_tokens": capabilities.context_tokens,
         "features": sorted(capabilities.features),
         "max_duration_s": opened.max_duration_s,

@@ -26,6 +26,8 @@ _ERROR_CODES = {
     "invalid_value": "bad_event",
     "invalid_event": "bad_event",
     "invalid_audio": "bad_audio",
+    "item_create_duplicate_item_id": "duplicate_item_id",
+    **{f"item_{action}_invalid_item_id": "item_not_found" for action in ("retrieve", "delete", "truncate")},
     "queue_full": "resource_exhausted",
     "worker_busy": "resource_exhausted",
 }
@@ -65,8 +67,8 @@ class VllmOmni(Dialect):
         has_more = event.video_frames or event.force_listen or event.force_barge_in
         return event.audio if same_format and not has_more else None
 
-    def number(self, message: Message, seq: int) -> bool:
-        return server_events.number(message, seq)
+    def add_sequence_number(self, message: Message, seq: int) -> bool:
+        return server_events.add_sequence_number(message, seq)
 
     def events(self, event: Any) -> Decoded:
         if not self._configured and not isinstance(event, openai_wire.SessionUpdate):
@@ -108,9 +110,8 @@ class VllmOmni(Dialect):
         if (output_name := target.format or fields.output_audio_format) or target.sample_rate_hz:
             self._asked_output = _format(output_name, target.sample_rate_hz, self._asked_output)
             yield server_events.OutputFormat(self._asked_output, _is_wav(output_name))
-        for name in ("initial_user_text", "tools"):
-            if getattr(fields, name):
-                yield fx.Unsupported(name, f"this gateway does not support {name}")
+        if fields.initial_user_text:
+            yield fx.Unsupported("initial_user_text", "this gateway does not support initial_user_text")
         self._configured = True
         yield msgspec.structs.replace(change, turn_detection=self._turn_detection(fields, source))
 
@@ -250,4 +251,5 @@ def _as_openai(fields: wire.SessionFields) -> openai_wire.SessionFields:
         temperature=fields.temperature,
         audio=openai_wire.AudioConfig(output=openai_wire.AudioOutput(voice=fields.voice, speed=fields.speed)),
         gateway=options,
+        tools=fields.tools,
     )

@@ -35,7 +35,8 @@ class Clauses:
         return pieces
 
     def flush(self) -> list[str]:
-        return [self._pending] if self._pending.strip() and not self.finished else []
+        rest, self._pending = self._pending, ""
+        return [rest] if rest.strip() and not self.finished else []
 
 
 def _cut(text: str, most_words: int) -> tuple[int, bool] | None:

@@ -1,8 +1,6 @@
 """Where and in which number format the torch models run."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -47,14 +45,3 @@ def choose_hardware(name: str) -> Hardware:
         )
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
     return Hardware(device, torch.bfloat16 if has_bfloat16 else torch.float16)
-
-
-@contextmanager
-def fetching(name: str, option: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot load {name} ({type(error).__name__}): check the name and the connection to "
-            f"huggingface.co, or point the option {option}= at a local copy"
-        ) from error

@@ -10,24 +10,32 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import numpy as np
-import transformers
+from msgspec.structs import asdict
 
 from duplex import Capabilities, Cue, Model, Open, Persona, Prompt, Turn, Unit
+from duplex.contract import Feature
 from duplex.errors import Refusal
 from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture
+from gateway.models.cascade import loading
 from gateway.models.cascade.clauses import Clauses
-from gateway.models.cascade.hardware import choose_hardware
-from gateway.models.cascade.language_model import ILLUSTRATED_TURNS, LanguageModel, as_shown
-from gateway.models.cascade.piper import Voice
-from gateway.models.cascade.remote import RemoteLanguageModel
-from gateway.models.cascade.smolvlm import SmolVlm
-from gateway.models.cascade.whisper import Whisper
+from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown
+from gateway.models.cascade.stages import Words
 
-SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+FEATURES: frozenset[Feature] = frozenset(
+    {
+        "instructions",
+        "voice",
+        "speed",
+        "temperature",
+        "max_output_tokens",
+        "transcription",
+        "text_input",
+        "image_input",
+    }
+)
 # Transcribing at every pause of a longer turn would fall behind the speaker.
 LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
 # Mean difference of two thumbnails, out of 255, from which the camera shows something else.
@@ -35,7 +43,7 @@ NEW_SCENE = 12
 # Small models answer these with nonsense; the right answer is silence.
 STOP_PHRASE = re.compile(
     r"(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
-    r"|hold on|be quiet|shut up|never new_chat|please)\b)+\W*",
+    r"|hold on|be quiet|shut up|never mind|please)\b)+\W*",
     re.IGNORECASE,
 )
 
@@ -45,53 +53,35 @@ class Cascade(Model):
         self,
         stt: str = "openai/whisper-base",
         vlm: str | None = None,
-        tts: str = "en_US-ljspeech-medium",
+        tts: str = "en_US-ljspeech-medium,en_US-john-medium",
         language: str = "en",
         llm_url: str | None = None,
         llm_model: str | None = None,
         device: str = "auto",
+        stt_url: str | None = None,
+        stt_model: str | None = None,
+        tts_url: str | None = None,
+        tts_model: str | None = None,
+        tts_voice: str = "alloy",
     ) -> None:
-        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        # Loading from disk needs no progress bar. Downloads keep theirs.
-        transformers.logging.set_tqdm_hook(
-            lambda make, args, options: make(*args, **options | {"disable": True})
-        )
-        hardware = choose_hardware(device)
-        self._whisper = Whisper(stt, hardware)
-        self._voice = Voice(tts)
-        vlm = vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM)
-        self._language_model: LanguageModel = (
-            RemoteLanguageModel(llm_url, llm_model) if llm_url else SmolVlm(vlm, hardware)
-        )
+        self._transcriber = loading.transcriber(stt, stt_url, stt_model, device)
+        self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
+        self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
         self._language = language
         self.capabilities = Capabilities(
             name="cascade",
             slots=2,
-            sample_rate=self._voice.rate,
             duplex=False,
             short_units=True,
             composites=False,  # Models this small read no motion from one.
             image_budget=512 * 512,
-            features=frozenset(
-                {
-                    "instructions",
-                    "speed",
-                    "temperature",
-                    "max_output_tokens",
-                    "transcription",
-                    "text_input",
-                    "image_input",
-                }
-            ),
+            features=FEATURES | {"tools"} if self._language_model.calls_tools else FEATURES,
+            voices=self._synthesiser.voices,
         )
-        # The first run of each part is several times slower; no caller should get it.
-        self._whisper.read(np.zeros(RATE, np.float32), language)
-        self._voice.speak("Ready.", None)
-        self._language_model.new_chat().prepare([Turn("", "user", "Hello")])
 
     def open(self, call: Open) -> None:
         self._language = call.persona.language or self._language
-        if not self._whisper.knows(self._language):
+        if not self._transcriber.knows(self._language):
             raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
@@ -99,7 +89,7 @@ class Cascade(Model):
         self._camera: dict[str, bytes] = {}
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
         self._prepared: bytes | None = None
-        self._heard: tuple[tuple[int, int], str] = (0, 0), ""
+        self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("")
         self._stt_s = 0.0
 
     def listen(self, unit: Unit) -> Iterable[Envelope]:
@@ -119,9 +109,9 @@ class Cascade(Model):
             self._history, self._prepared = cue.history, None
         elif cue.kind == "committed":
             self._history = None
-            yield {"transcript": self._transcribe(cue)}
+            yield {"transcript": self._transcribe(cue).text}
         elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
-            self._transcribe(cue)
+            yield {"transcript": self._transcribe(cue).text}
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
         last = prompt.history[-1] if prompt.history else Turn("", "user", "Hello.")
@@ -139,33 +129,39 @@ class Cascade(Model):
     ) -> Iterator[Envelope]:
         splitter = Clauses(self._language_model.max_sentences)
         stages |= {"language_model": 0.0, "speech": 0.0}
-        tokens = 0
+        usage: dict[str, int] = {}
 
-        def spoken(pieces: list[str]) -> Iterator[Envelope]:
-            for piece in pieces:
-                started = time.monotonic()
-                audio = self._voice.speak(re.sub(r"[*#`_]", " ", piece), persona.speed) if speaks else None
+        def spoken(clauses: list[str]) -> Iterator[Envelope]:
+            for clause in clauses:
+                started, metadata = time.monotonic(), {}
+                payload: dict[str, object] = {"text": clause}
+                if speaks:
+                    speech = self._synthesiser.speak(re.sub(r"[*#`_]", " ", clause), persona, self._language)
+                    payload["audio"], metadata["audio"] = speech.pcm, {"sample_rate": speech.rate}
                 stages["speech"] += time.monotonic() - started
-                metadata = {"stages": dict(stages), "usage": {"output_tokens": tokens}}
-                yield {"payload": {"audio": audio, "text": piece}, "metadata": metadata}
+                yield {"payload": payload, "metadata": metadata | {"stages": dict(stages), "usage": usage}}
 
         started = time.monotonic()
         with closing(self._chat.reply(turns, persona)) as stream:
-            for text in stream:
-                tokens += 1
+            for piece in stream:
+                usage = piece.usage or usage
                 stages["language_model"] += time.monotonic() - started
                 yield {}  # An interrupt can only stop a generator where it yields.
-                yield from spoken(splitter.feed(text))
+                yield from spoken(splitter.feed(piece.text))
+                if piece.tool_call:
+                    yield from spoken(splitter.flush())
+                    yield {"tool_call": asdict(piece.tool_call)}
                 if splitter.finished:
                     return
                 started = time.monotonic()
         yield from spoken(splitter.flush())
+        yield {"metadata": {"usage": usage}}
 
-    def _transcribe(self, cue: Cue) -> str:
+    def _transcribe(self, cue: Cue) -> Words:
         if self._heard[0] != (cue.start, cue.end):
             started = time.monotonic()
-            text = self._whisper.transcribe(self._media.audio(cue.start, cue.end), self._language)
-            self._heard, self._stt_s = ((cue.start, cue.end), text), time.monotonic() - started
+            words = self._transcriber.transcribe(self._media.audio(cue.start, cue.end), self._language)
+            self._heard, self._stt_s = ((cue.start, cue.end), words), time.monotonic() - started
         return self._heard[1]
 
 

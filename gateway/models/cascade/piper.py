@@ -7,9 +7,41 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
-from gateway.models.cascade.hardware import fetching
+from duplex import Persona
+from gateway.models.cascade.stages import Speech, fetching
 
 VOICES = "rhasspy/piper-voices"
+# OpenAI's and Gemini's names. A language's first voice takes the first group, and its second the other.
+HIGHER = frozenset({"alloy", "coral", "marin", "nova", "sage", "shimmer", "aoede", "kore", "leda", "zephyr"})
+LOWER = frozenset(
+    {"ash", "ballad", "cedar", "echo", "fable", "onyx", "verse", "charon", "fenrir", "orus", "puck"}
+)
+
+
+class Piper:
+    def __init__(self, listed: str) -> None:
+        """`listed` has voices with commas between them. NAME=VOICE gives one a name of its own."""
+        entries = [entry.strip().rpartition("=") for entry in listed.split(",")]
+        self._all = {source: Voice(source) for source in dict.fromkeys(source for _, _, source in entries)}
+        self._named = {(name or Path(source).stem).lower(): self._all[source] for name, _, source in entries}
+        self.voices: frozenset[str] | None = HIGHER | LOWER | frozenset(self._named)
+
+    def speaks(self, language: str) -> bool:
+        return any(voice.language == language for voice in self._all.values())
+
+    def speak(self, text: str, persona: Persona, language: str | None) -> Speech:
+        voice = self._choose((persona.voice or "").lower(), language)
+        return Speech(voice.speak(text, persona.speed), voice.rate)
+
+    def _choose(self, name: str, language: str | None) -> "Voice":
+        every = list(self._all.values())
+        fluent = [voice for voice in every if voice.language == language]
+        named = self._named.get(name)
+        if named and (named in fluent or not fluent):
+            return named
+        return (fluent or [voice for voice in every if voice.language == every[0].language])[:2][
+            -(name in LOWER)
+        ]
 
 
 class Voice:
@@ -19,10 +51,14 @@ class Voice:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with fetching(name, "tts"):
             model = _find(name)
-            config = PiperConfig.from_dict(json.loads(Path(f"{model}.json").read_bytes()))
+            described = json.loads(Path(f"{model}.json").read_bytes())
+            config = PiperConfig.from_dict(described)
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._piper = PiperVoice(session=session, config=config)
         self.rate: int = config.sample_rate
+        self.language: str = (
+            described.get("language", {}).get("family") or config.espeak_voice.partition("-")[0]
+        )
 
     def speak(self, text: str, speed: float | None) -> bytes:
         # Piper's random variation slurs a word now and then: "blue" becomes "below".

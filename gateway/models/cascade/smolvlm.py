@@ -12,7 +12,9 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, DynamicCach
 from duplex import Persona, Turn
 from duplex_codecs import EncodedPicture
 from gateway.base.errors import UserError
-from gateway.models.cascade.hardware import Hardware, fetching
+from gateway.models.cascade.hardware import Hardware
+from gateway.models.cascade.stages import fetching
+from gateway.protocols.completions import Piece
 
 MAX_TOKENS = 200
 MAX_PROMPT_CHARACTERS = 3000
@@ -26,6 +28,7 @@ Symbol = int | tuple[bytes, int]
 
 class SmolVlm:
     max_sentences: int | None = 4
+    calls_tools = False
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "vlm"):
@@ -77,7 +80,7 @@ class SmolVlmChat:
                 self._busy.release()
 
     @torch.inference_mode()
-    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]:
+    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
         with self._busy:
             symbols = self._prompt(turns) + list(
                 self._language_model.tokens("<end_of_utterance>\nAssistant:")
@@ -95,7 +98,9 @@ class SmolVlmChat:
                     .lstrip()
                     .rstrip("\ufffd")
                 )
-                yield text[len(shown) :]
+                yield Piece(
+                    text[len(shown) :], usage={"input_tokens": len(symbols), "output_tokens": len(written)}
+                )
                 shown = text
 
     def _prompt(self, turns: Sequence[Turn]) -> list[Symbol]:

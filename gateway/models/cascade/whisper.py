@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from duplex.input.turns import WINDOW
+from duplex.input.turns import VAD_WINDOW
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
-from gateway.models.cascade.hardware import Hardware, fetching
+from gateway.models.cascade.hardware import Hardware
+from gateway.models.cascade.stages import Words, fetching
 from gateway.models.silero import Silero, packaged_model
 
 # Whisper's cost is set by its window, not by the speech in it. Below 15 s it starts to repeat itself,
@@ -40,17 +41,20 @@ class Whisper:
         vad_model = packaged_model()
         assert vad_model
         self._vad = Silero(vad_model)
+        self.read(np.zeros(RATE, np.float32), None)  # The first run is several times slower.
 
     def knows(self, language: str) -> bool:
         return f"<|{language}|>" in getattr(self._model.generation_config, "lang_to_id", {"<|en|>": 0})
 
-    def transcribe(self, pcm: bytes, language: str) -> str:
-        samples = to_floats(self._voiced_part(pcm))
-        pieces = range(0, len(samples), FULL_WINDOW_S * RATE)
-        return " ".join(self.read(samples[at : at + FULL_WINDOW_S * RATE], language) for at in pieces).strip()
+    def transcribe(self, pcm: bytes, language: str | None) -> Words:
+        samples, texts = to_floats(self._voiced_part(pcm)), []
+        for at in range(0, len(samples), FULL_WINDOW_S * RATE):
+            text, language = self.read(samples[at : at + FULL_WINDOW_S * RATE], language)
+            texts.append(text)
+        return Words(" ".join(texts).strip(), language)
 
     @torch.inference_mode()
-    def read(self, samples: np.ndarray[Any, Any], language: str) -> str:
+    def read(self, samples: np.ndarray[Any, Any], language: str | None) -> Words:
         seconds = len(samples) / RATE
         window_s = (
             SHORT_WINDOW_S if seconds <= SHORT_SPEECH_S and self._encoders[SHORT_WINDOW_S] else FULL_WINDOW_S
@@ -59,22 +63,31 @@ class Whisper:
             samples, sampling_rate=RATE, max_length=window_s * RATE, return_tensors="pt"
         ).input_features
         multilingual = getattr(self._model.generation_config, "is_multilingual", False)
+        encoded = self._encoders[window_s](features.to(*self._hardware))
+        language = language or (self._detect(encoded) if multilingual else "en")
         tokens = self._model.generate(
-            encoder_outputs=self._encoders[window_s](features.to(*self._hardware)),
+            encoder_outputs=encoded,
             max_new_tokens=8 + int(TOKENS_PER_S * seconds),
             language=language if multilingual else None,
         )
         text = str(self._processor.batch_decode(tokens, skip_special_tokens=True)[0]).strip()
-        return text[:1].upper() + text[1:]  # Small language models answer worse to a lower-case start.
+        # Small language models answer worse to a lower-case start.
+        return Words(text[:1].upper() + text[1:], language)
+
+    def _detect(self, encoded: Any) -> str:
+        token = self._model.detect_language(encoder_outputs=encoded)[0]
+        return str(self._processor.tokenizer.decode(token)).strip("<|>")
 
     def _voiced_part(self, pcm: bytes) -> bytes:
         """Whisper hears words in silence and in noise, so it is given neither."""
-        whole = pcm[: len(pcm) - len(pcm) % (2 * WINDOW)]
+        whole = pcm[: len(pcm) - len(pcm) % (2 * VAD_WINDOW)]
         voiced = np.flatnonzero(np.array(self._vad.meter()(whole) if whole else []) >= 0.5)
         if not len(voiced):
             return b""
         return pcm[
-            2 * WINDOW * max(0, voiced[0] - MARGIN_WINDOWS) : 2 * WINDOW * (voiced[-1] + MARGIN_WINDOWS)
+            2 * VAD_WINDOW * max(0, voiced[0] - MARGIN_WINDOWS) : 2
+            * VAD_WINDOW
+            * (voiced[-1] + MARGIN_WINDOWS)
         ]
 
 

@@ -15,7 +15,7 @@ from gateway.calls.call import Call
 
 IDLE_CHECK_S = 0.25
 MAX_WAITING = 50
-# Times real time. A peer cannot be slowed down as a WebSocket can.
+# A peer cannot be slowed down as a WebSocket can, so its call ends at this multiple of real time.
 MAX_SPEED = 2
 
 

@@ -13,7 +13,7 @@ from duplex.errors import Refusal
 from gateway.base.logs import current_call
 from gateway.base.tasks import in_background, race
 from gateway.calls.call import Call
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Playout
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
@@ -36,7 +36,7 @@ class Peer:
         self._ice = ice
         self._connection = ice.new_peer()
         self._inbound = Inbound(call)
-        self._outbound = Outbound(call, self._send)
+        self._outbound = Outbound(call, self._announce)
         self._cameras: list[Camera] = []
         self._channel: RTCDataChannel | None = None
         # Events from before the channel opens. A peer that never opens one gets none.
@@ -150,6 +150,10 @@ class Peer:
             if isinstance(update, fx.Ended):
                 await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
                 return
+
+    def _announce(self, playout: Playout) -> None:
+        self._send(playout)
+        self.call.side_channels.share(playout)
 
     def _send(self, update: fx.ClientUpdate) -> None:
         fitted = [

@@ -9,10 +9,11 @@ from duplex.errors import Refusal
 from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect, ResumeRequest
-from gateway.dialects.choice import websocket_dialect
+from gateway.dialects.choice import side_channel_dialect, websocket_dialect
 from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.websocket.resumable import ResumableSocket
+from gateway.transports.websocket.side_channel import serve_side_channel
 from gateway.transports.websocket.sockets import receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
@@ -30,7 +31,9 @@ class WebSocketEndpoint:
         # A browser drops a socket that accepts none of the subprotocols in which it sent its key.
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         try:
-            if not dialect.client_speaks_first:
+            if call_id := socket.query_params.get("call_id"):
+                await self._join(socket, call_id, permit)
+            elif not dialect.client_speaks_first:
                 await self._begin(socket, dialect, permit.unexpired(), None)
             elif (first := await _first_message(socket)) is None:
                 return
@@ -71,6 +74,18 @@ class WebSocketEndpoint:
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
         await resumable.resume(socket, request)
+
+    async def _join(self, socket: WebSocket, call_id: str, permit: Permit) -> None:
+        # Every browser has a secret of the same key, so a secret would open other people's calls.
+        if permit.is_secret:
+            raise Refusal("invalid_api_key", "a side channel needs the API key itself, not a client secret")
+        call = self._registry.calls.get(call_id)
+        if call is None and (owner := await self._forwarder.owner(socket, call_id)):
+            await self._forwarder.socket(owner, socket, None)
+        elif call is None or call.key_id != permit.key_id or call.ended.is_set():
+            raise Refusal("call_not_found", "there is no such call")
+        else:
+            await serve_side_channel(socket, call, side_channel_dialect(socket, call_id))
 
     async def _forget(self, resumable: ResumableSocket) -> None:
         await resumable.call.ended.wait()

@@ -49,7 +49,7 @@ class ResumableSocket:
             if missed is None:
                 self.call.end("resync_required")
                 await send_last(
-                    socket, dialect.encode(Resumption("events_lost")), dialect.closing("resync_required")
+                    socket, dialect.encode(Resumption("events_lost")), dialect.close_frame("resync_required")
                 )
                 return
             dialect.resume_token = self.journal.new_token(replacing=request.token)
@@ -85,7 +85,7 @@ class ResumableSocket:
             return
         if self.journal and self.call.admitted and not self.call.closing:
             deadline = time.monotonic() + RESUME_GRACE_S
-            # A client that never acknowledged an event is unlikely to come back, and keeps nobody waiting.
+            # A client that never acknowledged an event is unlikely to return, so it yields to the line.
             while time.monotonic() < deadline and (self.journal.ever_acknowledged or not self._others_wait()):
                 if self.dialect.resume_count != generation or self.call.ended.is_set():
                     return
@@ -122,7 +122,7 @@ class ResumableSocket:
             # All are numbered before any is sent, so that a cut between them loses none.
             texts = [self._numbered(message) for message in self.dialect.encode(update)]
             if isinstance(update, fx.Ended):
-                await send(socket, texts, self.dialect.closing(update.reason))
+                await send(socket, texts, self.dialect.close_frame(update.reason))
                 return
             if texts:
                 started = time.monotonic()
@@ -130,7 +130,7 @@ class ResumableSocket:
                 self.call.stats.transferred("to_client", sum(map(len, texts)), time.monotonic() - started)
 
     def _numbered(self, message: Message) -> str:
-        is_kept = self.journal and self.dialect.number(message, self.journal.last_seq + 1)
+        is_kept = self.journal and self.dialect.add_sequence_number(message, self.journal.last_seq + 1)
         text = as_text(message)
         if is_kept and self.journal:
             self.journal.keep(text, time.monotonic())

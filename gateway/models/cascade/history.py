@@ -1,37 +1,22 @@
-"""What the cascade needs from a language model, and how the conversation is laid out for it."""
+"""Lays the conversation out for a language model."""
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from duplex import Persona, Turn
+from duplex import Turn
 
 # Earlier questions keep their pictures: shown only the newest, a small model repeats its last answer.
 ILLUSTRATED_TURNS = 3
-
-
-class Chat(Protocol):
-    """One call's use of a language model."""
-
-    def prepare(self, turns: Sequence[Turn]) -> None:
-        """The next `reply` will probably begin with these turns; work ahead on them."""
-
-    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[str, None, None]: ...
-
-
-class LanguageModel(Protocol):
-    # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
-    max_sentences: int | None
-
-    def new_chat(self) -> Chat: ...
 
 
 def as_shown(history: Sequence[Turn], instructions: str | None, camera: Mapping[str, bytes]) -> list[Turn]:
     """Alternating turns. One with no picture of its own gets what `camera` saw, by the turn's id."""
     turns = [Turn("", "system", instructions)] if instructions else []
     for turn in history:
-        if turns and turns[-1].role == turn.role:
+        if turn.tool_call:
+            turns.append(turn)
+        elif turns and turns[-1].role == turn.role and not turns[-1].tool_call:
             text = f"{turns[-1].text} {turn.text}".strip()
             turns[-1] = replace(turn, text=text, images=turns[-1].images + turn.images)
         elif turn.text or turn.images or turn is history[-1]:

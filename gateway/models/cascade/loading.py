@@ -1,0 +1,59 @@
+"""Makes each stage of the cascade: from a server's URL, or else from a model that runs here.
+
+Local models are imported late, so that a cascade of three servers needs none of their packages. Each is run
+once, because its first run is several times slower and no caller should get that.
+"""
+
+from typing import TYPE_CHECKING
+
+from duplex import Persona, Turn
+from gateway.models.cascade.servers import RemoteLanguageModel, RemoteSynthesiser, RemoteTranscriber
+from gateway.models.cascade.stages import LanguageModel, Synthesiser, Transcriber
+
+if TYPE_CHECKING:
+    from gateway.models.cascade.hardware import Hardware
+
+SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+
+
+def transcriber(name: str, url: str | None, served: str | None, device: str) -> Transcriber:
+    if url:
+        return RemoteTranscriber("stt", url, served)
+    from gateway.models.cascade.whisper import Whisper
+
+    return Whisper(name, _hardware(device))
+
+
+def language_model(name: str | None, url: str | None, served: str | None, device: str) -> LanguageModel:
+    if url:
+        return RemoteLanguageModel("llm", url, served)
+    from gateway.models.cascade.smolvlm import SmolVlm
+
+    hardware = _hardware(device)
+    model = SmolVlm(name or (SMALL_VLM if hardware.is_cpu else LARGER_VLM), hardware)
+    model.new_chat().prepare([Turn("", "user", "Hello")])
+    return model
+
+
+def synthesiser(voices: str, url: str | None, served: str | None, served_voice: str) -> Synthesiser:
+    if url:
+        remote = RemoteSynthesiser("tts", url, served)
+        remote.default_voice = served_voice
+        return remote
+    from gateway.models.cascade.piper import Piper
+
+    piper = Piper(voices)
+    piper.speak("Ready.", Persona(), None)
+    return piper
+
+
+def _hardware(device: str) -> "Hardware":
+    import transformers
+
+    from gateway.models.cascade.hardware import choose_hardware
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    # Loading from disk needs no progress bar. Downloads keep theirs.
+    transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    return choose_hardware(device)

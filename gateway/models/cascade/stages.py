@@ -1,0 +1,62 @@
+"""What the cascade needs from each of its three stages, whether that runs here or on a server."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+from duplex import Persona, Turn
+from gateway.base.errors import UserError
+from gateway.protocols.completions import Piece
+
+
+class Words(NamedTuple):
+    text: str
+    language: str | None = None
+
+
+class Speech(NamedTuple):
+    pcm: bytes
+    rate: int
+
+
+class Transcriber(Protocol):
+    def knows(self, language: str) -> bool: ...
+
+    def transcribe(self, pcm: bytes, language: str | None) -> Words:
+        """With no `language`, it is detected."""
+
+
+class Chat(Protocol):
+    """One call's use of a language model."""
+
+    def prepare(self, turns: Sequence[Turn]) -> None:
+        """The next `reply` will probably begin with these turns; work ahead on them."""
+
+    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]: ...
+
+
+class LanguageModel(Protocol):
+    # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
+    max_sentences: int | None
+    calls_tools: bool
+
+    def new_chat(self) -> Chat: ...
+
+
+class Synthesiser(Protocol):
+    voices: frozenset[str] | None
+
+    def speaks(self, language: str) -> bool: ...
+
+    def speak(self, text: str, persona: Persona, language: str | None) -> Speech: ...
+
+
+@contextmanager
+def fetching(name: str, option: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot load {name} ({type(error).__name__}): check the name and the connection to "
+            f"huggingface.co, or point the option {option}= at a local copy"
+        ) from error

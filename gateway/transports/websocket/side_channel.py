@@ -1,0 +1,48 @@
+"""`?call_id=`: a backend's own socket to a call that a browser holds. It carries events, and no media."""
+
+from contextlib import suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from duplex import effects as fx
+from duplex import events as ev
+from gateway.base.logs import current_call
+from gateway.base.tasks import race
+from gateway.calls.call import Call
+from gateway.calls.outbox import Outbox
+from gateway.dialects.base import Dialect
+from gateway.transports.reader import MessageReader
+from gateway.transports.websocket.sockets import as_text, receive, send
+
+
+class _SideReader(MessageReader):
+    """What a dialect answers by itself stays on this socket, so that the browser's formats do not change."""
+
+    def __init__(self, call: Call, dialect: Dialect, outbox: Outbox) -> None:
+        super().__init__(call, dialect)
+        self._outbox = outbox
+
+    async def route(self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None) -> None:
+        if isinstance(event, ev.Audio) and not event.of_item:
+            event = fx.Problem("invalid_event", "a side channel takes no microphone audio", event_id=event_id)
+        if isinstance(event, fx.Unsupported):
+            self._call.stats.observe(event)
+        if not isinstance(event, fx.ClientUpdate):
+            await super().route(event, event_id)
+        elif not self._outbox.crowded:
+            self._outbox.put(event)
+
+
+async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) -> None:
+    async def read(reader: MessageReader) -> None:
+        while (text := await receive(socket)) is not None:
+            await reader.take(text)
+
+    async def write(outbox: Outbox) -> None:
+        while not isinstance(update := await outbox.get(), fx.Ended):
+            await send(socket, map(as_text, dialect.encode(update)))
+        await send(socket, map(as_text, dialect.encode(update)), dialect.close_frame(update.reason))
+
+    current_call.set(call.id)
+    with call.side_channels.join() as outbox, suppress(WebSocketDisconnect, TimeoutError):
+        await race(read(_SideReader(call, dialect, outbox)), write(outbox))

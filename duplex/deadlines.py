@@ -33,5 +33,5 @@ class Deadlines:
                 return name
             if left_s <= min(WARNING_S, limit_s / 2) and self._warned.get(name) != since:
                 self._warned[name] = since
-                self._out.append(Notice(name, f"The call ends in {left_s:.0f} s: {why}."))
+                self._out.append(Notice(name, f"The call ends in {left_s:.0f} s: {why}.", left_s))
         return None

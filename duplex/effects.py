@@ -160,6 +160,10 @@ class ReplyEnded(ClientUpdate, frozen=True):
     output_tokens: int = 0
 
 
+class PlayedOut(ClientUpdate, frozen=True):
+    """All that the model has said has been played, and it is saying no more."""
+
+
 class Silenced(ClientUpdate, frozen=True):
     """Speech that is still queued anywhere must not be played."""
 
@@ -195,6 +199,7 @@ class Notice(ClientUpdate, frozen=True):
 
     code: str
     message: str
+    ends_in_s: float | None = None  # If it announces the end of the call.
 
 
 class Unsupported(ClientUpdate, frozen=True):

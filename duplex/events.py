@@ -36,6 +36,10 @@ class Commit(Struct, frozen=True):
     answered: bool = False
 
 
+class AudioEnded(Struct, frozen=True):
+    """The microphone has been turned off, so speech that is under way is over."""
+
+
 class ClearInput(Struct, frozen=True):
     pass
 
@@ -60,6 +64,7 @@ class Respond(Struct, frozen=True):
     # What the model gets in place of the conversation: turns, and ids of the conversation's items.
     input: tuple[Turn | str, ...] | None = None
     in_conversation: bool = True
+    waits: bool = False  # If a reply is being written, it comes next instead of being refused.
 
 
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
@@ -103,6 +108,7 @@ ClientEvent = (
     | Frame
     | Configure
     | Commit
+    | AudioEnded
     | ClearInput
     | AddItem
     | DeleteItem

@@ -87,6 +87,7 @@ class Session:
                 busy or bool(self._closing), self._playback.ends_at, self._user.slicer.position
             ):
                 self._replies.respond(request)
+            self._playback.check_played_out(now)
             self._dispatcher.send_due(now, self._playback.epoch, quiet=not busy)
             self._finish_closing()
         effects = self._out.copy()
@@ -105,6 +106,8 @@ class Session:
                 self._configure(event)
             case ev.Commit():
                 self._commit(event)
+            case ev.AudioEnded():
+                self._audio_ended()
             case ev.ClearInput():
                 self._user.clear()
                 self._out.append(fx.InputCleared())
@@ -197,6 +200,12 @@ class Session:
         self._replies.client_committed()
         if event.answered and has_words:
             self._replies.turn_wants_answer()
+
+    def _audio_ended(self) -> None:
+        self._user.end_speech()
+        if self.capabilities.duplex:
+            self._user.flush()
+            self._replies.client_committed()
 
     def _add_item(self, event: ev.AddItem) -> None:
         turn, features, conversation = event.turn, self.capabilities.features, self._call.conversation

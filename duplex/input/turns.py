@@ -70,6 +70,14 @@ class TurnDetector:
             if edge:
                 yield edge
 
+    def stop(self, position: int) -> Edge | None:
+        """End the turn that is under way, without waiting for silence."""
+        if (start := self._start) is None:
+            return None
+        end = self._position - self._silent + PAUSE_SAMPLES if self._silent >= PAUSE_SAMPLES else position
+        self.reset(end)
+        return Edge("stopped", position, start, end)
+
     def _in_silence(self, voiced: bool) -> Edge | None:
         self._voiced = self._voiced + VAD_WINDOW if voiced else 0
         if not voiced or self._voiced < to_samples(self.options.min_speech_ms):

@@ -116,6 +116,10 @@ class UserInput:
         self._commit(item_id, self._turn_start, end)
         self.clear()
 
+    def end_speech(self) -> None:
+        if self._detector and (edge := self._detector.stop(self.slicer.position)):
+            self._on_edge(edge, self._detector.options)
+
     def flush(self) -> None:
         self._send(*self.slicer.cut(pad=not self._call.capabilities.short_units))
 

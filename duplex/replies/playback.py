@@ -13,6 +13,7 @@ from duplex.effects import (
     Effect,
     MessageStarted,
     PlaybackNoted,
+    PlayedOut,
     ReplyEnded,
     ReplyRef,
     ReplyStarted,
@@ -44,6 +45,7 @@ class Playback:
         self.echo_guard: EchoGuard | None = None
         self._conversation = conversation
         self._out = out
+        self._is_playing = False
         self._replies: deque[Reply] = deque(maxlen=REMEMBERED_REPLIES)
 
     def next_epoch(self) -> int:
@@ -65,6 +67,7 @@ class Playback:
         self.active = reply = Reply(ref, ToolCalls(ref, self._conversation, self._out), now)
         reply.usage["input_tokens"] = input_tokens
         self._replies.append(reply)
+        self._is_playing = True
         self._out.append(ReplyStarted(ref))
         if not may_call_tools:
             self._begin_message(reply)
@@ -104,6 +107,11 @@ class Playback:
             tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
             self._out.append(ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
 
+    def check_played_out(self, now: float) -> None:
+        if self._is_playing and not self.active and now >= self.ends_at:
+            self._is_playing = False
+            self._out.append(PlayedOut())
+
     def interrupt(self, reason: str, now: float) -> None:
         self.next_epoch()
         if self.active:
@@ -119,6 +127,7 @@ class Playback:
             self._remember(reply)
         if self.echo_guard:
             self.echo_guard.silence(now)
+        self._is_playing = False
         self._out.append(Silenced(audible[-1].ref.id if audible else None, self.epoch))
 
     def played(self, event: Played, now: float) -> Reply | None:

@@ -34,9 +34,8 @@ class TurnBasedPolicy(ReplyPolicy):
 
     def respond(self, request: ev.Respond) -> None:
         reply = self._playback.active
-        if (reply and reply.ref.in_conversation and request.in_conversation) or len(
-            self._waiting
-        ) >= MAX_WAITING_REQUESTS:
+        collides = reply and reply.ref.in_conversation and request.in_conversation and not request.waits
+        if collides or len(self._waiting) >= MAX_WAITING_REQUESTS:
             self._refuse_second_reply()
         self._user.show_camera()
         self._waiting.append(request)

@@ -5,7 +5,7 @@ The metrics and the manual follow these tables.
 
 from typing import NamedTuple
 
-NORMAL, SERVER_ERROR, TRY_AGAIN = 1000, 1011, 1013
+NORMAL, POLICY_VIOLATION, SERVER_ERROR, TRY_AGAIN = 1000, 1008, 1011, 1013
 
 
 class Reason(NamedTuple):
@@ -24,7 +24,9 @@ END_REASONS = {
     "connection_lost": Reason(NORMAL, 400, "the connection to the client was lost"),
     "connect_timeout": Reason(NORMAL, 400, "WebRTC did not connect in time"),
     "refused": Reason(NORMAL, 400, "the WebRTC offer could not be answered"),
-    "resync_required": Reason(1008, 400, "the events that a resuming client missed are no longer kept"),
+    "resync_required": Reason(
+        POLICY_VIOLATION, 400, "the events that a resuming client missed are no longer kept"
+    ),
     "idle_timeout": Reason(NORMAL, 400, "the client sent nothing for too long"),
     "max_duration": Reason(NORMAL, 400, "the call reached its time limit"),
     "server_shutdown": Reason(NORMAL, 400, "the gateway was shut down"),

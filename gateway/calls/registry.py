@@ -66,7 +66,11 @@ class CallRegistry:
                 call.fail("server_draining")
             elif timeout_s:
                 call.notify(
-                    Notice("server_draining", f"The gateway shuts down in {timeout_s:g} s at the latest.")
+                    Notice(
+                        "server_draining",
+                        f"The gateway shuts down in {timeout_s:g} s at the latest.",
+                        timeout_s,
+                    )
                 )
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

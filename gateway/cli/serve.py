@@ -56,7 +56,9 @@ def serve(
     allow_anyone: Annotated[bool, shared.ALLOW_ANYONE] = False,
     tls_cert: Annotated[Path | None, setting("--tls-cert FILE", "A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, setting("--tls-key FILE", "Its key, if in a file of its own.")] = None,
-    self_signed: Annotated[bool, setting("--self-signed", "Serve TLS with a made-up certificate.")] = False,
+    self_signed: Annotated[
+        bool, setting("--self-signed", "Make up a certificate; --tls-cert keeps it.")
+    ] = False,
     ice_port_range: Annotated[
         str | None, setting("--ice-port-range FIRST-LAST", "UDP ports for WebRTC.")
     ] = None,

@@ -24,6 +24,7 @@ class OpenAIClientDialect:
     # The events after which the opening is sent, and after which media may be.
     greeting: str | None = "session.created"
     ready = "session.updated"
+    path = "/v1/realtime"
     sends_units = False
     reply_format = pcm.AudioFormat("pcm16", RATE)
 
@@ -67,6 +68,13 @@ class OpenAIClientDialect:
             case "configure":
                 return [{"type": "session.update", "session": self._changes(step.fields)}]
         return []
+
+    def farewell(self) -> Message:
+        return {"type": "session.close", "reason": "load_test"}
+
+    def understood(self, message: Message) -> Message:
+        """A server's message as the OpenAI event that means the same."""
+        return message
 
     def _extensions(self) -> Message:
         voice = {"reference_audio": pcm.to_wav(self._reference, RATE)} if self._reference else {}
@@ -163,11 +171,54 @@ class MiniCpmClientDialect(_UnitClientDialect):
         return {"type": "input.append", "input": {"audio": pcm.encode(audio, "float32"), **extras}}
 
 
+class GeminiClientDialect(OpenAIClientDialect):
+    """A setup cannot be changed, so of a recording's events only typed text and interruptions are kept."""
+
+    path = "/ws/google.ai.generativelanguage.v1beta.GenerativeService.BidiGenerateContent"
+    greeting = None
+    reply_format = pcm.AudioFormat("pcm16", 24_000)
+
+    def opening(self) -> Message:
+        return {"setup": {"outputAudioTranscription": {}, **_TIMINGS}}
+
+    def farewell(self) -> Message:
+        return {"gatewayClose": {}}
+
+    def messages(self, step: Step) -> list[Message]:
+        match step:
+            case AudioStep():
+                return [{"realtimeInput": {"audio": {"mimeType": "audio/pcm;rate=16000", "data": step.pcm}}}]
+            case FrameStep():
+                return [{"realtimeInput": {"video": {"mimeType": "image/jpeg", "data": step.image}}}]
+            case ControlStep(kind="item", fields={"role": "user", "text": text}) if text:
+                return [{"realtimeInput": {"text": text}}]
+            case ControlStep(kind="interrupt"):
+                return [{"realtimeInput": {"activityStart": {}}}]
+        return []
+
+    def understood(self, message: Message) -> Message:
+        match message.get("serverContent", message):
+            case {"gatewayEvent": dict(event)}:
+                return event
+            case {"setupComplete": _}:
+                return {"type": "session.updated"}
+            case {"modelTurn": {"parts": [{"inlineData": {"data": audio}}]}}:
+                return {"type": "response.output_audio.delta", "delta": audio}
+            case {"outputTranscription": {"text": text}}:
+                return {"type": "response.output_audio_transcript.delta", "delta": text}
+            case {"interrupted": True}:
+                return {"type": "response.done", "response": {"status": "cancelled"}}
+            case {"generationComplete": True}:
+                return {"type": "response.done", "response": {"status": "completed"}}
+        return {"type": "other"}
+
+
 CLIENT_DIALECTS: dict[DialectName, type[OpenAIClientDialect]] = {
     "openai": OpenAIClientDialect,
     "openai-beta": BetaClientDialect,
     "vllm-omni": VllmOmniClientDialect,
     "minicpm": MiniCpmClientDialect,
+    "gemini": GeminiClientDialect,
 }
 
 

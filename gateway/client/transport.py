@@ -32,14 +32,14 @@ class Transport(Protocol):
         """The next event, or `None` once the connection has closed."""
 
 
-def endpoint(url: str, scheme: str, path: str) -> str:
+def endpoint(url: str, scheme: str, path: str, usual: str = "/v1/realtime") -> str:
     """Any of the forms in which people write a server's address, as a `scheme` (ws or http) URL."""
     try:
         parts = urlsplit(url if "://" in url else f"ws://{url}")
     except ValueError as error:
         raise UserError(f"--url is malformed: {error}") from error
     secure = "s" if parts.scheme in ("wss", "https") else ""
-    base = "/v1/realtime" if parts.path.rstrip("/") in ("", "/v1") else parts.path
+    base = usual if parts.path.rstrip("/") in ("", "/v1") else parts.path
     return parts._replace(scheme=scheme + secure, path=base + path).geturl()
 
 
@@ -80,7 +80,7 @@ async def websocket_transport(
     url: str, api_key: str | None, dialect: OpenAIClientDialect
 ) -> AsyncIterator[WebSocketTransport]:
     headers = dialect.headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
-    parts = urlsplit(endpoint(url, "ws", ""))
+    parts = urlsplit(endpoint(url, "ws", "", dialect.path))
     try:
         socket = await connect(
             parts._replace(query=urlencode(dialect.query | dict(parse_qsl(parts.query)))).geturl(),

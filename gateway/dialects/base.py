@@ -10,10 +10,10 @@ import msgspec
 from duplex import effects as fx
 from duplex.errors import Refusal
 from duplex.events import ClientEvent
-from duplex.timeline import RATE
+from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.base.reasons import reason_for
+from gateway.base.reasons import POLICY_VIOLATION, reason_for
 from gateway.dialects.media import Microphone
 from gateway.protocols.openai import MAX_ID_LENGTH
 
@@ -29,6 +29,8 @@ class ResumeRequest(NamedTuple):
     call_id: str
     token: str
     last_seq: int = 0
+    # The message is also the first of a call: a resumed call reads it, and it starts one if that is gone.
+    is_also_opening: bool = False
 
 
 class Direct(fx.DialectNote, frozen=True):
@@ -67,6 +69,8 @@ class Dialect(ABC):
     decoder: ClassVar[msgspec.json.Decoder[Any]]
     input_format: ClassVar[AudioFormat]
     output_format: ClassVar[AudioFormat]
+    # How long a resumable call keeps its slot even from callers in line.
+    shortest_grace_s: ClassVar[float] = 0
 
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         self.call_id = call_id
@@ -103,9 +107,9 @@ class Dialect(ABC):
         """Mark a message of a resumable call with its number. False if it is not to be sent again."""
         return False
 
-    def close_frame(self, code: str) -> tuple[int, str]:
-        """The WebSocket's close code and reason, for a call that has ended with that code."""
-        return reason_for(code).close_code, code
+    def close_frame(self, code: str, refused: bool = False) -> tuple[int, str]:
+        """The WebSocket's close code and reason, for a call that has ended or was `refused` a start."""
+        return POLICY_VIOLATION if refused else reason_for(code).close_code, code
 
     def decode(self, text: str | bytes) -> Iterator[tuple[ClientEvent | fx.ClientUpdate, str | None]]:
         """Each event with the client's id for it. Bad input becomes a `Problem`, never an exception."""
@@ -126,7 +130,7 @@ class Dialect(ABC):
         """A fast path for audio that the session has no use for yet. If it returns False, nothing changed."""
         try:
             audio = len(text) < LONGEST_ABSORBED and self.plain_audio(self.decoder.decode(text))
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError, Refusal):
             return False
         return bool(audio and self.microphone.absorb(audio))
 
@@ -157,6 +161,32 @@ def ends_a_second(report: fx.UnitReport) -> bool:
 def warning(code: str, message: str) -> Message:
     """Warnings have a type of their own, because some clients raise on every `error`."""
     return {"type": "gateway.warning", "code": code, "message": message}
+
+
+def unit_report(report: fx.UnitReport) -> Message:
+    def ms(seconds: float | None) -> float | None:
+        return None if seconds is None else round(1000 * seconds, 2)
+
+    pictures = {name: image for name in ("base", "composite") if (image := getattr(report, name))}
+    return {
+        "type": "gateway.unit",
+        "index": report.index,
+        "start_ms": to_ms(report.start),
+        "end_ms": to_ms(report.end),
+        "frames": report.frames,
+        "shed_frames": report.shed_frames,
+        "queue_ms": ms(report.queue_s),
+        "tile_ms": ms(report.tile_s),
+        "worker_ms": ms(report.worker_s),
+        "round_trip_ms": ms(report.round_trip_s),
+        "playback_ms": ms(report.playback_s),
+        "underruns": report.underruns,
+        "late": report.late,
+        "tokens": report.tokens,
+        "context_tokens": report.context_tokens,
+        "context_left_s": report.context_left_s and round(report.context_left_s),
+        **pictures,
+    }
 
 
 def _unreadable(error: Exception) -> fx.Problem:

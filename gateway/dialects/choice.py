@@ -6,6 +6,7 @@ from starlette.requests import HTTPConnection
 
 from gateway.base.settings import DialectName
 from gateway.dialects.base import Dialect
+from gateway.dialects.gemini.dialect import Gemini
 from gateway.dialects.minicpm.dialect import MiniCpm
 from gateway.dialects.openai.beta import OpenAIBeta
 from gateway.dialects.openai.dialect import OpenAI
@@ -16,18 +17,22 @@ DIALECTS: dict[DialectName, type[Dialect]] = {
     "openai-beta": OpenAIBeta,
     "vllm-omni": VllmOmni,
     "minicpm": MiniCpm,
+    "gemini": Gemini,
 }
-
 
 # The User-Agents of clients that raise on an event which OpenAI does not have.
 STRICT_CLIENTS = ("Agents/Python",)
-WEBSOCKET_PATHS = ("/v1/realtime", "/v1/duplex")
+_GEMINI_PATH = "/ws/google.ai.generativelanguage.{version}.GenerativeService.BidiGenerateContent"
+# Google's JavaScript SDK doubles the slash.
+WEBSOCKET_PATHS = ("/v1/realtime", "/v1/duplex", _GEMINI_PATH, f"/{_GEMINI_PATH}")
 
 
 def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: str) -> Dialect:
     query, protocols = request.query_params, request.scope.get("subprotocols", ())
     name = default
-    if (
+    if _is_gemini(request):
+        name = "gemini"
+    elif (
         query.get("duplex") in ("1", "true", "on")
         or request.url.path.endswith("/v1/duplex")
         or {"autostart", "resume"} & query.keys()
@@ -44,7 +49,7 @@ def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: st
 
 def may_resume(request: HTTPConnection) -> bool:
     """Whether the socket may be the return to a call, which an expired secret still allows."""
-    return bool({"resume", "resume_call"} & request.query_params.keys())
+    return _is_gemini(request) or bool({"resume", "resume_call"} & request.query_params.keys())
 
 
 def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
@@ -58,6 +63,10 @@ def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
 def check_session(session: dict[str, Any]) -> None:
     """Raises `Refusal` if a client secret could not open a call with this session."""
     list(OpenAI("", {}).update(session))
+
+
+def _is_gemini(request: HTTPConnection) -> bool:
+    return request.url.path.endswith(".BidiGenerateContent")
 
 
 def _options(request: HTTPConnection) -> dict[str, str]:

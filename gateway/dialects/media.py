@@ -52,8 +52,12 @@ class Microphone:
 
 
 def inline_picture(text: str, param: str) -> EncodedPicture:
+    return picture_of(inline_bytes(text, param), param)
+
+
+def picture_of(data: bytes, param: str) -> EncodedPicture:
     try:
-        return EncodedPicture(inline_bytes(text, param))
+        return EncodedPicture(data)
     except MediaError as error:
         raise Refusal("invalid_image", str(error), param) from error
 

@@ -76,5 +76,6 @@ class CallSocketProtocol(WebSocketsSansIOProtocol):
 
     async def run_asgi(self) -> None:
         await super().run_asgi()
-        if self.transport.get_write_buffer_size():  # Closing waits for ever on a client that does not read.
+        # Closing waits for ever on a client that does not read.
+        if self in self.connections and self.transport.get_write_buffer_size():
             self.loop.call_later(LINGER_S, self.transport.abort)

@@ -10,6 +10,9 @@ import trustme
 from gateway.base.errors import UserError
 from gateway.base.network import own_addresses
 
+# The longest that Apple devices accept.
+VALID_DAYS = 825
+
 
 class Certificate(NamedTuple):
     chain: Path
@@ -19,12 +22,14 @@ class Certificate(NamedTuple):
 def choose_certificate(
     chain: Path | None, key: Path | None, self_signed_in: Path | None, host: str
 ) -> Certificate | None:
-    if (chain and self_signed_in) or (key and not chain):
-        raise UserError("give --tls-cert, with --tls-key if the key is apart, or else --self-signed")
+    """A self-signed one is kept at `chain` and used again, or else lives in the folder `self_signed_in`."""
+    if key and not chain:
+        raise UserError("--tls-key needs --tls-cert")
     if self_signed_in:
-        chain, expiry = self_signed_in / "certificate.pem", datetime.now(UTC) + timedelta(days=90)
-        made = trustme.CA().issue_cert("localhost", *own_addresses(host), not_after=expiry)
-        made.private_key_and_cert_chain_pem.write_to_path(str(chain))
+        chain = chain or self_signed_in / "certificate.pem"
+        key = key or chain.with_name(f"{chain.name}.key")
+        if not chain.exists():
+            _make_up(chain, key, host)
     if not chain:
         return None
     try:
@@ -33,3 +38,12 @@ def choose_certificate(
         cause = "they must be PEM files that match" if isinstance(error, ssl.SSLError) else error.strerror
         raise UserError(f"cannot use --tls-cert {chain} and its key: {cause}") from error
     return Certificate(chain, key)
+
+
+def _make_up(chain: Path, key: Path, host: str) -> None:
+    """The authority's own key is thrown away, so trusting `chain` trusts this one certificate."""
+    authority, expiry = trustme.CA(), datetime.now(UTC) + timedelta(days=VALID_DAYS)
+    made = authority.issue_cert("localhost", *own_addresses(host), not_after=expiry)
+    key.touch(0o600, exist_ok=False)
+    key.write_bytes(made.private_key_pem.bytes())
+    chain.write_bytes(made.cert_chain_pems[0].bytes() + authority.cert_pem.bytes())

@@ -30,4 +30,5 @@ def token_of(request: HTTPConnection) -> str:
     for protocol in request.scope.get("subprotocols", ()):
         if protocol.startswith(KEY_SUBPROTOCOL):
             return str(protocol.removeprefix(KEY_SUBPROTOCOL))
-    return request.query_params.get("token", "")
+    query = request.query_params
+    return request.headers.get("x-goog-api-key") or query.get("token") or query.get("key", "")

@@ -39,7 +39,7 @@ async def replay(server, *flags, file=SAMPLE):
     return json.loads(result.stdout) | {"status": result.returncode}
 
 
-@pytest.mark.parametrize("way", ["openai", "openai-beta", "vllm-omni", "minicpm", "webrtc"])
+@pytest.mark.parametrize("way", ["openai", "openai-beta", "vllm-omni", "minicpm", "gemini", "webrtc"])
 async def test_a_healthy_gateway_loses_nothing_in_any_dialect(way):
     model = Witness()
     flags = (

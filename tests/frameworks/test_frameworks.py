@@ -1,9 +1,11 @@
 """Agent frameworks, really installed and with their default settings, against a scripted model."""
 
 import asyncio
+import ssl
 
 import pytest
 
+from gateway.server.tls import choose_certificate
 from tests.support.clients import client
 from tests.support.frameworks import framework
 from tests.support.media import near, opened
@@ -14,20 +16,22 @@ from tests.support.servers import gateway_for, until
 @pytest.mark.parametrize(
     ("name", "dialect"),
     [
-        ("openai_agents", "openai"),
-        ("openai_agents_js", "openai"),
-        ("pipecat", "openai"),
-        ("livekit", "openai"),
+        *((name, "openai") for name in ("openai_agents", "openai_agents_js", "pipecat", "livekit")),
+        *((name, "gemini") for name in ("google_genai", "pipecat", "livekit")),
     ],
 )
 async def test_a_wait_in_line_a_camera_a_tool_call_and_an_interrupt(name, dialect, tmp_path):
-    model = Agent()
+    model, certificate, trust, tls = Agent(), None, {}, {}
+    if dialect == "gemini":
+        certificate = choose_certificate(None, None, tmp_path, "127.0.0.1")
+        trust = {"SSL_CERT_FILE": str(certificate.chain)}
+        tls = {"ssl": ssl.create_default_context(cafile=certificate.chain)}
     async with (
-        gateway_for(model, slots=1, api_keys=["key"]) as server,
-        client(server, "/v1/realtime?token=key") as ahead,
+        gateway_for(model, slots=1, api_keys=["key"], certificate=certificate) as server,
+        client(server, "/v1/realtime?token=key", **tls) as ahead,
     ):
         await ahead.configure()
-        async with framework(name, server.address, "key", dialect, tmp_path) as converse:
+        async with framework(name, server.address, "key", dialect, tmp_path, **trust) as converse:
             await until(lambda: server.registry.pool.has_line(""), 90)
             await asyncio.sleep(2)
             await ahead.finish()
@@ -40,5 +44,7 @@ async def test_a_wait_in_line_a_camera_a_tool_call_and_an_interrupt(name, dialec
     call, result = (turn for turn in history if turn.tool_call)
     assert (call.tool_call.name, result.tool_call.id) == ("get_weather", call.tool_call.id)
     assert history[history.index(result) + 1].text.count("So.") < 2 * model.reply_s - 1
+    # The frameworks send one frame a second.
+    assert name != "google_genai" or any(unit.composite for unit in model.units)
     pictures = [image for turn in history for image in turn.images] + [u.base for u in model.units if u.base]
     assert near((last := opened(pictures[-1])).getpixel((last.width // 2, last.height // 2)), (255, 0, 0))

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from duplex_codecs.resample import resample
 from tests.support.clients import client, said
+from tests.support.frameworks import framework
 from tests.support.media import noise, pieces, rms, shape, silence, speech
-from tests.support.servers import run
+from tests.support.servers import SMALLEST_CASCADE, command, run
 
 pytestmark = pytest.mark.timeout(900)
 TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
@@ -80,6 +82,19 @@ async def test_committed_noise_is_not_heard_as_words(cascade):
         await call.send("input_audio_buffer.commit")
         await call.send("response.create")
         assert said(await reply(call)) == "" and call.all(TRANSCRIBED)[0]["transcript"] == ""
+
+
+async def test_googles_client_asks_about_a_picture(tmp_path):
+    flags = ["--worker", SMALLEST_CASCADE, "--self-signed", "--tls-cert", tmp_path / "gateway.pem"]
+    (tmp_path / "question.pcm").write_bytes(resample(speech("colour"), 16_000, 24_000))
+    variables = {"SSL_CERT_FILE": str(tmp_path / "gateway.pem"), "AWAITED": "."}
+    with command(tmp_path, "serve", *flags, timeout_s=600) as server:
+        async with framework(
+            "google_genai", server.address, "none", "gemini", tmp_path, **variables
+        ) as converse:
+            user = await converse()
+    assert "red" in user["text"].lower() and user["heard_s"] > 0.3 and not user["errors"]
+    assert b"PRIVATE" not in (tmp_path / "gateway.pem").read_bytes()
 
 
 def test_the_call_command_prints_both_sides(cascade, tmp_path):

@@ -7,6 +7,7 @@ silent until a line arrives on standard input.
 import asyncio
 import json
 import logging
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,9 @@ from pathlib import Path
 HOST, KEY, DIALECT, FOLDER = sys.argv[1:]
 RATE = 24_000
 CHUNK_BYTES = 960
-TIMEOUT_S = 60
+TIMEOUT_S = int(os.environ.get("TIMEOUT_S", 60))
+# With any other word, the call ends when the answer has it.
+AWAITED = os.environ.get("AWAITED", "sunny")
 
 
 class User(logging.Handler):
@@ -46,8 +49,10 @@ class User(logging.Handler):
             yield b""
         yield from [b""] * 75
         yield from say("question")
-        while "sunny" not in self.text:
+        while AWAITED not in self.text.lower():
             yield b""
+        if AWAITED != "sunny":
+            return
         yield from [b""] * 175  # LiveKit ignores the first 3 s of talking over, for its echo canceller.
         yield from say("interruption")
         while "goodbye" not in self.text.lower():

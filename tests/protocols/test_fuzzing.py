@@ -37,6 +37,7 @@ SESSION = {
     "extra_body": {"auto_response": True},
 }
 PARTS = [{"type": "input_text", "text": "x"}, {"type": "input_image", "image_url": IMAGE}]
+TOOL = {"name": "t", "parameters": {"type": "OBJECT", "properties": {"a": {"items": {"type": "STRING"}}}}}
 CLIENT_EVENTS = [
     {"type": "session.update", "session": SESSION},
     {"type": "session.init", "payload": {"config": {"temperature": 1}, "voice": {"ref_audio_base64": AUDIO}}},
@@ -50,6 +51,32 @@ CLIENT_EVENTS = [
     {"type": "response.cancel", "response_id": "r"},
     {"type": "playback.ack", "played_ms": 1},
     {"type": "turn.signal", "event": "barge_in"},
+    {"type": "session.update", "session": {"tools": [TOOL], "tool_choice": TOOL}},
+    {
+        "type": "conversation.item.create",
+        "item": {"type": "function_call_output", "call_id": "c", "output": "x"},
+    },
+    {"setup": {"tools": [{"functionDeclarations": [TOOL]}], "sessionResumption": {"handle": "kw=="}}},
+    {
+        "setup": {
+            "generationConfig": {"topK": 1, "temperature": 1},
+            "systemInstruction": {"parts": [{"text": "x"}]},
+        }
+    },
+    {
+        "realtimeInput": {
+            "audio": {"data": AUDIO, "mimeType": "audio/pcm;rate=8000"},
+            "video": {"data": IMAGE},
+        }
+    },
+    {"realtimeInput": {"text": "x", "activityStart": {}, "activityEnd": {}}},
+    {
+        "clientContent": {
+            "turns": [{"parts": [{"text": "x", "functionCall": {"args": {}}}]}],
+            "turnComplete": True,
+        }
+    },
+    {"toolResponse": {"functionResponses": [{"id": "c", "response": {"a": 1}}]}},
 ]
 SERVER_EVENTS = [
     {"type": "response.output_audio.delta", "delta": AUDIO, "sample_rate_hz": 24_000, "server_event_seq": 1},
@@ -100,7 +127,9 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
             call.effects.append(event) if isinstance(event, fx.ClientUpdate) else call(event)
         call.acknowledge()
     told = [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
-    errors = [event["error"] for event in json.loads(msgspec.json.encode(told)) if event["type"] == "error"]
+    errors = [
+        event["error"] for event in json.loads(msgspec.json.encode(told)) if event.get("type") == "error"
+    ]
     assert all(error["code"] and error["type"] == "invalid_request_error" for error in errors)
     assert not call.session.ended and all(map(wire.encode, call.all(Open | Prompt)))
 

@@ -17,12 +17,13 @@ NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED": "true
 
 
 @asynccontextmanager
-async def framework(name, address, key, dialect, folder, script="call", **variables):
+async def framework(name, address, key, dialect, folder, **variables):
     """Yields a function that lets the user begin, and returns the user's report."""
     for sound, source in (("question", "france"), ("interruption", "stop")):
         if not (file := folder / f"{sound}.pcm").exists():
             file.write_bytes(resample(speech(source), 16_000, 24_000))
     (folder / "picture.jpg").write_bytes(shape("red"))
+    name, script = ("openai_agents", "gemini_call") if name == "google_genai" else (name, "call")
     if name.endswith("_js"):
         shutil.copy(EXAMPLES / "openai-agents-session.mjs", folder)
         (folder / "node_modules").symlink_to(PEERS / name / "node_modules")

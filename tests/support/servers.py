@@ -39,15 +39,15 @@ async def worker(model, **options):
 
 
 @asynccontextmanager
-async def gateway(*workers, wait=True, **settings):
+async def gateway(*workers, wait=True, certificate=None, **settings):
     running = Gateway(Settings(workers=workers, **settings))
     with listen("127.0.0.1", 0) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        async with serving(running, [listener]):
+        async with serving(running, [listener], certificate):
             await until(lambda: running.ready or not wait)
             yield SimpleNamespace(
                 address=address,
-                url=f"ws://{address}",
+                url=f"{'wss' if certificate else 'ws'}://{address}",
                 http=f"http://{address}",
                 registry=running._running[0],
                 app=running,

@@ -132,6 +132,7 @@ class _Session:
         message = await transport.receive()
         if message is None:
             raise _Failed("connection_lost", "the server closed the connection")
+        message = self._plan.dialect.understood(message)
         self._meter.received(message, time.monotonic())
         if message["type"] == "session.closed":
             reason = message.get("diagnostic") or message.get("reason")
@@ -156,7 +157,7 @@ class _Session:
         await asyncio.sleep(transport.media_lag_s)
         self._closing = True
         self._meter.flushed(due_at + transport.media_lag_s)
-        await transport.send({"type": "session.close", "reason": "load_test"})
+        await transport.send(plan.dialect.farewell())
         # A server that reads slowly still has all that was sent early ahead of it.
         await asyncio.sleep(CLOSE_TIMEOUT_S + max(0, (due_at - started_at) * (plan.speed - 1)))
         raise _Failed("close_timeout", "the server did not close the call")

@@ -7,7 +7,16 @@ from duplex.config import SessionConfig
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.dialects.base import Dialect, Direct, Message, Playout, QueueMessages, Resumption, warning
+from gateway.dialects.base import (
+    Dialect,
+    Direct,
+    Message,
+    Playout,
+    QueueMessages,
+    Resumption,
+    unit_report,
+    warning,
+)
 from gateway.dialects.openai import session as sessions
 from gateway.dialects.openai.response import ResponseWriter, describe_item
 from gateway.protocols.openai import error_fields
@@ -47,7 +56,7 @@ class EventWriter:
             case fx.Speech():
                 pass
             case fx.UnitReport() if self._config.unit_reports != "none":
-                yield _unit_report(update)
+                yield unit_report(update)
             case fx.ReplyEnded():
                 self._response = None
             case OutputFormat() if update.format != dialect.loudspeaker.target:
@@ -162,29 +171,3 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
                 "content_index": 0,
                 "audio_end_ms": ms,
             }
-
-
-def _unit_report(report: fx.UnitReport) -> Message:
-    def ms(seconds: float | None) -> float | None:
-        return None if seconds is None else round(1000 * seconds, 2)
-
-    pictures = {name: image for name in ("base", "composite") if (image := getattr(report, name))}
-    return {
-        "type": "gateway.unit",
-        "index": report.index,
-        "start_ms": to_ms(report.start),
-        "end_ms": to_ms(report.end),
-        "frames": report.frames,
-        "shed_frames": report.shed_frames,
-        "queue_ms": ms(report.queue_s),
-        "tile_ms": ms(report.tile_s),
-        "worker_ms": ms(report.worker_s),
-        "round_trip_ms": ms(report.round_trip_s),
-        "playback_ms": ms(report.playback_s),
-        "underruns": report.underruns,
-        "late": report.late,
-        "tokens": report.tokens,
-        "context_tokens": report.context_tokens,
-        "context_left_s": report.context_left_s and round(report.context_left_s),
-        **pictures,
-    }

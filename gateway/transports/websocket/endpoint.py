@@ -17,7 +17,6 @@ from gateway.transports.websocket.side_channel import serve_side_channel
 from gateway.transports.websocket.sockets import receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
-POLICY_VIOLATION = 1008
 
 
 class WebSocketEndpoint:
@@ -37,13 +36,13 @@ class WebSocketEndpoint:
                 await self._begin(socket, dialect, permit.unexpired(), None)
             elif (first := await _first_message(socket)) is None:
                 return
-            elif request := dialect.inspect_first(first):
-                await self._resume(socket, request, permit, first)
-            else:
+            elif not await self._resumed(socket, dialect.inspect_first(first), permit, first):
                 await self._begin(socket, dialect, permit.unexpired(), first)
         except Refusal as refusal:
             problem = fx.Problem(refusal.code, refusal.message)
-            await send_last(socket, dialect.encode(problem), (POLICY_VIOLATION, refusal.code))
+            await send_last(
+                socket, list(dialect.encode(problem)), dialect.close_frame(refusal.code, refused=True)
+            )
 
     async def _begin(
         self, socket: WebSocket, dialect: Dialect, permit: Permit, first: str | bytes | None
@@ -57,6 +56,19 @@ class WebSocketEndpoint:
         for event in opening:
             await resumable.reader.route(event)
         await resumable.serve(socket, first)
+
+    async def _resumed(
+        self, socket: WebSocket, request: ResumeRequest | None, permit: Permit, first: str | bytes
+    ) -> bool:
+        if request is None:
+            return False
+        try:
+            await self._resume(socket, request, permit, first)
+        except Refusal:
+            if request.is_also_opening:
+                return False
+            raise
+        return True
 
     async def _resume(
         self, socket: WebSocket, request: ResumeRequest, permit: Permit, first: str | bytes
@@ -73,7 +85,7 @@ class WebSocketEndpoint:
             raise Refusal(
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
-        await resumable.resume(socket, request)
+        await resumable.resume(socket, request, first if request.is_also_opening else None)
 
     async def _join(self, socket: WebSocket, call_id: str, permit: Permit) -> None:
         # Every browser has a secret of the same key, so a secret would open other people's calls.

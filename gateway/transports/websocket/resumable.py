@@ -38,7 +38,7 @@ class ResumableSocket:
         # A message that is being read belongs to the call, so a change of socket cannot cut it short.
         self._reading = asyncio.Lock()
 
-    async def resume(self, socket: WebSocket, request: ResumeRequest) -> None:
+    async def resume(self, socket: WebSocket, request: ResumeRequest, first: str | bytes | None) -> None:
         assert self.journal
         dialect = self.dialect
         self._replaced.set()
@@ -54,7 +54,7 @@ class ResumableSocket:
                 return
             dialect.resume_token = self.journal.new_token(replacing=request.token)
             resumed = map(as_text, dialect.encode(Resumption("resumed")))
-            replaced = await self._converse(socket, [*resumed, *missed], None)
+            replaced = await self._converse(socket, [*resumed, *missed], first)
         await self._after(socket, replaced)
 
     async def serve(self, socket: WebSocket, first: str | bytes | None) -> None:
@@ -84,9 +84,13 @@ class ResumableSocket:
             await send_last(socket, self.dialect.encode(Resumption("replaced")), (1000, "replaced"))
             return
         if self.journal and self.call.admitted and not self.call.closing:
-            deadline = time.monotonic() + RESUME_GRACE_S
+            left_at = time.monotonic()
             # A client that never acknowledged an event is unlikely to return, so it yields to the line.
-            while time.monotonic() < deadline and (self.journal.ever_acknowledged or not self._others_wait()):
+            while time.monotonic() - left_at < (
+                RESUME_GRACE_S
+                if self.journal.ever_acknowledged or not self._others_wait()
+                else self.dialect.shortest_grace_s
+            ):
                 if self.dialect.resume_count != generation or self.call.ended.is_set():
                     return
                 await asyncio.sleep(0.1)

@@ -1,0 +1,200 @@
+"""The Gemini Live dialect: a client's messages as session events."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.contract import ToolCall, Turn
+from duplex.errors import Refusal
+from duplex.timeline import RATE
+from duplex_codecs.pcm import AudioFormat
+from gateway.base.reasons import POLICY_VIOLATION, reason_for
+from gateway.dialects.base import Decoded, Dialect, Message, ResumeRequest
+from gateway.dialects.gemini import setup, wire
+from gateway.dialects.gemini.handle import Handle
+from gateway.dialects.gemini.server_messages import MessageWriter
+from gateway.dialects.media import picture_of
+from gateway.protocols.openai import MAX_RESULT_LENGTH, MAX_TEXT_LENGTH
+
+MAX_CLOSE_REASON_BYTES = 123
+
+
+class Gemini(Dialect):
+    decoder = msgspec.json.Decoder(dict[str, Any])
+    input_format = AudioFormat("pcm16", RATE)
+    output_format = AudioFormat("pcm16", 24_000)
+    shortest_grace_s = 2  # Clients reconnect to change their tools.
+
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
+        super().__init__(call_id, query)
+        self.client_speaks_first = True
+        self._writer = MessageWriter(self)
+        self._set_up_sockets = 0
+        self._takes_history = False
+        self._has_unanswered_history = False
+
+    def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
+        try:
+            given = wire.parse(self.decoder.decode(text)).setup
+            if given is None:
+                raise Refusal("invalid_event", "the first message must be setup")
+            list(setup.settings(given))  # A bad setup is refused before it takes a place in line.
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise Refusal("invalid_json", "the first message is not a JSON object") from error
+        self._writer.setup, self.resumable = given, given.session_resumption is not None
+        self.model = self.model or given.model.removeprefix("models/") or None
+        handle = _handle(given)
+        return ResumeRequest(handle.call_id, handle.token, is_also_opening=True) if handle.call_id else None
+
+    def plain_audio(self, message: dict[str, Any]) -> bytes | None:
+        match message.get("realtime_input") or message.get("realtimeInput"):
+            case {"audio": {"data": str(data), **kind}, **more} if not more and len(message) == 1:
+                mime_type = kind.get("mime_type") or kind.get("mimeType")
+                if isinstance(mime_type, str) and _format(mime_type) == self.microphone.format:
+                    return wire.Blob(data).content
+        return None
+
+    def events(self, fields: dict[str, Any]) -> Decoded:
+        message = wire.parse(fields)
+        if message.realtime_input:
+            yield from self._realtime_input(message.realtime_input)
+            return
+        yield from self.microphone.flush()
+        if message.setup:
+            yield from self._set_up(message.setup)
+        elif message.client_content:
+            yield from self._client_content(message.client_content)
+        elif message.tool_response:
+            yield from self._tool_response(message.tool_response)
+        elif message.gateway_close is not None:
+            yield ev.Close()
+        else:
+            raise Refusal("unknown_event", "the message has no key that Gemini Live knows")
+
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
+        return self._writer.messages(update)
+
+    def close_frame(self, code: str, refused: bool = False) -> tuple[int, str]:
+        """The reason is all that these clients can show. 1007 is never used: LiveKit reads a full context."""
+        problem, reason = self._writer.last_problem, reason_for(code)
+        why = f"{code}: {problem.message if problem and problem.code == code else reason.message}"
+        number = POLICY_VIOLATION if refused or code == "model_not_found" else reason.close_code
+        return number, why.encode(errors="replace")[:MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+
+    def _set_up(self, given: wire.Setup) -> Decoded:
+        if self._set_up_sockets > self.resume_count:
+            raise Refusal("invalid_event", "setup may be sent only once")
+        self._writer.setup, self._set_up_sockets = given, self.resume_count + 1
+        handle = _handle(given)
+        self._takes_history = given.history_config.initial_history_in_client_content and not handle.call_id
+        if not self.resume_count:  # A new call takes the place of the one that the handle names.
+            yield from (ev.AddItem(Turn("", said.role, said.text)) for said in handle.said)
+        yield from setup.settings(given)
+
+    def _realtime_input(self, given: wire.RealtimeInput) -> Decoded:
+        if given.activity_start is not None:
+            yield from self._barge_in()
+            yield ev.ClearInput()
+        for blob in filter(None, (given.video, *given.media_chunks, given.audio)):
+            if blob is given.audio or blob.mime_type.startswith("audio/"):
+                yield from self._audio(blob)
+            else:
+                yield from self.microphone.flush()
+                picture = picture_of(blob.content, "video")
+                yield ev.Frame(picture, byte_count=picture.byte_count)
+        if given.text is not None:
+            yield from self._typed(given.text)
+        if given.activity_end is not None or given.audio_stream_end:
+            yield from self.microphone.flush()
+            yield ev.AudioEnded() if given.activity_end is None else ev.Commit(answered=True)
+
+    def _audio(self, blob: wire.Blob) -> Iterable[ev.Audio]:
+        source, data = _format(blob.mime_type), blob.content
+        yield from self.microphone.switch(source)
+        yield from self.microphone.feed(data)
+
+    def _typed(self, text: str) -> Decoded:
+        """Pipecat sends a blank to have its history answered, even if it has already asked for that."""
+        if text.strip():
+            yield from self._barge_in()
+            yield ev.AddItem(Turn("", "user", text))
+        if text.strip() or self._has_unanswered_history:
+            yield self._respond()
+
+    def _client_content(self, given: wire.ClientContent) -> Decoded:
+        if given.turn_complete:
+            yield ev.Interrupt("barge_in")
+        for content in given.turns:
+            yield from self._items(content)
+        self._has_unanswered_history = True
+        if given.turn_complete and not self._takes_history:
+            yield self._respond()
+        self._takes_history &= not given.turn_complete
+
+    def _items(self, content: wire.Content) -> Decoded:
+        text = "\n".join(part.text for part in content.parts if part.text)
+        if len(text) > MAX_TEXT_LENGTH:
+            raise Refusal("invalid_value", f"a turn may have at most {MAX_TEXT_LENGTH} characters of text")
+        blobs = [part.inline_data for part in content.parts if part.inline_data]
+        sounds = [blob for blob in blobs if blob.mime_type.startswith("audio/")]
+        images = tuple(picture_of(blob.content, "inlineData").data for blob in blobs if blob not in sounds)
+        if content.role in ("model", "system") and text:
+            yield ev.AddItem(Turn("", "assistant" if content.role == "model" else "system", text))
+        elif text or images:
+            yield ev.AddItem(Turn("", "user", text, images))
+        if sounds and content.role != "model":
+            for blob in sounds:
+                yield from (ev.Audio(piece.pcm, of_item=True) for piece in self._audio(blob))
+            yield from (ev.Audio(piece.pcm, of_item=True) for piece in self.microphone.flush())
+            yield ev.Commit()
+        for part in content.parts:
+            if call := part.function_call:
+                made = ToolCall(call.id or call.name, call.name, _json(call.args or {}))
+                yield ev.AddItem(Turn("", "assistant", tool_call=made))
+            if result := part.function_response:
+                yield _result(result, result.id or result.name)
+
+    def _tool_response(self, given: wire.ToolResponse) -> Decoded:
+        """The model goes on unasked, once every call that has not been cancelled has its result."""
+        awaited, was_waiting = self._writer.awaited_calls, bool(self._writer.awaited_calls)
+        for result in given.function_responses:
+            call_id = result.id or next((key for key, name in awaited.items() if name == result.name), "")
+            yield _result(result, call_id)
+            awaited.pop(call_id, None)
+        if was_waiting and not awaited:
+            is_silent = all(result.scheduling == "SILENT" for result in given.function_responses)
+            yield fx.PlayedOut() if is_silent else self._respond()
+
+    def _barge_in(self) -> Decoded:
+        yield from self.microphone.flush()
+        if setup.interrupts(self._writer.setup):
+            yield ev.Interrupt("barge_in")
+
+    def _respond(self) -> ev.Respond:
+        self._has_unanswered_history = False
+        return ev.Respond(waits=True)
+
+
+def _handle(given: wire.Setup) -> Handle:
+    return Handle.decode((given.session_resumption and given.session_resumption.handle) or "")
+
+
+def _format(mime_type: str) -> AudioFormat:
+    named = re.fullmatch(r"(?:audio/pcm(?:; ?rate=(\d{1,6}))?(?:;.*)?)?", mime_type.lower())
+    if not named or not 8000 <= (rate := int(named[1] or RATE)) <= 192_000:
+        raise Refusal("invalid_audio", "audio must be audio/pcm, at a rate of 8,000 to 192,000")
+    return AudioFormat("pcm16", rate)
+
+
+def _result(given: wire.FunctionResponse, call_id: str) -> ev.AddItem:
+    return ev.AddItem(Turn("", "tool", _json(given.response), tool_call=ToolCall(call_id)))
+
+
+def _json(value: object) -> str:
+    if len(text := msgspec.json.encode(value).decode()) > MAX_RESULT_LENGTH:
+        raise Refusal("invalid_value", f"a tool's data may have at most {MAX_RESULT_LENGTH} characters")
+    return text

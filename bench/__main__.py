@@ -4,7 +4,7 @@ import sys
 
 import uvloop
 
-from bench import cost, endurance, first_audio, opus, tiling
+from bench import cost, endurance, first_audio, opus, tiling, turns, watching
 
 BENCHMARKS = {
     "websocket": cost.websocket,
@@ -18,6 +18,9 @@ BENCHMARKS = {
     "admission": endurance.admission,
     "opus": opus.opus,
     "first-audio": first_audio.first_audio,
+    "turn-ends": turns.turn_ends,
+    "backchannels": turns.backchannels,
+    "watching": watching.watching,
 }
 
 names = sys.argv[1:] or BENCHMARKS

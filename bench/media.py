@@ -17,10 +17,14 @@ def talk():
     return (speech("story") + speech("france") + speech("colour"))[: LOOP_S * 32_000]
 
 
+def photograph(name):
+    return next(PEERS.glob(f"lib/*/site-packages/skimage/data/{name}"))
+
+
 @cache
 def frame(name, phase):
     """`phase` runs from 0 to 1."""
-    photo = Image.open(next(PEERS.glob("lib/*/site-packages/skimage/data/motorcycle_left.png")))
+    photo = Image.open(photograph("motorcycle_left.png"))
     width = 620
     left, height = (photo.width - width) * abs(1 - 2 * phase), width * SIZES[name][1] / SIZES[name][0]
     return photo.resize(SIZES[name], Image.Resampling.LANCZOS, (left, 0, left + width, height))

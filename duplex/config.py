@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from duplex.contract import Persona
 
+Eagerness = Literal["low", "medium", "high"]
+
 
 class VoiceDetection(Struct, frozen=True):
     threshold: float = 0.5
@@ -15,6 +17,8 @@ class VoiceDetection(Struct, frozen=True):
     responds: bool = True
     interrupts: bool = True
     idle_ms: int | None = None  # After this much silence on both sides, the model is prompted.
+    # If set, what was said decides how long a silence ends the turn, and `silence_ms` is not used.
+    eagerness: Eagerness | None = None
 
 
 # "auto" leaves turns to a duplex model, and uses voice detection for any other.

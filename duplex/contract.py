@@ -19,6 +19,7 @@ Feature = Literal[
     "text_input",
     "image_input",
     "tools",
+    "partial_transcripts",
 ]
 
 
@@ -47,6 +48,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     features: frozenset[Feature] = frozenset()
     sampling_keys: frozenset[str] | None = None  # None takes any
     voices: frozenset[str] | None = None  # in lower case; None takes any
+    languages: frozenset[str] | None = None  # such as "en"; None takes any
 
     def tokens_for(self, images: int) -> int:
         """What a unit with that many images adds to the context."""
@@ -148,6 +150,7 @@ class Prompt(Message, frozen=True):
     persona: Persona = Persona()
     speaks: bool = True
     epoch: int = 0
+    note: str = ""  # Set if nobody has asked: what the model yielded as `speak_up`.
 
 
 class Stop(Message, frozen=True):
@@ -169,6 +172,7 @@ class Output(Message, frozen=True):
     metadata: dict[str, Any] = {}
     tool_calls: tuple[ToolCall, ...] = ()
     warning: str = ""  # for the client
+    speak_up: str = ""  # The model wants a prompt with this note at the next quiet moment.
 
     @property
     def has_content(self) -> bool:

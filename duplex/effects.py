@@ -164,6 +164,12 @@ class PlayedOut(ClientUpdate, frozen=True):
     """All that the model has said has been played, and it is saying no more."""
 
 
+class Ducked(ClientUpdate, frozen=True):
+    """The reply is to be played softly while it is not known whether the user means to interrupt it."""
+
+    soft: bool
+
+
 class Silenced(ClientUpdate, frozen=True):
     """Speech that is still queued anywhere must not be played."""
 
@@ -232,6 +238,13 @@ class Cut(Struct, frozen=True):
     end: int
 
 
+class JudgeTurn(Struct, frozen=True):
+    """Ask the turn model whether this speech, which pauses at the sample `end`, sounds finished."""
+
+    pcm: bytes
+    end: int
+
+
 class Reconnect(Struct, frozen=True):
     """Drop the link and report `WorkerReady` again: on the same slot, or on any that works."""
 
@@ -239,4 +252,4 @@ class Reconnect(Struct, frozen=True):
 
 
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
-Effect = ClientUpdate | WorkerRequest | Reconnect | Cut
+Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn

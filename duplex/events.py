@@ -65,6 +65,7 @@ class Respond(Struct, frozen=True):
     input: tuple[Turn | str, ...] | None = None
     in_conversation: bool = True
     waits: bool = False  # If a reply is being written, it comes next instead of being refused.
+    note: str = ""  # The model itself has asked for this reply.
 
 
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
@@ -95,6 +96,13 @@ class Tick(Struct, frozen=True):
     """Sent about once a second, so that deadlines pass in a quiet call too."""
 
 
+class TurnJudged(Struct, frozen=True):
+    """The answer to `JudgeTurn`. There is no `probability` without a turn model."""
+
+    end: int
+    probability: float | None
+
+
 class WorkerReady(Struct, frozen=True):
     capabilities: Capabilities
 
@@ -119,4 +127,4 @@ ClientEvent = (
     | Heartbeat
     | Close
 )
-Event = ClientEvent | Answer | Tick | WorkerReady | WorkerLost
+Event = ClientEvent | Answer | Tick | TurnJudged | WorkerReady | WorkerLost

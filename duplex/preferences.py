@@ -43,6 +43,8 @@ def changed_persona(
         if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
             refused += [Unsupported(key, lacks(capabilities, key)) for key in value if key not in known]
             value = {key: setting for key, setting in value.items() if key in known}
+        if name == "language" and value:
+            value = value.replace("_", "-").partition("-")[0].lower()  # The language of a BCP 47 tag.
         if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
             refused.append(
                 Unsupported(
@@ -54,6 +56,8 @@ def changed_persona(
         elif name == "voice" and value and (voices := capabilities.voices) and value.lower() not in voices:
             message = f"{lacks(capabilities, f'the voice {value!r}')}; it has {', '.join(sorted(voices))}"
             refused.append(Unsupported(name, message))
+        elif name == "language" and value and value not in (capabilities.languages or [value]):
+            refused.append(Unsupported(name, lacks(capabilities, f"the language {value!r}")))
         elif value is None or feature in capabilities.features:
             accepted[name] = value or (0 if value == 0 else None)
         elif value not in ("", {}, ()) and name != "tool_choice":

@@ -43,7 +43,7 @@ class Session:
         self._call = call = CallState(limits, Conversation(call_id), now)
         self._out = call.effects
         self._make_meter = make_meter
-        self._user = UserInput(call, self)
+        self._user = UserInput(call, self, self._send_to_model)
         self._playback = Playback(call.conversation, self._out)
         self._dispatcher = Dispatcher(limits, self._opening, self._out)
         self._replies: ReplyPolicy = DuplexPolicy(call, self._user, self._playback, self._dispatcher)
@@ -82,9 +82,10 @@ class Session:
         except Refusal as refusal:
             self._out.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.ended:
+            self._replies.speak_up_if_quiet()
             busy = bool(self._user.speaking or self._playback.active or self._replies.owes_client)
             if request := self._idle.check(
-                busy or bool(self._closing), self._playback.ends_at, self._user.slicer.position
+                busy or bool(self._closing), self._playback.ends_at, self._user.position
             ):
                 self._replies.respond(request)
             self._playback.check_played_out(now)
@@ -130,12 +131,14 @@ class Session:
                 if truncated and truncated is self._playback.active:
                     self._replies.interrupt("client_cancelled")
             case ev.Close():
+                if self.config.turn_detection and self.config.turn_detection.eagerness:
+                    self._user.turns.end_speech()  # It may be waiting out a pause.
                 self._user.flush()
                 self._closing = event.reason, self._call.now
 
     def _from_worker_or_clock(self, event: ev.Event) -> None:
         match event:
-            case Output() if event.epoch == self._playback.epoch:
+            case Output():
                 self._output(event)
             case Done():
                 self._dispatcher.done(event, self._call.now, replying=self._playback.active is not None)
@@ -143,7 +146,9 @@ class Session:
             case Transcript(partial_to=None):
                 self._transcript(event)
             case Transcript():
-                self._user.add_partial_transcript(event)
+                self._user.turns.add_words(event)
+            case ev.TurnJudged():
+                self._user.turns.add_judgement(event.end, event.probability)
             case Failure(epoch=None):
                 self._fail(event.code, event.message)
             case Failure() if event.epoch == self._playback.epoch:
@@ -157,7 +162,7 @@ class Session:
 
     # What `UserInput` reports and asks.
 
-    def send_to_model(self, request: Slice | Cue) -> None:
+    def _send_to_model(self, request: Slice | Cue) -> None:
         if isinstance(request, Cue) and request.kind == "committed":
             self._replies.turn_committed(request)
         self._dispatcher.add(request, self._call.now)
@@ -165,6 +170,9 @@ class Session:
     def is_echo(self, window: bytes, samples_ago: int) -> bool:
         guard = self._playback.echo_guard
         return guard is not None and guard.is_echo(window, self._call.now - samples_ago / RATE)
+
+    def is_being_heard(self) -> bool:
+        return self._playback.is_being_heard(self._call.now)
 
     def user_started(self, options: VoiceDetection) -> None:
         if options.interrupts and self._playback.audible(self._call.now):
@@ -189,7 +197,7 @@ class Session:
             self.config, change, self.capabilities, bool(self._make_meter)
         )
         detection = self.config.turn_detection
-        self._user.detect_turns(detection, self._make_meter)
+        self._user.turns.detect(detection, self._make_meter)
         self._playback.echo_guard = (self._playback.echo_guard or EchoGuard()) if detection else None
         return unsupported
 
@@ -202,7 +210,7 @@ class Session:
             self._replies.turn_wants_answer()
 
     def _audio_ended(self) -> None:
-        self._user.end_speech()
+        self._user.turns.end_speech()
         if self.capabilities.duplex:
             self._user.flush()
             self._replies.client_committed()
@@ -271,8 +279,11 @@ class Session:
     def _output(self, output: Output) -> None:
         if output.warning:
             self._out.append(fx.Notice("model_warning", output.warning))
+        if output.speak_up:
+            self._replies.model_wants_to_speak(output.speak_up)
         try:
-            self._replies.output(output)
+            if output.epoch == self._playback.epoch:
+                self._replies.output(output)
         except Refusal as refusal:
             self._fail_reply(refusal.code, refusal.message)
 
@@ -325,6 +336,9 @@ class Session:
         elif dispatcher.prompted and reply and now - reply.progressed_at > 2 * limits.worker_timeout_s:
             self._worker_lost(f"its reply stalled for {2 * limits.worker_timeout_s:g} s")
         else:
+            # While the worker is behind, it may be we who have stopped reading.
+            if self._user.microphone_is_off and dispatcher.idle:
+                self._user.turns.end_speech()
             self._replies.tick()
             if now - dispatcher.connected_at > OPEN_WITHIN_S:
                 dispatcher.open()

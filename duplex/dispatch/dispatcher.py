@@ -23,12 +23,6 @@ RESENT_SHARE = 0.5
 TRANSCRIPT_SHARE = 0.2
 MAX_LOSSES_IN_A_ROW = 3
 
-_SHEDDING = {
-    0: Notice("overload_over", "The model has caught up; all frames reach it again."),
-    1: Notice("overload", "The model is behind; composites are being dropped."),
-    2: Notice("overload", "The model is far behind; all frames are being dropped."),
-}
-
 
 class Dispatcher:
     def __init__(self, limits: Limits, opening: Callable[[], Open], out: list[Effect]) -> None:
@@ -236,7 +230,15 @@ class Dispatcher:
         # Only a rise or a full recovery is reported, so a lag that hovers at a threshold gives one warning.
         if level > self._shedding or (self._shedding and caught_up):
             self._shedding = level
-            self._out.append(_SHEDDING[level])
+            self._out.append(self._overload_notice(level))
+
+    def _overload_notice(self, level: int) -> Notice:
+        if not level:
+            return Notice("overload_over", "The model has caught up; all frames reach it again.")
+        behind, dropped = ("behind", "composites") if level == 1 else ("far behind", "all frames")
+        has_shed = any(isinstance(entry, Entry) and entry.shed_frames for entry in self.backlog.waiting)
+        outcome = f"{dropped} are being dropped" if has_shed else "its answers come late"
+        return Notice("overload", f"The model is {behind}; {outcome}.")
 
     def _report(self, entry: Entry, done: Done, now: float, tokens: int, listened: bool) -> UnitReport:
         unit, limit = entry.unit, self.capabilities.context_tokens

@@ -7,8 +7,8 @@ from duplex.input.turns import MAX_TURN_SAMPLES
 from duplex.timeline import RATE
 
 KEPT_SAMPLES = MAX_TURN_SAMPLES + 5 * RATE
-# With no frame for this long, the camera is off.
-FRESH_SAMPLES = 10 * RATE
+# With no frame for this long before a turn, the camera is off.
+FRESH_SAMPLES = 3 * RATE
 
 
 class RecentMedia:
@@ -31,13 +31,13 @@ class RecentMedia:
                 ]
         return bytes(pcm)
 
-    def pictures(self, start: int, end: int) -> list[bytes]:
-        """The base frames of a turn. A unit with no audio at `start` is the last turn's snapshot."""
-        return [
-            unit.base for unit in self._units if unit.base and start + (not unit.pcm) <= unit.start <= end
-        ]
+    @property
+    def position(self) -> int:
+        return self._units[-1].start + len(self._units[-1].pcm) // 2 if self._units else 0
 
-    def latest_picture(self) -> bytes | None:
-        units = list(self._units)  # Replies read from another thread.
-        fresh = (unit.base for unit in reversed(units) if units[-1].start - unit.start <= FRESH_SAMPLES)
-        return next(filter(None, fresh), None)
+    def seen(self, start: int | None = None) -> list[Unit]:
+        """The units with a picture since `start`, by default now, or else the last one if it is fresh."""
+        start = self.position if start is None else start
+        units = [unit for unit in list(self._units) if unit.base]  # A copy, for replies on another thread.
+        during = [unit for unit in units if unit.start + len(unit.pcm) // 2 > start]
+        return during or [unit for unit in units[-1:] if start - unit.start <= FRESH_SAMPLES]

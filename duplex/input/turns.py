@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from duplex.config import VoiceDetection
+from duplex.input.semantic import LONGEST_WAIT_MS
 from duplex.timeline import RATE, to_samples
 
 VAD_WINDOW = 512  # Samples that the voice meter judges at a time.
@@ -38,6 +39,25 @@ class TurnDetector:
         self._earliest = position
         self._start: int | None = None
         self._voiced = self._silent = 0
+        self._wait_ms: float | None = None
+
+    @property
+    def pause_end(self) -> int | None:
+        """Where the speech ends, if it has paused."""
+        is_paused = self._start is not None and self._silent >= PAUSE_SAMPLES
+        return self._position - self._silent + PAUSE_SAMPLES if is_paused else None
+
+    @property
+    def _wait_samples(self) -> int:
+        eagerness = self.options.eagerness
+        return to_samples(
+            self._wait_ms or LONGEST_WAIT_MS[eagerness] if eagerness else self.options.silence_ms
+        )
+
+    def wait(self, ms: float, position: int) -> Edge | None:
+        """Set how long the present pause may last, and end the turn if it already has."""
+        self._wait_ms = ms
+        return self.stop(position) if self._silent >= self._wait_samples else None
 
     def skip(self, samples: int) -> None:
         self._position += len(self._spare) // 2 + samples
@@ -49,7 +69,7 @@ class TurnDetector:
         if self._start is None:
             needed = to_samples(self.options.min_speech_ms) - self._voiced
         else:
-            needed = min(PAUSE_SAMPLES, to_samples(self.options.silence_ms) - self._silent)
+            needed = min(PAUSE_SAMPLES, self._wait_samples - self._silent)
             if self._silent < PAUSE_SAMPLES:
                 needed = min(needed, PAUSE_SAMPLES - self._silent)
         return max(VAD_WINDOW, needed) - len(self._spare) // 2
@@ -74,7 +94,7 @@ class TurnDetector:
         """End the turn that is under way, without waiting for silence."""
         if (start := self._start) is None:
             return None
-        end = self._position - self._silent + PAUSE_SAMPLES if self._silent >= PAUSE_SAMPLES else position
+        end = self.pause_end or position
         self.reset(end)
         return Edge("stopped", position, start, end)
 
@@ -86,9 +106,9 @@ class TurnDetector:
         return Edge("started", self._position, self._start, self._position)
 
     def _in_speech(self, start: int, voiced: bool) -> Edge | None:
-        self._silent = 0 if voiced else self._silent + VAD_WINDOW
+        self._silent, self._wait_ms = (0, None) if voiced else (self._silent + VAD_WINDOW, self._wait_ms)
         end = self._position - max(0, self._silent - PAUSE_SAMPLES)
-        silence_over = not voiced and self._silent >= to_samples(self.options.silence_ms)
+        silence_over = not voiced and self._silent >= self._wait_samples
         if silence_over or self._position - start >= MAX_TURN_SAMPLES - VAD_WINDOW:
             self.reset(end)
             return Edge("stopped", self._position, start, end)

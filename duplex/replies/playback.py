@@ -61,6 +61,10 @@ class Playback:
         """The replies that are being written or played. Writing ends long before playing does."""
         return [reply for reply in self._replies if reply is self.active or reply.ends_at > now]
 
+    def is_being_heard(self, now: float) -> bool:
+        """Whether the user has heard the start of a reply, and more of it is to come."""
+        return any(reply.played_s(now) > 0 for reply in self.audible(now))
+
     def begin(self, request: Respond, now: float, input_tokens: int, may_call_tools: bool) -> Reply:
         reply_id, speaks = self._conversation.new_id("resp"), bool(request.speaks)
         ref = ReplyRef(reply_id, self.epoch, speaks, request.metadata, request.in_conversation)

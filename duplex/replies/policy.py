@@ -72,6 +72,10 @@ class ReplyPolicy(ABC):
 
     def turn_wants_answer(self) -> None: ...
 
+    def model_wants_to_speak(self, note: str) -> None: ...
+
+    def speak_up_if_quiet(self) -> None: ...
+
     def unit_done(self) -> None: ...
 
     def tick(self) -> None: ...
@@ -130,7 +134,7 @@ class ReplyPolicy(ABC):
         persona, unsupported = changed_persona(call.config.persona, request.persona, call.capabilities)
         call.effects.extend(unsupported)
         history = call.history(self._input_of(request))
-        self.prompt = Prompt(history, persona, self._speaks(request))
+        self.prompt = Prompt(history, persona, self._speaks(request), note=request.note)
         self._dispatcher.add(self.prompt, call.now)
         if not self._playback.active:
             characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)

@@ -21,6 +21,7 @@ class TurnBasedPolicy(ReplyPolicy):
         super().__init__(call, user, playback, dispatcher)
         self._waiting: list[ev.Respond] = []
         self._awaited_transcript: str | None = None
+        self._note = ""  # What the model wants to speak up about. A newer note replaces it.
         # The audio of these turns is kept, because another worker would need it to answer them.
         self._unanswered: dict[str, Cue] = {}
 
@@ -50,6 +51,15 @@ class TurnBasedPolicy(ReplyPolicy):
         if not any(request.in_conversation for request in self._waiting):
             self._waiting.insert(0, ev.Respond())
         self._ask_next()
+
+    def model_wants_to_speak(self, note: str) -> None:
+        self._note = note
+
+    def speak_up_if_quiet(self) -> None:
+        if self._note and not (self._user.speaking or self._playback.audible(self._call.now)):
+            self._waiting.append(ev.Respond(note=self._note))
+            self._note = ""
+            self._ask_next()
 
     def transcribed(self, item_id: str) -> int:
         if item_id == self._awaited_transcript:

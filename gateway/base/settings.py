@@ -22,6 +22,7 @@ class Settings:
     stack_frames: int = 5
     image_budget: int | None = None
     vad_model: Path | None = None
+    turn_model: str = "pipecat-ai/smart-turn-v3"
     default_dialect: DialectName = "openai"
 
     host: str = "127.0.0.1"

@@ -20,6 +20,7 @@ from gateway.calls.outbox import Outbox
 from gateway.calls.pictures import PictureWork
 from gateway.calls.side_channels import SideChannels
 from gateway.calls.stats import CallStats
+from gateway.calls.turn_judge import TurnJudge
 from gateway.calls.worker_connection import Listeners, WorkerConnection
 from gateway.recording.recorder import Recorder
 
@@ -42,6 +43,7 @@ class Call:
         new_session: Callable[[], Session],
         worker: WorkerConnection,
         pictures: PictureWork,
+        judge: TurnJudge,
         stats: CallStats,
         recorder: Recorder | None,
     ) -> None:
@@ -55,6 +57,7 @@ class Call:
         self._new_session = new_session
         self._worker = worker
         self._pictures = pictures
+        self._judge = judge
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
         self._pending = PendingInput()
@@ -133,7 +136,9 @@ class Call:
         current_call.set(self.id)
         try:
             listeners = Listeners(self._from_worker, self.notify, self._while_waiting, self.fail)
-            await race(self.ended.wait(), self._tick(), self._worker.run(listeners))
+            await race(
+                self.ended.wait(), self._tick(), self._judge.run(self._handle), self._worker.run(listeners)
+            )
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
@@ -161,11 +166,17 @@ class Call:
                 self.notify(effect)
             elif isinstance(effect, fx.Reconnect):
                 self._worker.reconnect(effect)
+            elif isinstance(effect, fx.JudgeTurn):
+                self._judge.ask(effect)
             elif isinstance(effect, fx.Cut):
                 if self._recorder:
                     self._recorder.observe(effect)
             else:
                 self._worker.send(effect)
+        if isinstance(event, ev.Configure) and getattr(
+            self._session.config.turn_detection, "eagerness", None
+        ):
+            self._judge.model.want()
         self._missing_samples = self._session.missing_samples  # Kept, because every message asks for it.
         self._progress.set()
 

@@ -12,9 +12,11 @@ from duplex.session import Session
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
 from gateway.base.tasks import Job
+from gateway.base.worker_spec import parse_spec
 from gateway.calls.call import Call
 from gateway.calls.pictures import PictureWork
 from gateway.calls.stats import CallStats
+from gateway.calls.turn_judge import TurnJudge, TurnModel
 from gateway.calls.worker_connection import WorkerConnection
 from gateway.models.silero import Silero, packaged_model
 from gateway.pool.pool import Lease, Pool
@@ -44,6 +46,9 @@ class CallRegistry:
         self._tasks = tasks
         vad_model = settings.vad_model or packaged_model()
         self._make_meter = Silero(vad_model).meter if vad_model else None
+        self._turn_model = TurnModel(settings.turn_model)
+        if any(parse_spec(text).target == "cascade" for text in settings.workers):
+            self._turn_model.want()  # The page will use it, and the cascade's models come from the hub too.
 
     @property
     def ready(self) -> bool:
@@ -52,7 +57,7 @@ class CallRegistry:
     def start_call(self, call_id: str, model: str | None, key_id: str) -> Call:
         lease = Lease(self.pool, call_id, model, key_id, self.settings.calls_per_key or 0)
         call = self.calls[call_id] = new_call(
-            lease, self.settings, self.metrics, self._make_meter, self._archive
+            lease, self.settings, self.metrics, self._make_meter, self._archive, self._turn_model
         )
         if self.draining:
             call.fail("server_draining")
@@ -105,12 +110,14 @@ def new_call(
     metrics: Metrics,
     make_meter: Callable[[], VoiceMeter] | None = None,
     archive: Archive | None = None,
+    turn_model: TurnModel | None = None,
 ) -> Call:
     call_id, stats, pictures = lease.ticket.id, CallStats(metrics), PictureWork(settings.image_budget)
     return Call(
         lambda: Session(call_id, settings.limits, time.monotonic(), make_meter),
         WorkerConnection(lease, pictures, stats),
         pictures,
+        TurnJudge(turn_model or TurnModel("")),
         stats,
         Recorder(archive, call_id, settings) if archive else None,
     )

@@ -45,6 +45,9 @@ def serve(
     stack_frames: Annotated[int, shared.STACK_FRAMES] = Settings.stack_frames,
     image_budget: Annotated[int | None, shared.IMAGE_BUDGET] = None,
     vad_model: Annotated[Path | None, setting("--vad-model FILE", "Silero's ONNX file.")] = None,
+    turn_model: Annotated[
+        str, setting("--turn-model MODEL", "Smart Turn for semantic_vad: a hub name or an ONNX file.")
+    ] = Settings.turn_model,
     default_dialect: Annotated[
         DialectName, setting("--default-dialect", "What a bare /v1/realtime speaks.")
     ] = Settings.default_dialect,

@@ -16,6 +16,7 @@ from gateway.client.transport import REPLY_RATE, Transport
 ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.
 TRAILING_SILENCE_S = 1
+LONGEST_TRAILING_SILENCE_S = 5
 
 
 class Caller:
@@ -30,6 +31,7 @@ class Caller:
         self._configured = asyncio.Event()
         self._reply_done = asyncio.Event()
         self._replying = False
+        self._is_heard = False  # The gateway takes the turn to be open.
         self._last_error = "the connection was lost"
 
     async def run(
@@ -39,10 +41,13 @@ class Caller:
         async with in_background(self._speak(script, text, real_time, ends_turn)):
             while message := await self._transport.receive():
                 if message.get("type") == "session.created":
-                    formats = {
+                    formats: Message = {
                         "input": {"format": {"rate": RATE}},
                         "output": {"format": {"rate": REPLY_RATE}},
                     }
+                    # A recording brings its own setting. A faster replay would outrun the turn model.
+                    if message["session"]["audio"]["input"]["turn_detection"] and ends_turn and real_time:
+                        formats["input"]["turn_detection"] = {"type": "semantic_vad"}
                     await self._transport.send(
                         {"type": "session.update", "session": session | {"audio": formats}}
                     )
@@ -68,7 +73,9 @@ class Caller:
         if not ends_turn:
             await asyncio.sleep(self._transport.media_lag_s)
         elif self._session["audio"]["input"]["turn_detection"]:
-            for fiftieths in range(1, 50 * TRAILING_SILENCE_S + 1):
+            for fiftieths in range(1, 50 * LONGEST_TRAILING_SILENCE_S + 1):
+                if fiftieths > 50 * TRAILING_SILENCE_S and not (self._is_heard and real_time):
+                    break
                 await play(AudioStep(due_s + fiftieths / 50, bytes(2 * RATE // 50)))
         else:
             await asyncio.sleep(self._transport.media_lag_s)
@@ -107,6 +114,8 @@ class Caller:
                 self._show("waiting", f"number {message['position']} in line")
             case "conversation.item.input_audio_transcription.completed":
                 self._show("you", message["transcript"])
+            case "input_audio_buffer.speech_started" | "input_audio_buffer.speech_stopped":
+                self._is_heard = message["type"].endswith("started")
             case "response.created":
                 self._replying = True
                 self._reply_done.clear()

@@ -86,7 +86,8 @@ class OpenAIClientDialect:
             session["output_modalities"] = ["audio" if fields["speaks"] else "text"]
         if (detection := fields.get("turn_detection", "auto")) != "auto":
             named = detection and {DETECTION_FIELDS[name]: value for name, value in detection.items()}
-            session |= self._detecting(named and {"type": "server_vad", **named})
+            kind = "semantic_vad" if named and named.get("eagerness") else "server_vad"
+            session |= self._detecting(named and {"type": kind, **named})
         return session
 
     def _detecting(self, detection: Message | None) -> Message:

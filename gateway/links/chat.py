@@ -22,10 +22,10 @@ from gateway.links.base import Backend, LinkError
 from gateway.protocols import completions
 from gateway.protocols.inline import data_url
 from gateway.protocols.minicpm import plain_word
+from gateway.protocols.shown import with_pictures
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
-FRAMES_PER_TURN = 4
 ASSUMED_CONTEXT_TOKENS = 32_768
 # The rest of the context is for the reply.
 PROMPT_SHARE = 0.75
@@ -41,7 +41,6 @@ CAPABILITIES = Capabilities(
     slots=4,
     duplex=False,
     short_units=True,
-    composites=False,
     features=frozenset(
         {
             "instructions",
@@ -68,7 +67,7 @@ class ChatLink:
         self._backend = backend
         self._media = RecentMedia()
         self._sounds: dict[str, bytes] = {}
-        self._frames: list[bytes] = []
+        self._turn_start = 0
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
         self._prompt: asyncio.Queue[Prompt] = asyncio.Queue(1)
         self._stopped = asyncio.Event()
@@ -100,11 +99,13 @@ class ChatLink:
     def _keep_turn(self, cue: Cue) -> None:
         sound = to_wav(self._media.audio(cue.start, cue.end), RATE)
         self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
-        frames = self._media.pictures(cue.start, cue.end)
-        places = np.linspace(len(frames) - 1, 0, min(len(frames), FRAMES_PER_TURN)).round().astype(int)
-        self._frames = [frames[place] for place in reversed(places)]
+        self._turn_start = cue.start
 
     async def _answer(self, prompt: Prompt) -> None:
+        if prompt.history and (last := prompt.history[-1]).role == "user" and not last.images:
+            seen = self._media.seen(self._turn_start if last.spoken else None)
+            shown = await asyncio.to_thread(with_pictures, last, seen)
+            prompt = replace(prompt, history=(*prompt.history[:-1], shown))
         try:
             try:
                 await self._complete(prompt)
@@ -149,11 +150,6 @@ class ChatLink:
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         persona, backend, turns = prompt.persona, self._backend, list(prompt.history)
-        if turns and turns[-1].role == "user" and not turns[-1].images:
-            frames = self._frames if turns[-1].spoken else []
-            turns[-1] = replace(
-                turns[-1], images=tuple(frames or filter(None, [self._media.latest_picture()]))
-            )
         system = [Turn("", "system", persona.instructions)] if persona.instructions else []
         while (
             len(turns) > 1 and sum(map(self._tokens, system + turns)) > PROMPT_SHARE * backend.context_tokens

@@ -9,6 +9,7 @@ from duplex.input.turns import VAD_WINDOW, VoiceMeter
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError
+from gateway.models.onnx import one_thread_session
 
 CONTEXT = 64
 
@@ -26,12 +27,8 @@ class Silero:
     """The loaded model, shared by all calls. Any of Silero's 16 kHz ONNX files will do."""
 
     def __init__(self, path: Path) -> None:
-        import onnxruntime  # 30 MB that a gateway without voice detection need not hold.
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
         try:
-            self._model = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self._model = one_thread_session(path)
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise UserError(
                 f"cannot load the voice detection model {path}; give Silero's ONNX file"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from duplex.config import UnitReports
+from duplex.config import Eagerness, UnitReports
 from duplex.effects import Problem
 
 MAX_ID_LENGTH = 512
@@ -44,6 +44,7 @@ class TurnDetection(Struct):
     create_response: bool | None = None
     interrupt_response: bool | None = None
     idle_timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)] | None = None
+    eagerness: Eagerness | Literal["auto"] | None = None
 
 
 # What `TurnDetection` calls each field of `VoiceDetection`.
@@ -55,6 +56,7 @@ DETECTION_FIELDS = {
     "responds": "create_response",
     "interrupts": "interrupt_response",
     "idle_ms": "idle_timeout_ms",
+    "eagerness": "eagerness",
 }
 
 

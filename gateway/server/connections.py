@@ -1,6 +1,7 @@
 """Every use of uvicorn's private parts: bounds on connections, and the fast path for small appends."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -77,5 +78,6 @@ class CallSocketProtocol(WebSocketsSansIOProtocol):
     async def run_asgi(self) -> None:
         await super().run_asgi()
         # Closing waits for ever on a client that does not read.
-        if self in self.connections and self.transport.get_write_buffer_size():
-            self.loop.call_later(LINGER_S, self.transport.abort)
+        with suppress(AttributeError):  # asyncio's TLS transport has no buffer to ask once it is closed.
+            if self.transport.get_write_buffer_size():
+                self.loop.call_later(LINGER_S, self.transport.abort)

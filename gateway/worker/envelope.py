@@ -10,7 +10,17 @@ from gateway.worker import tensors
 from gateway.worker.metadata import EnvelopeError, public_metadata
 
 _ATTACHMENTS = {"image": tensors.to_jpeg, "video": tensors.to_jpegs, "action": tensors.to_lists}
-_KEYS = ("audio", "text", "transcript", "end_of_turn", "tool_call", "warning", *_ATTACHMENTS, "trajectory")
+_KEYS = (
+    "audio",
+    "text",
+    "transcript",
+    "end_of_turn",
+    "tool_call",
+    "warning",
+    "speak_up",
+    *_ATTACHMENTS,
+    "trajectory",
+)
 
 
 class _ToolCall(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,6 +61,7 @@ class Normaliser:
             metadata,
             self._tool_call(payload.get("tool_call")),
             _text(payload, "warning") or "",
+            _text(payload, "speak_up") or "",
         )
         if output.end_of_turn:
             self.new_reply()

@@ -101,17 +101,22 @@ class Host:
                     Done(request.index, time.monotonic() - started, self._context_tokens, started - arrived)
                 )
             case Cue():
-                await self._relay(self._listening, self._model.cue, request, self._normaliser)
-                # A closing call waits for this, so it is sent even if the model has given no text.
-                has_text = (
-                    request.item_id in self._transcripts or "transcription" in self._capabilities.features
-                )
-                if request.kind == "committed" and has_text:
-                    await self._answer(
-                        Transcript(request.item_id, self._transcripts.get(request.item_id, ""))
-                    )
+                await self._cue(request)
             case Prompt() if request.epoch >= self._epoch:
                 self._reply = tasks.create_task(self._respond(request))
+
+    async def _cue(self, cue: Cue) -> None:
+        earlier = self._transcripts.pop(cue.item_id, None)
+        await self._relay(self._listening, self._model.cue, cue, self._normaliser)
+        text, features = self._transcripts.get(cue.item_id), self._capabilities.features
+        if text is None and earlier is not None:
+            self._transcripts[cue.item_id] = earlier
+        # The gateway waits for a transcript that the model has declared, so one is sent even if it is empty.
+        if cue.kind == "committed":
+            if cue.item_id in self._transcripts or "transcription" in features:
+                await self._answer(Transcript(cue.item_id, self._transcripts.get(cue.item_id, "")))
+        elif self._sends_partials and (text or (cue.kind == "paused" and "partial_transcripts" in features)):
+            await self._answer(Transcript(cue.item_id, text or "", partial_to=cue.end))
 
     async def _respond(self, prompt: Prompt) -> None:
         # The gateway may have sent the prompt before it got the last turn's transcript.
@@ -141,15 +146,16 @@ class Host:
                     self._transcripts = dict(
                         [*self._transcripts.items(), (request.item_id, transcript)][-16:]
                     )
-                    if request.kind != "committed" and self._sends_partials:
-                        await self._answer(Transcript(request.item_id, transcript, partial_to=request.end))
                 self._context_tokens = (
                     output.metadata.get("usage", {}).get("context_tokens") or self._context_tokens
                 )
                 if isinstance(request, Prompt):
                     output = replace(output, end_of_turn=False)  # The reply ends when the generator does.
-                said = output.has_content or output.metadata or output.warning or output.end_of_turn
-                if said and output.epoch >= self._epoch:
+                if output.epoch < self._epoch:  # An interrupt silences speech, and nothing else.
+                    output = Output(output.epoch, warning=output.warning, speak_up=output.speak_up)
+                if any(
+                    (output.has_content, output.metadata, output.warning, output.speak_up, output.end_of_turn)
+                ):
                     await self._answer(output)
 
 

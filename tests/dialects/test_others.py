@@ -9,9 +9,9 @@ from pydantic import TypeAdapter
 from duplex_codecs import pcm
 from gateway.models.echo import Echo
 from tests.support.clients import b64, client
-from tests.support.media import level, opened, solid, tone
+from tests.support.media import level, opened, silence, solid, speech, tone
 from tests.support.models import Answerer, Witness
-from tests.support.servers import gateway_for
+from tests.support.servers import gateway_for, until
 
 SECOND = b64(pcm.encode(tone(1), "float32"))
 
@@ -126,3 +126,16 @@ async def test_extension_events_are_left_out_for_strict_clients(echo, query, age
     async with client(echo, f"/v1/realtime{query}", user_agent_header=agent) as call:
         await call.configure(tracing="auto")
     assert (call.warnings(), call.errors()) == (warnings, [])
+
+
+async def test_without_its_turn_model_the_gateway_says_so_once_and_still_ends_turns(caplog, tmp_path):
+    (tmp_path / "broken.onnx").write_text("no model")
+    async with gateway_for(Answerer(), turn_model=str(tmp_path / "broken.onnx")) as server:
+        for _ in range(2):
+            async with client(server) as call:
+                updated = await call.configure(turn_detection={"type": "semantic_vad", "eagerness": "high"})
+                await call.append(speech("see") + silence(1.1))
+                await call.next("response.done")
+        await until(lambda: "cannot load the turn model" in caplog.text)
+    assert caplog.text.count("turn model") == 1
+    assert updated["session"]["audio"]["input"]["turn_detection"]["eagerness"] == "high"

@@ -8,7 +8,7 @@ import pytest
 from gateway.protocols import completions
 from tests.support import stand_ins
 from tests.support.clients import client, run_tools, said, spoken_turn
-from tests.support.media import solid
+from tests.support.media import level, near, opened, solid
 from tests.support.models import WEATHER
 from tests.support.servers import calling, gateway
 
@@ -28,7 +28,7 @@ async def test_chat_keeps_a_bounded_history_and_takes_pcm_or_wav(wav):
     assert (said(done), len(call.audio(done["response"]["id"]))) == ("word ", 320_000)
     assert [message["role"] for message in body["messages"]] == ["system", *["user", "assistant"] * 5, "user"]
     assert (body["voice"], body["top_p"], body["modalities"]) == ("ethan", 0.5, ["text", "audio"])
-    assert model.units[-1][1] == [solid((second * 20, 0, 0)) for second in (0, 3, 6, 9)]
+    assert model.units[-1][1] == [solid((second * 20, 0, 0)) for second in (0, 2, 6, 8)]
 
 
 async def test_an_interrupt_aborts_the_chat_request():
@@ -114,3 +114,18 @@ async def test_two_streamed_tool_calls_go_back_with_their_results():
     _, calls, *results = model.openings[-1]["messages"]
     assert [each["id"] for each in calls["tool_calls"]] == [result["tool_call_id"] for result in results]
     assert model.openings[0]["tool_choice"] == {"type": "function", "function": {"name": "get_weather"}}
+
+
+async def test_a_glimpse_between_base_frames_reaches_the_model_with_a_note():
+    async with calling(model := stand_ins.Chat()) as call:
+        await call.configure(turn_detection=None)
+        for step in range(15):
+            await call.frame(solid("blue" if step == 7 else "red", (640, 480)))
+            await call.append(level(1000, 0.2))
+        await call.send("input_audio_buffer.commit")
+        await call.send("response.create")
+        await call.next("response.done")
+    base, composite = model.units[0][1]
+    assert near(opened(base).getpixel((0, 0)), (255, 0, 0))
+    assert near(opened(composite).getpixel((500, 20)), (0, 0, 255))
+    assert "left to right" in model.openings[0]["messages"][-1]["content"][-1]["text"]

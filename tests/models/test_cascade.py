@@ -1,14 +1,27 @@
 """The whole path with real speech and real models."""
 
 import asyncio
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from bench import utterances
+from duplex_codecs.files import decode_sound
 from duplex_codecs.resample import resample
 from tests.support.clients import client, said
 from tests.support.frameworks import framework
-from tests.support.media import noise, pieces, rms, shape, silence, speech
+from tests.support.media import (
+    encoded,
+    noise,
+    pieces,
+    rms,
+    shape,
+    shape_image,
+    silence,
+    speech,
+    with_stop_sign,
+)
 from tests.support.servers import SMALLEST_CASCADE, command, run
 
 pytestmark = pytest.mark.timeout(900)
@@ -19,6 +32,10 @@ async def show_and_say(call, picture, pcm):
     for piece in pieces(pcm, 6400):
         await call.frame(picture)
         await call.append(piece)
+
+
+def say(text):
+    return utterances.say(text, "en_US-ljspeech-medium")
 
 
 async def reply(call):
@@ -82,6 +99,77 @@ async def test_committed_noise_is_not_heard_as_words(cascade):
         await call.send("input_audio_buffer.commit")
         await call.send("response.create")
         assert said(await reply(call)) == "" and call.all(TRANSCRIBED)[0]["transcript"] == ""
+
+
+async def test_a_please_after_a_pause_gets_one_answer_to_the_whole_request(cascade):
+    async with client(cascade) as call:
+        await call.configure()
+        await call.append(say("Tell me the capital of France") + silence(0.65) + say("please") + silence(1))
+        await call.finish()
+    assert ["Paris" in said(done) for done in call.all("response.done")] == [False, True]
+
+
+async def test_semantic_vad_waits_out_a_hesitation_and_lets_a_yeah_pass(cascade):
+    async with client(cascade) as call:
+        await call.configure(turn_detection={"type": "semantic_vad"})
+        await call.append(
+            say("Tell me when you see a,") + silence(1.3) + say("large grey elephant.") + silence(2.5)
+        )
+        assert "elephant" in said(await reply(call))
+        await call.append(say("Okay.") + silence(1.2))
+        for _ in range(2):
+            await call.next("gateway.ducking")
+        await call.finish()
+    assert len(call.all("input_audio_buffer.speech_started")) == len(call.all("response.done")) == 1
+    assert [event["soft"] for event in call.all("gateway.ducking")] == [True, False]
+
+
+async def test_a_camera_that_is_off_shows_nothing(cascade):
+    async with client(cascade) as call:
+        await call.configure()
+        await show_and_say(call, shape("red"), silence(1))
+        await call.append(silence(4) + speech("see") + silence(1))
+        assert "camera is off" in said(await reply(call))
+
+
+async def test_the_language_is_detected_and_a_missing_voice_is_reported(cascade):
+    command = [
+        "espeak-ng",
+        "-v",
+        "es",
+        "-s",
+        "140",
+        "--stdout",
+        question,
+    ]
+    async with client(cascade) as call:
+        await call.configure(turn_detection=None, max_output_tokens=5)
+        await call.append(decode_sound(subprocess.check_output(command), 16_000, 10))
+        await call.send("input_audio_buffer.commit")
+        await call.send("response.create")
+        await reply(call)
+    assert "eine Frage" in call.all(TRANSCRIBED)[0]["transcript"]
+    assert "'de'" in call.all("gateway.warning")[0]["message"]
+
+
+def test_the_glimpse_in_the_bundled_sample_is_reported_once(cascade):
+    result = run("call", Path(__file__).parents[2] / "examples/glimpse.mp4", "--url", cascade.url)
+    assert result.stdout.splitlines()[1:] == [
+        "model: Okay, I will tell you when I see a stop sign.",
+        "model: I see a stop sign.",
+    ]
+
+
+async def test_a_watch_can_be_called_off(cascade):
+    async with client(cascade) as call:
+        await call.configure(output_modalities=["text"])
+        for text in ("Watch for a stop sign", "Stop watching"):
+            await call.type(text)
+            await reply(call)
+        await call.frame(encoded(with_stop_sign(shape_image("white"))))
+        await call.append(silence(4), real_time=True)
+        await call.finish()
+    assert said(call.all("response.done")[-1]) == "Okay, I have stopped watching."
 
 
 async def test_googles_client_asks_about_a_picture(tmp_path):

@@ -1,13 +1,18 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import WhisperFeatureExtractor
 
 from duplex import Persona, Turn, Unit
 from duplex.input.recent_media import RecentMedia
+from duplex_codecs.pcm import to_floats
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.history import as_shown
 from gateway.models.cascade.piper import Piper, Voice
-from tests.support.media import level, rms, silence
+from gateway.models.smart_turn import SAMPLES, SmartTurn, log_mel
+from tests.support.media import level, rms, silence, speech
+from tests.support.servers import TURN_MODEL
 
 
 def split(tokens, max_sentences=None):
@@ -67,8 +72,17 @@ def test_recent_media_finds_audio_by_position_and_forgets_a_camera_that_is_off()
     media = RecentMedia()
     media.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
     media.add(Unit(1, 8000, level(2)))
-    assert (
-        media.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and media.latest_picture() == b"picture"
-    )
-    media.add(Unit(2, 20 * 16_000, silence(1)))
-    assert media.latest_picture() is None
+    assert media.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and media.seen()[0].base
+    media.add(Unit(2, 4 * 16_000, silence(1)))
+    assert not media.seen()
+
+
+def test_the_turn_model_gets_whispers_features_and_hears_a_cut_off_sentence():
+    samples = np.resize(to_floats(speech("story")), SAMPLES)
+    extractor = WhisperFeatureExtractor(chunk_length=8)
+    theirs = extractor(samples, sampling_rate=16_000, do_normalize=True, return_tensors="np").input_features[
+        0
+    ]
+    assert np.abs(log_mel(samples) - theirs).max() < 0.001
+    model, question = SmartTurn(TURN_MODEL), speech("france")
+    assert model.probability(question) > 0.5 > model.probability(question[:28_000])

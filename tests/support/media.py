@@ -7,7 +7,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 DATA = Path(__file__).parent.parent / "data"
 RATE = 16_000
@@ -70,6 +70,16 @@ def shape_image(colour, size=(640, 480)):
 
 def shape(colour, size=(640, 480)):
     return encoded(shape_image(colour, size))
+
+
+def with_stop_sign(image):
+    """Over the middle of a 640x480 picture."""
+    pen = ImageDraw.Draw(image := image.copy())
+    pen.rectangle((308, 380, 332, 480), "grey")
+    for radius, colour in ((205, "white"), (190, "#c8102e")):
+        pen.regular_polygon((320, 215, radius), 8, fill=colour)
+    pen.text((320, 215), "STOP", "white", ImageFont.load_default(125), "mm", stroke_width=3)
+    return image
 
 
 def opened(data):

@@ -21,6 +21,14 @@ from tests.support.clients import client
 from tests.support.media import DATA
 
 COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
+# Its makers ship it in Pipecat. With this variable, no command that a test starts asks the hub for it.
+TURN_MODEL = os.environ["DUPLEX_TURN_MODEL"] = str(
+    next(
+        DATA.parents[1].glob(
+            ".venvs/pipecat/lib/*/site-packages/pipecat/audio/turn/*/data/smart-turn-v3.2-cpu.onnx"
+        )
+    )
+)
 SMALLEST_CASCADE = "cascade?stt=openai/whisper-tiny&vlm=HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -40,7 +48,7 @@ async def worker(model, **options):
 
 @asynccontextmanager
 async def gateway(*workers, wait=True, certificate=None, **settings):
-    running = Gateway(Settings(workers=workers, **settings))
+    running = Gateway(Settings(workers=workers, **{"turn_model": TURN_MODEL} | settings))
     with listen("127.0.0.1", 0) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         async with serving(running, [listener], certificate):

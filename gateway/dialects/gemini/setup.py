@@ -12,6 +12,8 @@ from duplex.events import Configure
 from gateway.dialects.gemini import wire
 from gateway.protocols.openai import MAX_TEXT_LENGTH, MAX_TOOLS
 
+_EAGERNESS = {"END_SENSITIVITY_HIGH": "high", "END_SENSITIVITY_LOW": "medium"}
+
 
 def interrupts(setup: wire.Setup) -> bool:
     return setup.realtime_input_config.activity_handling != "NO_INTERRUPTION"
@@ -52,7 +54,14 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _turn_detection(setup: wire.Setup) -> TurnDetection:
     asked = setup.realtime_input_config.automatic_activity_detection
-    options = _given({"prefix_ms": asked.prefix_padding_ms, "silence_ms": asked.silence_duration_ms})
+    eagerness = _EAGERNESS.get(asked.end_of_speech_sensitivity or "")
+    options = _given(
+        {
+            "prefix_ms": asked.prefix_padding_ms,
+            "silence_ms": asked.silence_duration_ms,
+            "eagerness": eagerness,
+        }
+    )
     if asked.disabled:
         return None
     return (

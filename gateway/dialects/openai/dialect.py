@@ -19,7 +19,7 @@ from gateway.protocols import openai as wire
 
 # Server events that OpenAI does not have. A client that validates events takes each for an error.
 EXTENSIONS = frozenset(
-    {"gateway.warning", "gateway.unit", "response.output_payload"}
+    {"gateway.warning", "gateway.unit", "gateway.ducking", "response.output_payload"}
     | {f"session.{name}" for name in ("queued", "queue_update", "closed", "heartbeat_ack")}
 )
 

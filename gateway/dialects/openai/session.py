@@ -137,18 +137,25 @@ def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) ->
 
 def voice_detection(given: wire.TurnDetection) -> VoiceDetection:
     options = {ours: getattr(given, theirs) for ours, theirs in wire.DETECTION_FIELDS.items()}
+    eagerness = "medium" if given.eagerness in (None, "auto") else given.eagerness
+    options["eagerness"] = eagerness if given.type == "semantic_vad" else None
     return VoiceDetection(**{name: value for name, value in options.items() if value is not None})
 
 
 def _describe_detection(detection: VoiceDetection) -> Message:
+    reactions = {
+        "create_response": detection.responds,
+        "interrupt_response": detection.interrupts,
+        "idle_timeout_ms": detection.idle_ms,
+    }
+    if detection.eagerness:
+        return {"type": "semantic_vad", "eagerness": detection.eagerness, **reactions}
     return {
         "type": "server_vad",
         "threshold": detection.threshold,
         "prefix_padding_ms": detection.prefix_ms,
         "silence_duration_ms": detection.silence_ms,
-        "create_response": detection.responds,
-        "interrupt_response": detection.interrupts,
-        "idle_timeout_ms": detection.idle_ms,
+        **reactions,
     }
 
 

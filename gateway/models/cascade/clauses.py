@@ -3,22 +3,27 @@
 import math
 import re
 
-# A full stop after a digit, an initial or a title may not end a sentence.
-_FULL_STOP = r"(?<!\d)(?<!\b[A-Z])(?<!\b[MD]r)(?<!\bMrs)(?<!\bSt)\.|(?<=\d\d)\.(?=\s)"
+import sentencex
+
+# After a digit, a full stop may be a decimal point or number a list.
+_FULL_STOP = r"(?<!\d)\.|(?<=\d\d)\.(?=\s)"
 _SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?\u3002\uff01\uff1f])[\"\u201d')]*|\n")
 _CLAUSE_END = re.compile(r"(?<!\d)[,;:]")
 # The first piece is cut short, because the listener is waiting for it.
 FIRST_PIECE_WORDS = 6
 PIECE_WORDS = 14
+# In characters. A shorter phrase may come twice for good reason.
+SHORTEST_REPEAT = 12
 
 
 class Clauses:
-    """The pieces join up to the text, as far as its first `max_sentences` sentences."""
+    """The pieces join up to the text. With `max_sentences` they end there, or at a repeat."""
 
     def __init__(self, max_sentences: int | None = None) -> None:
         self._sentences_left = max_sentences or math.inf
         self._most_words = FIRST_PIECE_WORDS
         self._pending = ""
+        self._said: str | None = "" if max_sentences else None
 
     @property
     def finished(self) -> bool:
@@ -29,6 +34,9 @@ class Clauses:
         pieces = []
         while not self.finished and (cut := _cut(self._pending, self._most_words)):
             end, ends_sentence = cut
+            if self._repeats(self._pending[:end]):
+                self._sentences_left = 0
+                break
             pieces.append(self._pending[:end])
             self._pending, self._most_words = self._pending[end:], PIECE_WORDS
             self._sentences_left -= ends_sentence
@@ -36,7 +44,22 @@ class Clauses:
 
     def flush(self) -> list[str]:
         rest, self._pending = self._pending, ""
-        return [rest] if rest.strip() and not self.finished else []
+        return [rest] if rest.strip() and not self.finished and not self._repeats(rest) else []
+
+    def _repeats(self, piece: str) -> bool:
+        if self._said is None:
+            return False
+        words = re.findall(r"\w+", piece.lower())
+        phrase, earlier = f" {' '.join(words)} ", f"{self._said} "
+        self._said += phrase.rstrip()
+        return len(phrase) > SHORTEST_REPEAT and phrase in earlier
+
+
+def _is_abbreviation(text: str) -> bool:
+    """The next word has not come yet, so the library is shown one that could begin a sentence."""
+    return len(list(sentencex.segment("en", f"{text[-40:]} Lee is here."))) == len(
+        list(sentencex.segment("en", text[-40:]))
+    )
 
 
 def _cut(text: str, most_words: int) -> tuple[int, bool] | None:
@@ -44,7 +67,8 @@ def _cut(text: str, most_words: int) -> tuple[int, bool] | None:
     if not words:
         return None
     for mark in _SENTENCE_END.finditer(text, words[0].start()):
-        if not re.match(r"[A-Za-z0-9]", text[mark.end() :]) or mark[0] == "\n":
+        runs_on = re.match(r"[A-Za-z0-9]", text[mark.end() :]) and mark[0] != "\n"
+        if not runs_on and not (mark[0] == "." and _is_abbreviation(text[: mark.end()])):
             return mark.end(), True
     if comma := _CLAUSE_END.search(text, words[0].start()):
         return comma.end(), False

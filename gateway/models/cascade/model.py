@@ -6,23 +6,23 @@ turn, and the first clause is spoken while the rest is being written.
 
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from itertools import takewhile
 
-import numpy as np
-from msgspec.structs import asdict
-
-from duplex import Capabilities, Cue, Model, Open, Persona, Prompt, Turn, Unit
+from duplex import Capabilities, Cue, Model, Open, Prompt, Turn, Unit
 from duplex.contract import Feature
 from duplex.errors import Refusal
 from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
-from duplex_codecs import EncodedPicture
-from gateway.models.cascade import loading
-from gateway.models.cascade.clauses import Clauses
+from duplex_codecs.change import differs
+from gateway.models.cascade import loading, watching
+from gateway.models.cascade.eyes import Eyes
 from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown
+from gateway.models.cascade.speaking import speak
 from gateway.models.cascade.stages import Words
+from gateway.protocols.completions import Piece
+from gateway.protocols.shown import with_pictures
 
 FEATURES: frozenset[Feature] = frozenset(
     {
@@ -32,20 +32,28 @@ FEATURES: frozenset[Feature] = frozenset(
         "temperature",
         "max_output_tokens",
         "transcription",
+        "partial_transcripts",
         "text_input",
         "image_input",
     }
 )
 # Transcribing at every pause of a longer turn would fall behind the speaker.
 LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
-# Mean difference of two thumbnails, out of 255, from which the camera shows something else.
-NEW_SCENE = 12
+# In a moving scene, the question's picture is encoded anew at most this often.
+REFRESH_SAMPLES = 3 * RATE
 # Small models answer these with nonsense; the right answer is silence.
 STOP_PHRASE = re.compile(
-    r"(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
-    r"|hold on|be quiet|shut up|never mind|please)\b)+\W*",
+    r"(\W*please)?(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
+    r"|hold on|be quiet|shut up|never mind)\b(\W*please)?)+\W*",
     re.IGNORECASE,
 )
+# With no picture, a model would answer these with an invented scene.
+ABOUT_THE_CAMERA = re.compile(
+    r"\b(what (do|can) you see|(do|can) you see (me|this|it|any)|am I (holding|wearing|showing)"
+    r"|(in|describe) (the|this) (picture|image|video|scene))",
+    re.IGNORECASE,
+)
+NO_PICTURE = "I cannot see anything, because the camera is off."
 
 
 class Cascade(Model):
@@ -54,7 +62,7 @@ class Cascade(Model):
         stt: str = "openai/whisper-base",
         vlm: str | None = None,
         tts: str = "en_US-ljspeech-medium,en_US-john-medium",
-        language: str = "en",
+        language: str | None = None,
         llm_url: str | None = None,
         llm_model: str | None = None,
         device: str = "auto",
@@ -68,105 +76,125 @@ class Cascade(Model):
         self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
         self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
         self._language = language
+        self._eyes: Eyes | None = None
         self.capabilities = Capabilities(
             name="cascade",
             slots=2,
             duplex=False,
             short_units=True,
-            composites=False,  # Models this small read no motion from one.
             image_budget=512 * 512,
-            features=FEATURES | {"tools"} if self._language_model.calls_tools else FEATURES,
+            features=FEATURES | {"tools"} if self._language_model.is_large else FEATURES,
             voices=self._synthesiser.voices,
+            languages=self._transcriber.languages,
         )
 
     def open(self, call: Open) -> None:
         self._language = call.persona.language or self._language
-        if not self._transcriber.knows(self._language):
+        if self._language and self._language not in (self.capabilities.languages or [self._language]):
             raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
+        self._eyes = Eyes(self._chat)
+        self._eyes.watch(watching.still_wanted(call.history))
         self._media = RecentMedia()
-        self._camera: dict[str, bytes] = {}
+        self._camera: dict[str, bytes] = {}  # By its turn's id, the picture that a question was about.
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
-        self._prepared: bytes | None = None
-        self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("")
+        self._turn_start = 0
+        self._prepared: Unit | None = None
+        self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("", self._language)
         self._stt_s = 0.0
+        self._has_warned_of_language = False
 
-    def listen(self, unit: Unit) -> Iterable[Envelope]:
+    def listen(self, unit: Unit) -> Iterator[Envelope]:
+        assert self._eyes
         self._media.add(unit)
-        picture = self._media.latest_picture()
-        if self._history is None or picture is None:
-            return ()
-        # A unit with no audio is the gateway's snapshot of the moment when speech began.
-        if self._prepared is None or not unit.pcm or _differs(picture, self._prepared):
-            self._prepared = picture
-            turns = [*self._history, Turn("", "user")]
-            self._chat.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
-        return ()
+        if found := self._eyes.look(unit):
+            yield {"speak_up": watching.report(found)}
+        seen = self._media.seen(self._turn_start) if self._history is not None else []
+        if seen and (picture := seen[-1].base) and self._needs_preparing(seen[-1]):
+            self._prepared, turns = seen[-1], [*(self._history or ()), Turn("", "user")]
+            self._eyes.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
 
     def cue(self, cue: Cue) -> Iterator[Envelope]:
+        self._turn_start = cue.start
         if cue.kind == "started":
             self._history, self._prepared = cue.history, None
         elif cue.kind == "committed":
             self._history = None
-            yield {"transcript": self._transcribe(cue).text}
+            yield self._transcript(cue)
         elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
-            yield {"transcript": self._transcribe(cue).text}
+            yield self._transcript(cue)
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
-        last = prompt.history[-1] if prompt.history else Turn("", "user", "Hello.")
-        picture, self._prepared = (last.spoken and self._prepared) or self._media.latest_picture(), None
-        if last.role == "user" and last.spoken and (not last.text or STOP_PHRASE.fullmatch(last.text)):
+        assert self._eyes
+        self._eyes.prepare(None)
+        history, language = prompt.history or (Turn("", "user", "Hello."),), self._heard[1].language
+        # A user who went on before hearing any answer has several turns in a row.
+        asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
+        seen = self._media.seen(self._turn_start if history[-1].spoken else None)
+        fixed = prompt.note or self._fixed_answer(asked, bool(seen) or any(turn.images for turn in history))
+        if fixed == "":
             return
-        if picture and last.role == "user":
+        if language and not self._synthesiser.speaks(language) and not self._has_warned_of_language:
+            self._has_warned_of_language = True
+            yield {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
+        pieces = (
+            _saying(fixed) if fixed else self._chat.reply(self._shown(history, seen, prompt), prompt.persona)
+        )
+        stages = {"transcription": self._stt_s if history[-1].spoken and asked else 0.0}
+        yield from speak(
+            pieces, prompt, self._synthesiser, language, self._language_model.max_sentences, stages
+        )
+
+    def close(self) -> None:
+        if self._eyes:
+            self._eyes.close()
+
+    def _needs_preparing(self, unit: Unit) -> bool:
+        last = self._prepared
+        if last is None or last.base is None or unit.base is None:
+            return True
+        # A unit with no audio is the gateway's snapshot of the moment when speech began.
+        is_due = not unit.pcm or unit.start - last.start >= REFRESH_SAMPLES
+        return is_due and differs(unit.base, last.base)
+
+    def _fixed_answer(self, asked: list[Turn], has_picture: bool) -> str | None:
+        """What is said without the language model. An empty answer is silence."""
+        assert self._eyes
+        if not asked:
+            return None
+        text, last = " ".join(turn.text for turn in asked).strip(), asked[-1]
+        if self._eyes.watched and watching.cancels(last.text):
+            self._eyes.watch(None)
+            return watching.STOPPED
+        if last.spoken and (not text or STOP_PHRASE.fullmatch(last.text)):
+            return ""
+        if thing := watching.requested(last.text) or watching.requested(text):
+            self._eyes.watch(thing)
+            return watching.acknowledgement(thing)
+        return NO_PICTURE if not has_picture and ABOUT_THE_CAMERA.search(text) else None
+
+    def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
+        last, prepared, self._prepared = history[-1], self._prepared, None
+        if not seen:
+            self._camera = {}  # Shown an earlier picture, a model would take it for the present.
+        elif last.role == "user" and (picture := ((last.spoken and prepared) or seen[-1]).base):
             self._camera = dict([*self._camera.items(), (last.id, picture)][-ILLUSTRATED_TURNS:])
-        turns = as_shown(prompt.history or [last], prompt.persona.instructions, self._camera)
-        stages = {"transcription": self._stt_s if last.spoken else 0.0}
-        yield from self._say(turns, prompt.persona, prompt.speaks, stages)
+            if self._language_model.is_large and not last.images:
+                history = [*history[:-1], with_pictures(last, seen)]
+        return as_shown(history, prompt.persona.instructions, self._camera)
 
-    def _say(
-        self, turns: list[Turn], persona: Persona, speaks: bool, stages: dict[str, float]
-    ) -> Iterator[Envelope]:
-        splitter = Clauses(self._language_model.max_sentences)
-        stages |= {"language_model": 0.0, "speech": 0.0}
-        usage: dict[str, int] = {}
-
-        def spoken(clauses: list[str]) -> Iterator[Envelope]:
-            for clause in clauses:
-                started, metadata = time.monotonic(), {}
-                payload: dict[str, object] = {"text": clause}
-                if speaks:
-                    speech = self._synthesiser.speak(re.sub(r"[*#`_]", " ", clause), persona, self._language)
-                    payload["audio"], metadata["audio"] = speech.pcm, {"sample_rate": speech.rate}
-                stages["speech"] += time.monotonic() - started
-                yield {"payload": payload, "metadata": metadata | {"stages": dict(stages), "usage": usage}}
-
-        started = time.monotonic()
-        with closing(self._chat.reply(turns, persona)) as stream:
-            for piece in stream:
-                usage = piece.usage or usage
-                stages["language_model"] += time.monotonic() - started
-                yield {}  # An interrupt can only stop a generator where it yields.
-                yield from spoken(splitter.feed(piece.text))
-                if piece.tool_call:
-                    yield from spoken(splitter.flush())
-                    yield {"tool_call": asdict(piece.tool_call)}
-                if splitter.finished:
-                    return
-                started = time.monotonic()
-        yield from spoken(splitter.flush())
-        yield {"metadata": {"usage": usage}}
-
-    def _transcribe(self, cue: Cue) -> Words:
+    def _transcript(self, cue: Cue) -> Envelope:
         if self._heard[0] != (cue.start, cue.end):
-            started = time.monotonic()
-            words = self._transcriber.transcribe(self._media.audio(cue.start, cue.end), self._language)
+            started, last_language = time.monotonic(), self._heard[1].language
+            try:
+                pcm = self._media.audio(cue.start, cue.end)
+                words = self._transcriber.transcribe(pcm, self._language, last_language)
+            except Refusal as refusal:  # A server's hiccup costs this turn, and not the call.
+                return {"transcript": "", "warning": f"The turn could not be transcribed: {refusal.message}"}
             self._heard, self._stt_s = ((cue.start, cue.end), words), time.monotonic() - started
-        return self._heard[1]
+        return {"transcript": self._heard[1].text}
 
 
-def _differs(one: bytes, other: bytes) -> bool:
-    if one is other:
-        return False
-    first, second = (EncodedPicture(image).pixels((16, 16)).astype(np.int16) for image in (one, other))
-    return bool(np.abs(first - second).mean() > NEW_SCENE)
+def _saying(text: str) -> Generator[Piece, None, None]:
+    yield Piece(text)

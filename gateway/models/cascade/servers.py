@@ -1,24 +1,33 @@
 """OpenAI-compatible servers as the cascade's three stages. None of these needs torch."""
 
-from collections.abc import Generator, Sequence
+import logging
+import re
+from collections.abc import Generator, Iterator, Sequence
 from urllib.parse import urlsplit
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
 from duplex import Persona, Turn
+from duplex.errors import Refusal
 from duplex.timeline import RATE
 from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import to_wav
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
-from gateway.models.cascade.stages import Speech, Words
+from gateway.models.cascade.stages import Speech, Words, question_about
 from gateway.protocols import completions
 from gateway.protocols.minicpm import plain_word
+from gateway.protocols.shown import COMPOSITE_NOTE
+
+log = logging.getLogger(__name__)
 
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 SPEECH_RATE = 24_000
 LONGEST_CLAUSE_S = 120
+# How servers refuse a picture for a model that reads only text.
+_TEXT_ONLY = re.compile(r"image input|multimodal|not support (vision|images?)", re.IGNORECASE)
 
 
 class _Server:
@@ -39,7 +48,8 @@ class RemoteLanguageModel(_Server):
     """It keeps no state, so it is every call's `Chat` as well."""
 
     max_sentences: int | None = None
-    calls_tools = True
+    is_large = True
+    _takes_pictures = True
 
     def new_chat(self) -> "RemoteLanguageModel":
         return self
@@ -47,7 +57,27 @@ class RemoteLanguageModel(_Server):
     def prepare(self, turns: Sequence[Turn]) -> None:
         """The protocol has no way to work ahead."""
 
+    def sees(self, picture: bytes, thing: str) -> bool:
+        if not self._takes_pictures:
+            return False
+        asked = [Turn("", "user", question_about(thing), (picture,))]
+        answer = self._stream(asked, Persona(temperature=0, max_output_tokens=4))
+        return "yes" in "".join(piece.text for piece in answer).lower()
+
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[completions.Piece, None, None]:
+        if self._takes_pictures:
+            try:
+                yield from self._stream(turns, persona)
+                return
+            except Refusal as refusal:
+                if not (_TEXT_ONLY.search(refusal.message) and any(turn.images for turn in turns)):
+                    raise
+                log.warning("the language model takes no pictures, so it gets none: %s", refusal.message)
+                self._takes_pictures = False
+        without = [replace(turn, text=turn.text.removeprefix(COMPOSITE_NOTE), images=()) for turn in turns]
+        yield from self._stream(without, persona)
+
+    def _stream(self, turns: Sequence[Turn], persona: Persona) -> Iterator[completions.Piece]:
         style = [] if turns[0].role == "system" else [Turn("", "system", SPOKEN_STYLE)]
         body = completions.request_body(self._model, completions.messages([*style, *turns]), persona)
         reader = completions.StreamReader()
@@ -67,10 +97,9 @@ class _Transcription(msgspec.Struct):
 
 
 class RemoteTranscriber(_Server):
-    def knows(self, language: str) -> bool:
-        return True
+    languages: frozenset[str] | None = None
 
-    def transcribe(self, pcm: bytes, language: str | None) -> Words:
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
         fields = {"model": self._model} | ({"language": language} if language else {})
         with completions.named_failures():
             files = {"file": ("turn.wav", to_wav(pcm, RATE), "audio/wav")}

@@ -13,7 +13,7 @@ from duplex import Persona, Turn
 from duplex_codecs import EncodedPicture
 from gateway.base.errors import UserError
 from gateway.models.cascade.hardware import Hardware
-from gateway.models.cascade.stages import fetching
+from gateway.models.cascade.stages import fetching, question_about
 from gateway.protocols.completions import Piece
 
 MAX_TOKENS = 200
@@ -21,6 +21,7 @@ MAX_PROMPT_CHARACTERS = 3000
 MAX_IMAGES = 2
 # 384 px takes under half the time of 512 px, and the model can still read a sign. At 256 px it cannot.
 SLOW_CPU_SIDE = 384
+_ANSWERS = (" Yes", " yes"), (" No", " no")
 
 # A token, or one position of a picture.
 Symbol = int | tuple[bytes, int]
@@ -28,7 +29,7 @@ Symbol = int | tuple[bytes, int]
 
 class SmolVlm:
     max_sentences: int | None = 4
-    calls_tools = False
+    is_large = False
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "vlm"):
@@ -50,8 +51,9 @@ class SmolVlm:
     def new_chat(self) -> "SmolVlmChat":
         return SmolVlmChat(self)
 
-    def see(self, jpeg: bytes) -> torch.Tensor:
-        pixels = np.array(EncodedPicture(jpeg).pixels((self._side, self._side)))
+    def see(self, jpeg: bytes, at_a_glance: bool = False) -> torch.Tensor:
+        side = min(self._side, SLOW_CPU_SIDE) if at_a_glance and self.hardware.is_cpu else self._side
+        pixels = np.array(EncodedPicture(jpeg).pixels((side, side)))
         values = (torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1).to(*self.hardware)
         features: torch.Tensor = self.model.get_image_features(values[None, None]).pooler_output[0]
         return features.reshape(-1, features.shape[-1])
@@ -102,6 +104,16 @@ class SmolVlmChat:
                     text[len(shown) :], usage={"input_tokens": len(symbols), "output_tokens": len(written)}
                 )
                 shown = text
+
+    @torch.inference_mode()
+    def sees(self, picture: bytes, thing: str) -> bool:
+        """One pass, with a cache of its own, so that the conversation's stays as it is."""
+        model, once = self._language_model, SmolVlmChat(self._language_model)
+        once._features[picture] = model.see(picture, at_a_glance=True)
+        asked = once._prompt([Turn("", "user", question_about(thing), (picture,))])
+        logits = once._read([*asked, *model.tokens("<end_of_utterance>\nAssistant:")]).float()
+        yes, no = (logits[[model.tokens(word)[0] for word in words]].logsumexp(0) for words in _ANSWERS)
+        return bool(yes > no)
 
     def _prompt(self, turns: Sequence[Turn]) -> list[Symbol]:
         """SmolVLM's chat format, with the last turn left open."""

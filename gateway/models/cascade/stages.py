@@ -9,6 +9,10 @@ from gateway.base.errors import UserError
 from gateway.protocols.completions import Piece
 
 
+def question_about(thing: str) -> str:
+    return f"Is there {thing} in the picture? Answer yes or no."
+
+
 class Words(NamedTuple):
     text: str
     language: str | None = None
@@ -20,10 +24,10 @@ class Speech(NamedTuple):
 
 
 class Transcriber(Protocol):
-    def knows(self, language: str) -> bool: ...
+    languages: frozenset[str] | None
 
-    def transcribe(self, pcm: bytes, language: str | None) -> Words:
-        """With no `language`, it is detected."""
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
+        """With no `language`, it is detected, and in doubt it is the `likely` one."""
 
 
 class Chat(Protocol):
@@ -34,11 +38,13 @@ class Chat(Protocol):
 
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]: ...
 
+    def sees(self, picture: bytes, thing: str) -> bool: ...
+
 
 class LanguageModel(Protocol):
     # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
     max_sentences: int | None
-    calls_tools: bool
+    is_large: bool  # It can call tools, and make sense of several pictures and of composites.
 
     def new_chat(self) -> Chat: ...
 

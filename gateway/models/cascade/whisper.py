@@ -1,6 +1,7 @@
 """Speech to text with Whisper."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ TINY_WIDTH = 384
 SHORT_SPEECH_S = 8
 TOKENS_PER_S = 8
 MARGIN_WINDOWS = 10
+# A word or two may sound like any language, so another must be this many times likelier to be taken.
+SWITCHING_ODDS, SWITCHING_ODDS_WHEN_BRIEF, BRIEF_S = 4, 100, 1.5
 
 
 class Whisper:
@@ -41,20 +44,20 @@ class Whisper:
         vad_model = packaged_model()
         assert vad_model
         self._vad = Silero(vad_model)
+        tokens = getattr(self._model.generation_config, "lang_to_id", None) or {"<|en|>": 0}
+        self._language_tokens = {name.strip("<|>"): token for name, token in tokens.items()}
+        self.languages: frozenset[str] | None = frozenset(self._language_tokens)
         self.read(np.zeros(RATE, np.float32), None)  # The first run is several times slower.
 
-    def knows(self, language: str) -> bool:
-        return f"<|{language}|>" in getattr(self._model.generation_config, "lang_to_id", {"<|en|>": 0})
-
-    def transcribe(self, pcm: bytes, language: str | None) -> Words:
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
         samples, texts = to_floats(self._voiced_part(pcm)), []
         for at in range(0, len(samples), FULL_WINDOW_S * RATE):
-            text, language = self.read(samples[at : at + FULL_WINDOW_S * RATE], language)
+            text, language = self.read(samples[at : at + FULL_WINDOW_S * RATE], language, likely)
             texts.append(text)
-        return Words(" ".join(texts).strip(), language)
+        return Words(" ".join(texts).strip(), language or likely)
 
     @torch.inference_mode()
-    def read(self, samples: np.ndarray[Any, Any], language: str | None) -> Words:
+    def read(self, samples: np.ndarray[Any, Any], language: str | None, likely: str | None = None) -> Words:
         seconds = len(samples) / RATE
         window_s = (
             SHORT_WINDOW_S if seconds <= SHORT_SPEECH_S and self._encoders[SHORT_WINDOW_S] else FULL_WINDOW_S
@@ -64,7 +67,7 @@ class Whisper:
         ).input_features
         multilingual = getattr(self._model.generation_config, "is_multilingual", False)
         encoded = self._encoders[window_s](features.to(*self._hardware))
-        language = language or (self._detect(encoded) if multilingual else "en")
+        language = language or (self._detect(encoded, likely or "en", seconds) if multilingual else "en")
         tokens = self._model.generate(
             encoder_outputs=encoded,
             max_new_tokens=8 + int(TOKENS_PER_S * seconds),
@@ -74,9 +77,16 @@ class Whisper:
         # Small language models answer worse to a lower-case start.
         return Words(text[:1].upper() + text[1:], language)
 
-    def _detect(self, encoded: Any) -> str:
-        token = self._model.detect_language(encoder_outputs=encoded)[0]
-        return str(self._processor.tokenizer.decode(token)).strip("<|>")
+    def _detect(self, encoded: Any, likely: str, seconds: float) -> str:
+        start = torch.tensor(
+            [[self._model.generation_config.decoder_start_token_id]], device=self._hardware.device
+        )
+        logits = self._model(encoder_outputs=encoded, decoder_input_ids=start, use_cache=False).logits[0, -1]
+        scores = dict(
+            zip(self._language_tokens, logits[[*self._language_tokens.values()]].tolist(), strict=True)
+        )
+        scores[likely] += math.log(SWITCHING_ODDS_WHEN_BRIEF if seconds < BRIEF_S else SWITCHING_ODDS)
+        return str(max(scores, key=scores.__getitem__))
 
     def _voiced_part(self, pcm: bytes) -> bytes:
         """Whisper hears words in silence and in noise, so it is given neither."""

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.live.pacer import Pacer, Packet
 from duplex_codecs.opus import OpusEncoder
-from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.pcm import AudioFormat, from_floats, to_floats
 from duplex_codecs.stream import AudioEncoder
 from gateway.calls.call import Call
 from gateway.dialects.base import Playout
@@ -28,6 +29,7 @@ TRAILING_S = 0.25
 KEEPALIVE_S = 0.4
 REPORT_EVERY_S = 1.0
 MAX_QUEUED_S = 300
+SOFT_GAIN = np.float32(0.25)
 
 
 class Outbound:
@@ -41,6 +43,7 @@ class Outbound:
         self._opus = OpusEncoder(RATE, PACKET_MS)
         self._arrived = asyncio.Event()
         self._reported_at = 0.0
+        self._is_soft = False
         self._cleared_id: str | None = None
 
     def take(self, update: fx.ClientUpdate) -> None:
@@ -56,6 +59,8 @@ class Outbound:
                     )
             case fx.ReplyEnded():
                 self._pacer.end(update.reply.id, self._resampler.finish())
+            case fx.Ducked():
+                self._is_soft = update.soft
             case fx.Silenced():
                 self._pacer.clear()
                 self._cleared(update.reply_id)
@@ -82,7 +87,7 @@ class Outbound:
             if packet := self._pacer.take(now):
                 spoke_at = now
                 self._note(packet, now)
-            payload = self._opus.encode(packet.pcm if packet else bytes(2 * PACKET_SAMPLES))
+            payload = self._opus.encode(self._at_volume(packet.pcm) if packet else bytes(2 * PACKET_SAMPLES))
             self.track.push(payload, packet_index * PACKET_S)
             self._call.stats.transferred("to_client", len(payload))
             packet_index += 1
@@ -94,6 +99,9 @@ class Outbound:
                 packet_index = max(packet_index, int((time.monotonic() - origin) / PACKET_S))
             # Against a fixed origin, so that one late wake-up does not delay all the rest.
             await asyncio.sleep(origin + packet_index * PACKET_S - time.monotonic())
+
+    def _at_volume(self, pcm: bytes) -> bytes:
+        return from_floats(to_floats(pcm) * SOFT_GAIN) if self._is_soft else pcm
 
     def _cleared(self, reply_id: str | None) -> None:
         if reply_id and reply_id != self._cleared_id:

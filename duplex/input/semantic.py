@@ -1,0 +1,33 @@
+"""`semantic_vad`: how long a silence must last to end the turn, going by how the speech sounds and reads."""
+
+from dataclasses import dataclass
+
+from duplex.config import Eagerness
+from duplex.input.words import ending
+
+LONGEST_WAIT_MS: dict[Eagerness, int] = {"low": 4000, "medium": 2000, "high": 1000}
+SHORTEST_WAIT_MS: dict[Eagerness, int] = {"low": 600, "medium": 190, "high": 160}
+# When the sound and the words disagree, or one of them is missing, the wait is this share of the longest.
+SOME_DOUBT, MUCH_DOUBT = 0.3, 0.6
+SOUNDS_FINISHED = 0.5
+
+
+@dataclass
+class Pause:
+    """The evidence so far on a pause that begins at the sample `end`."""
+
+    end: int
+    awaits_words: bool
+    awaits_model: bool = True
+    words: str = ""
+    probability: float | None = None
+
+    def wait_ms(self, eagerness: Eagerness) -> float:
+        longest, words = LONGEST_WAIT_MS[eagerness], ending(self.words)
+        if self.awaits_words or self.awaits_model or words == "open":
+            return longest
+        if self.probability is not None and self.probability >= SOUNDS_FINISHED:
+            return SHORTEST_WAIT_MS[eagerness]
+        if words == "question":
+            return SOME_DOUBT * longest
+        return MUCH_DOUBT * longest if self.probability is None else longest

@@ -1,0 +1,56 @@
+"""Runs the turn model for every call, off the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+
+from duplex.effects import JudgeTurn
+from duplex.events import TurnJudged
+from gateway.models.smart_turn import SmartTurn
+
+log = logging.getLogger(__name__)
+
+
+class TurnModel:
+    """It is fetched when it is first wanted. Until it is there, turns are judged without it."""
+
+    def __init__(self, name: str) -> None:
+        self.loaded: SmartTurn | None = None
+        self._name = name
+        # A daemon, because a download must not hold up the gateway's exit.
+        self._loader = threading.Thread(target=self._load, daemon=True)
+
+    def want(self) -> None:
+        if self._name and self._loader.ident is None:
+            self._loader.start()
+
+    def _load(self) -> None:
+        try:
+            self.loaded = SmartTurn(self._name)
+        except Exception as error:  # The hub's and onnxruntime's errors share no narrower base.
+            log.warning(
+                "cannot load the turn model %s (%s), so semantic_vad goes by the transcript and a longer "
+                "wait; give --turn-model a local copy",
+                self._name,
+                type(error).__name__,
+            )
+
+
+class TurnJudge:
+    """One call's questions to the model, one at a time. A newer pause replaces one that waits."""
+
+    def __init__(self, model: TurnModel) -> None:
+        self.model = model
+        self._waiting: asyncio.Queue[JudgeTurn] = asyncio.Queue(1)
+
+    def ask(self, request: JudgeTurn) -> None:
+        if self._waiting.full():
+            self._waiting.get_nowait()
+        self._waiting.put_nowait(request)
+
+    async def run(self, answer: Callable[[TurnJudged], None]) -> None:
+        while True:
+            request, model = await self._waiting.get(), self.model.loaded
+            probability = await asyncio.to_thread(model.probability, request.pcm) if model else None
+            answer(TurnJudged(request.end, probability))

@@ -1,0 +1,191 @@
+"""`semantic_vad` and speaking unasked, on a stepped clock."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from duplex import Cue, Prompt, Turn
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.config import VoiceDetection
+from duplex.contract import Output, Transcript
+from duplex.input.words import is_backchannel
+from tests.support.media import silence, tone
+from tests.support.stepped import TURN_BASED, Stepped
+
+WITH_WORDS = replace(TURN_BASED, features=TURN_BASED.features | {"partial_transcripts"})
+
+
+def semantic(capabilities=WITH_WORDS, eagerness="medium"):
+    call = Stepped(capabilities)
+    call(ev.Configure(turn_detection=VoiceDetection(eagerness=eagerness)))
+    return call
+
+
+def say(call, words, probability=0.9, seconds=0.4):
+    """Speech, the start of a pause, and what the worker and the turn model make of it."""
+    call.stream(tone(seconds) + silence(0.14))
+    cue = call.all(Cue)[-1]
+    assert cue.kind == "paused" and len(call.all(fx.JudgeTurn)[-1].pcm) == 2 * (cue.end - cue.start)
+    if words is not None:
+        call(Transcript(cue.item_id, words, partial_to=cue.end))
+    call(ev.TurnJudged(cue.end, probability))
+
+
+def silence_until_turn_ends(call):
+    started, count = call.now - 0.14, len(call.all(fx.SpeechStopped))
+    while len(call.all(fx.SpeechStopped)) == count and call.now < started + 10:
+        call.stream(silence(0.02))
+    return call.now - started
+
+
+def replying(call, seconds=10):
+    call(ev.AddItem(Turn("", "user", "A story, please.")))
+    call(ev.Respond())
+    call(Output(call.all(Prompt)[-1].epoch, tone(seconds, level=0.01), 16_000, "Once upon a time."))
+    call.stream(silence(0.5))
+    return call
+
+
+@pytest.mark.parametrize(
+    ("words", "probability", "eagerness", "wait_s"),
+    [
+        ("What is the time?", 0.9, "medium", 0.2),
+        ("What do you see?", 0.04, "medium", 0.6),
+        ("Can you tell me the,", 0.99, "medium", 2),
+        ("How long does it take to?", 0.9, "high", 1),
+        ("I need to buy.", 0.1, "low", 4),
+        ("Tell me a joke.", None, "medium", 1.2),
+        (None, 0.9, "medium", 2),
+    ],
+)
+def test_sound_and_words_set_the_wait(words, probability, eagerness, wait_s):
+    call = semantic(eagerness=eagerness)
+    say(call, words, probability)
+    assert silence_until_turn_ends(call) == pytest.approx(wait_s, abs=0.06)
+
+
+def test_without_transcripts_the_sound_alone_decides():
+    call = semantic(TURN_BASED)
+    say(call, None, 0.9)
+    assert silence_until_turn_ends(call) < 0.25
+
+
+def test_a_hesitation_is_one_turn_and_nothing_is_stored_or_run_before_its_end():
+    call = semantic()
+    say(call, "I would like to know the name of the...")
+    call.stream(silence(1.2))
+    stale = call.all(Cue)[-1]
+    call.stream(tone(0.5) + silence(0.3))
+    call(Transcript(stale.item_id, "Is that all?", partial_to=stale.end))
+    call(ev.TurnJudged(stale.end, 1.0))
+    assert not call.all(fx.ItemAdded | Prompt)
+    silence_until_turn_ends(call)
+    assert len(call.all(fx.SpeechStarted)) == len(call.all(Prompt)) == 1
+
+
+@pytest.mark.parametrize("words", ["Yeah.", "Mm-hmm.", "(coughs)", "Ha ha ha!", "Oh, okay.", ""])
+def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
+    call = replying(semantic())
+    say(call, words)
+    call.stream(silence(3))
+    assert [ducked.soft for ducked in call.all(fx.Ducked)] == [True, False]
+    assert not call.all(fx.SpeechStarted | fx.Silenced | fx.ReplyEnded | fx.TranscriptGrew)
+    assert len(call.all(Prompt)) == len(call.all(fx.ItemAdded)) == 1
+
+
+@pytest.mark.parametrize("words", ["Stop.", "No.", "Yeah, but why?", None])
+def test_anything_else_interrupts_as_does_speech_whose_words_never_come(words):
+    call = replying(semantic())
+    say(call, words)
+    silence_until_turn_ends(call)
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"]
+    assert not call.all(fx.Ducked)[-1].soft and len(call.all(Prompt)) == 2
+
+
+def test_speech_that_does_not_pause_is_transcribed_as_it_goes():
+    call = replying(semantic())
+    call.stream(tone(1))
+    (cue,) = call.all(Cue)
+    call(Transcript(cue.item_id, "That is not what", partial_to=cue.end))
+    assert call.all(fx.Silenced) and [each.kind for each in call.all(Cue)] == ["paused", "started"]
+
+
+def test_a_yes_at_the_very_end_of_a_reply_answers_it():
+    call = replying(semantic(), seconds=0.8)
+    call(Output(0, end_of_turn=True))
+    say(call, "Yes.")
+    silence_until_turn_ends(call)
+    assert len(call.all(Prompt)) == 2
+
+
+@pytest.mark.parametrize("eagerness", [None, "medium"])
+def test_going_on_before_the_reply_is_heard_gets_one_answer_to_both_parts(eagerness):
+    call = semantic(eagerness=eagerness)
+    for _ in range(2):
+        call.stream(tone(0.5) + silence(2.1))
+    assert [turn.role for turn in call.all(Prompt)[-1].history] == ["user", "user"]
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"] and not call.all(fx.Ducked)
+
+
+@pytest.mark.parametrize("eagerness", [None, "medium"])
+def test_a_turn_whose_audio_stops_still_ends(eagerness):
+    call = semantic(eagerness=eagerness)
+    call.stream(tone(0.5))
+    call(ev.Tick(), at=1.6)
+    assert not call.all(Prompt)
+    call(ev.Tick(), at=1.8)
+    assert len(call.all(Prompt)) == 1 and call.all(Cue)[-1].end == 8000
+
+
+def test_a_model_speaks_up_once_and_only_when_nobody_speaks():
+    call = Stepped(TURN_BASED)
+    call.stream(tone(0.5))
+    call(Output(0, speak_up="a cat"))
+    call.stream(silence(0.6))
+    call(Output(0, tone(2, level=0.01), 16_000, end_of_turn=True))
+    call.stream(silence(1.9))
+    assert [prompt.note for prompt in call.all(Prompt)] == [""]
+    call.stream(silence(5))
+    assert [prompt.note for prompt in call.all(Prompt)] == ["", "a cat"]
+
+
+@pytest.mark.parametrize(("tag", "language", "warned"), [("en-US", "en", False), ("tlh", None, True)])
+def test_a_language_is_a_bcp_47_tag_and_an_unknown_one_costs_only_itself(tag, language, warned):
+    features = TURN_BASED.features | {"transcription"}
+    call = Stepped(replace(TURN_BASED, features=features, languages=frozenset({"en"})))
+    call(ev.Configure({"language": tag, "instructions": "Hi"}))
+    persona = call.session.config.persona
+    assert (persona.language, persona.instructions, bool(call.all(fx.Unsupported))) == (
+        language,
+        "Hi",
+        warned,
+    )
+
+
+def test_an_overload_warning_names_only_what_was_shed():
+    call = Stepped(replace(TURN_BASED, composites=False))
+    for second in range(5):
+        call(ev.Frame(b"picture"))
+        call(ev.Audio(silence(1)), at=second + 1)
+    assert [notice.message for notice in call.all(fx.Notice)] == [
+        "The model is behind; its answers come late."
+    ]
+
+
+def test_a_picture_item_a_second_leaves_the_words():
+    call = replying(Stepped(TURN_BASED))
+    call(Output(0, end_of_turn=True))
+    for _ in range(300):
+        call(ev.AddItem(Turn("", "user", images=(b"picture",))))
+    call(ev.Respond())
+    assert [turn.text for turn in call.all(Prompt)[-1].history if turn.text] == [
+        "A story, please.",
+        "Once upon a time.",
+    ]
+
+
+@given(st.text("ham (*,", max_size=199))
+def test_one_real_word_makes_any_noise_an_interruption(noise):
+    assert not is_backchannel(f"stop {noise}")

@@ -62,6 +62,8 @@ async def turn_ends():
         for detection in (SERVER_VAD, SEMANTIC_VAD):
             taken = [await takes_over(server, detection, *each) for each in hesitations]
             print(f"{detection['type']}: took over in {sum(taken)} of {len(taken)} pauses")
+            if TUNING and detection is SEMANTIC_VAD:
+                print([part for part, was_taken in zip(parts, taken, strict=True) if was_taken])
         pairs = [
             [await first_audio_s(server, detection, pcm) for detection in (SERVER_VAD, SEMANTIC_VAD)]
             for pcm in questions

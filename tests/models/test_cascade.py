@@ -133,15 +133,8 @@ async def test_a_camera_that_is_off_shows_nothing(cascade):
 
 
 async def test_the_language_is_detected_and_a_missing_voice_is_reported(cascade):
-    command = [
-        "espeak-ng",
-        "-v",
-        "es",
-        "-s",
-        "140",
-        "--stdout",
-        question,
-    ]
+    question = "Guten Tag, ich habe eine Frage. Wie ist das Wetter heute in Berlin?"
+    command = ["espeak-ng", "-v", "de", "-s", "140", "--stdout", question]
     async with client(cascade) as call:
         await call.configure(turn_detection=None, max_output_tokens=5)
         await call.append(decode_sound(subprocess.check_output(command), 16_000, 10))

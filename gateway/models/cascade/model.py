@@ -123,7 +123,11 @@ class Cascade(Model):
             self._history = None
             yield self._transcript(cue)
         elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
-            yield self._transcript(cue)
+            heard = self._transcript(cue)
+            # Dots tell the gateway to wait. Whisper itself ends anything with a full stop or a question mark.
+            if " " in (text := heard["transcript"]) and self._chat.expects_more(text):
+                heard = {"transcript": f"{text.rstrip('.?!')}..."}
+            yield heard
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
         assert self._eyes

@@ -57,6 +57,10 @@ class RemoteLanguageModel(_Server):
     def prepare(self, turns: Sequence[Turn]) -> None:
         """The protocol has no way to work ahead."""
 
+    def expects_more(self, text: str) -> bool:
+        """Asking a server at every pause would cost more time than it saves."""
+        return False
+
     def sees(self, picture: bytes, thing: str) -> bool:
         if not self._takes_pictures:
             return False

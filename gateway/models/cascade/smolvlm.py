@@ -20,7 +20,13 @@ MAX_TOKENS = 200
 MAX_PROMPT_CHARACTERS = 3000
 MAX_IMAGES = 2
 # 384 px takes under half the time of 512 px, and the model can still read a sign. At 256 px it cannot.
-SLOW_CPU_SIDE = 384
+CPU_SIDE = 384
+JUDGED_CHARACTERS = 120
+# Cut-off sentences score under 0.005, and whole ones mostly over 0.02.
+UNLIKELY_ENDING = 0.01
+_ENDINGS = ("?", ".", "!", "\n", "<end_of_utterance>")
+# The model is surer of what is absent (0.1 at most) than of what is in one small cell (from 0.5).
+LIKELY_YES = 0.3
 _ANSWERS = (" Yes", " yes"), (" No", " no")
 
 # A token, or one position of a picture.
@@ -42,7 +48,7 @@ class SmolVlm:
         # With 8 bits in the language layers, or in fc2, answers get visibly worse.
         hardware.compress(self.model.model.vision_model, skip="fc2")
         side = self.model.config.vision_config.image_size
-        self._side = SLOW_CPU_SIDE if hardware.dtype == torch.float32 and side == 512 else side
+        self._side = CPU_SIDE if hardware.is_cpu and side == 512 else side
         self.stop_tokens = {
             self.tokenizer.convert_tokens_to_ids("<end_of_utterance>"),
             self.tokenizer.eos_token_id,
@@ -51,9 +57,8 @@ class SmolVlm:
     def new_chat(self) -> "SmolVlmChat":
         return SmolVlmChat(self)
 
-    def see(self, jpeg: bytes, at_a_glance: bool = False) -> torch.Tensor:
-        side = min(self._side, SLOW_CPU_SIDE) if at_a_glance and self.hardware.is_cpu else self._side
-        pixels = np.array(EncodedPicture(jpeg).pixels((side, side)))
+    def see(self, jpeg: bytes) -> torch.Tensor:
+        pixels = np.array(EncodedPicture(jpeg).pixels((self._side, self._side)))
         values = (torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1).to(*self.hardware)
         features: torch.Tensor = self.model.get_image_features(values[None, None]).pooler_output[0]
         return features.reshape(-1, features.shape[-1])
@@ -109,11 +114,18 @@ class SmolVlmChat:
     def sees(self, picture: bytes, thing: str) -> bool:
         """One pass, with a cache of its own, so that the conversation's stays as it is."""
         model, once = self._language_model, SmolVlmChat(self._language_model)
-        once._features[picture] = model.see(picture, at_a_glance=True)
         asked = once._prompt([Turn("", "user", question_about(thing), (picture,))])
         logits = once._read([*asked, *model.tokens("<end_of_utterance>\nAssistant:")]).float()
         yes, no = (logits[[model.tokens(word)[0] for word in words]].logsumexp(0) for words in _ANSWERS)
-        return bool(yes > no)
+        return bool((yes - no).sigmoid() > LIKELY_YES)
+
+    @torch.inference_mode()
+    def expects_more(self, text: str) -> bool:
+        """Whether the model would be surprised if the user's sentence ended here."""
+        model, once = self._language_model, SmolVlmChat(self._language_model)
+        bare = re.sub(r"\W+$", "", text[-JUDGED_CHARACTERS:])
+        chances = once._read(once._prompt([Turn("", "user", bare)])).float().softmax(0)
+        return bool(chances[[model.tokens(mark)[0] for mark in _ENDINGS]].sum() < UNLIKELY_ENDING)
 
     def _prompt(self, turns: Sequence[Turn]) -> list[Symbol]:
         """SmolVLM's chat format, with the last turn left open."""

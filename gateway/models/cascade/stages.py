@@ -40,6 +40,8 @@ class Chat(Protocol):
 
     def sees(self, picture: bytes, thing: str) -> bool: ...
 
+    def expects_more(self, text: str) -> bool: ...
+
 
 class LanguageModel(Protocol):
     # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.

@@ -56,7 +56,7 @@ async def watching():
     for stack_frames in (5, 1):
         chance = random.Random(1)
         with serving("cascade", "--stack-frames", stack_frames) as server:
-            found = [(await reports(server, 5.2, chance.uniform(1, 2)))[0] for _ in range(GLIMPSES)]
+            found = [(await reports(server, 7.2, chance.uniform(1, 2)))[0] for _ in range(GLIMPSES)]
             print(f"--stack-frames {stack_frames}: {sum(found)} of {GLIMPSES} glimpses reported")
             if stack_frames > 1:
                 print(

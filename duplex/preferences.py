@@ -3,16 +3,19 @@
 import math
 from typing import Any
 
+import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from duplex.config import SessionConfig, VoiceDetection
 from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona
 from duplex.effects import Unsupported
+from duplex.errors import Refusal
 from duplex.events import Configure
 
 # The share of a model's context that instructions may take. More would leave it no room to listen.
 INSTRUCTIONS_SHARE = 0.5
+MAX_TOOLS_BYTES = 256 << 10
 _FEATURES = {"language": "transcription", "tool_choice": "tools"}
 NO_DETECTOR = (
     "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
@@ -43,6 +46,8 @@ def changed_persona(
         if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
             refused += [Unsupported(key, lacks(capabilities, key)) for key in value if key not in known]
             value = {key: setting for key, setting in value.items() if key in known}
+        if name == "tools" and len(msgspec.json.encode(value)) > MAX_TOOLS_BYTES:
+            raise Refusal("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
         if name == "language" and value:
             value = value.replace("_", "-").partition("-")[0].lower()  # The language of a BCP 47 tag.
         if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):

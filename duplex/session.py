@@ -187,7 +187,12 @@ class Session:
     def _configure(self, change: ev.Configure) -> None:
         persona = self.config.persona
         self._out.extend(self._apply(change))
-        self._out.append(fx.Updated(self.config))
+        if change.is_preset:
+            return
+        # An update may wait long in the outbox, and no dialect shows the voice.
+        self._out.append(
+            fx.Updated(replace(self.config, persona=replace(self.config.persona, reference_audio=None)))
+        )
         if self.config.persona != persona and self._replies.must_reopen_for(persona):
             self._dispatcher.persona_changed()
         self._dispatcher.open()

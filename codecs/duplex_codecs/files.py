@@ -9,14 +9,22 @@ from typing import NamedTuple
 
 import av
 import av.container
+import av.format
 import av.stream
+import numpy as np
 
 from duplex_codecs.errors import MediaError
 from duplex_codecs.pictures import Picture, VideoPicture
+from duplex_codecs.work import checkpoint
 
 # Timestamps in real files wobble; only a larger jump is a hole in the sound.
 SMALLEST_GAP_S = 0.1
 LONGEST_GAP_S = 3600
+# A step back by the first, or in MPEG-TS a step ahead by the second, is the seam of two files.
+RESTART_S, JUMP_S = 0.5, 10
+LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+# Stereo is out of phase if the channels' sum has less than this share of the power of their difference.
+OUT_OF_PHASE = 0.1
 
 
 class Sound(NamedTuple):
@@ -96,47 +104,83 @@ def _camera_stream(container: av.container.InputContainer) -> av.VideoStream | N
     return next((stream for stream in container.streams.video if not stream.disposition & cover_art), None)
 
 
-def _start_s(container: av.container.InputContainer) -> float:
-    return (container.start_time or 0) / av.time_base
-
-
 def _decoded(container: av.container.InputContainer, stream: av.stream.Stream) -> Iterator[object]:
     for packet in container.demux(stream):
+        checkpoint()
         try:
             yield from packet.decode()
         except av.InvalidDataError:
             continue  # As in a player, a damaged packet costs only itself.
 
 
+class _StreamClock:
+    """Where files have been joined, their timestamps start again. This clock runs on."""
+
+    def __init__(self, container: av.container.InputContainer) -> None:
+        self._may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
+        self._offset_s = -(container.start_time or 0) / av.time_base
+        self._end_s: float | None = None
+
+    def time_of(self, stamp_s: float, duration_s: float) -> float:
+        if self._end_s is not None:
+            gap_s = stamp_s + self._offset_s - self._end_s
+            if gap_s < -RESTART_S or (self._may_jump and gap_s > JUMP_S):
+                self._offset_s -= gap_s
+        self._end_s = stamp_s + self._offset_s + duration_s
+        return stamp_s + self._offset_s
+
+
 def _sights(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[Sight]:
-    pixel_aspect = float(stream.sample_aspect_ratio or 1)
+    pixel_aspect, clock = float(stream.sample_aspect_ratio or 1), _StreamClock(container)
+    duration_s = 1 / float(stream.guessed_rate or 25)
     for index, frame in enumerate(_decoded(container, stream)):
         assert isinstance(frame, av.VideoFrame)
-        untimed = frame.pts is None
-        time_s = index / float(stream.guessed_rate or 25) if untimed else frame.time - _start_s(container)
-        yield Sight(max(0.0, time_s), VideoPicture(frame, pixel_aspect))
+        time_s = (
+            index * duration_s if frame.pts is None else clock.time_of(frame.time, min(duration_s, RESTART_S))
+        )
+        yield Sight(max(0.0, time_s), VideoPicture(frame, pixel_aspect, _orientation(frame)))
+
+
+def _orientation(frame: av.VideoFrame) -> int:
+    """`frame.rotation` knows nothing of mirroring, so this goes by the signs of the display matrix."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    a, b, _, c, d, *_ = np.frombuffer(bytes(matrix), np.int32).tolist()
+    if abs(a) >= abs(b):
+        return ((1, 4), (2, 3))[a < 0][d < 0]
+    return ((5, 6), (8, 7))[b < 0][c < 0]
 
 
 def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound]:
     stream = container.streams.best("audio")
     if stream is None:
         return
-    samples = 0
+    samples, agreement, clock = 0, 0.0, _StreamClock(container)
     shape, resampler = None, av.AudioResampler("s16", "mono", rate)
 
     def timed(frames: list[av.AudioFrame]) -> Iterator[Sound]:
-        nonlocal samples
+        nonlocal samples, agreement
         for frame in frames:
-            yield Sound(samples / rate, frame.to_ndarray().tobytes())
+            channels = frame.to_ndarray().reshape(frame.samples, -1).astype(np.float32)
+            left, right = channels[:, 0], channels[:, -1]
+            # A miswired channel is the other's negative, and a plain mix of the two would be silence.
+            agreement += float(((left + right) ** 2).sum() - OUT_OF_PHASE * ((left - right) ** 2).sum())
+            mono = (left + right if agreement >= 0 else left - right) / 2
+            yield Sound(samples / rate, mono.round().clip(-32768, 32767).astype("<i2").tobytes())
             samples += frame.samples
 
     for frame in _decoded(container, stream):
         assert isinstance(frame, av.AudioFrame)
         if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
+            if not LOWEST_RATE <= frame.sample_rate <= HIGHEST_RATE:
+                raise MediaError(
+                    f"its rate is {frame.sample_rate} Hz; the limits are {LOWEST_RATE} and {HIGHEST_RATE}"
+                )
             yield from timed(resampler.resample(None))
-            resampler = av.AudioResampler("s16", "mono", rate)
-        if frame.time is not None and frame.time - _start_s(container) > samples / rate + SMALLEST_GAP_S:
-            samples = round((frame.time - _start_s(container)) * rate)
+            resampler = av.AudioResampler("s16", "stereo" if frame.layout.nb_channels == 2 else "mono", rate)
+        if frame.time is not None:
+            time_s = clock.time_of(frame.time, frame.samples / frame.sample_rate)
+            samples = round(time_s * rate) if time_s > samples / rate + SMALLEST_GAP_S else samples
         frame.pts = None
         yield from timed(resampler.resample(frame))
     yield from timed(resampler.resample(None))

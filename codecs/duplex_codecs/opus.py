@@ -1,48 +1,72 @@
-"""Mono Opus packets."""
+"""Mono Opus packets.
 
-import av
+FFmpeg's wrapper has neither concealment nor error correction, so this calls the libopus that PyAV links.
+"""
+
+import ctypes
+import weakref
+
+import av.codec.codec
 
 CLOCK_RATE = 48_000
 BIT_RATE = 48_000
+LONGEST_PACKET_MS = 120
+MAX_PACKET_BYTES = 1500
+# From opus_defines.h.
+_VOIP, _LOW_DELAY = 2048, 2051
+_SET_BITRATE, _SET_COMPLEXITY, _SET_INBAND_FEC, _SET_PACKET_LOSS = 4002, 4010, 4012, 4014
+
+_opus = ctypes.CDLL(av.codec.codec.__file__)
+_opus.opus_encoder_create.restype = _opus.opus_decoder_create.restype = ctypes.c_void_p
 
 
 class OpusEncoder:
-    def __init__(self, rate: int, packet_ms: int) -> None:
-        self._codec = av.CodecContext.create("libopus", "w")
-        self._codec.sample_rate, self._codec.layout, self._codec.format = rate, "mono", "s16"
-        self._codec.bit_rate = BIT_RATE
+    def __init__(self, rate: int, loss_percent: int = 0) -> None:
+        """With an expected loss, each packet also carries a rough copy of the one before."""
         # The low-delay mode is the cheapest. `scripts/bench opus` checks that it costs no words.
-        self._codec.options = {
-            "application": "lowdelay",
-            "compression_level": "5",
-            "frame_duration": str(packet_ms),
-        }
-        self._samples = 0
+        mode = _VOIP if loss_percent else _LOW_DELAY
+        self._state = ctypes.c_void_p(_opus.opus_encoder_create(rate, 1, mode, None))
+        weakref.finalize(self, _opus.opus_encoder_destroy, self._state)
+        self._packet = ctypes.create_string_buffer(MAX_PACKET_BYTES)
+        for setting, value in (
+            (_SET_BITRATE, 32_000 if loss_percent else BIT_RATE),
+            (_SET_COMPLEXITY, 5),
+            (_SET_INBAND_FEC, int(loss_percent > 0)),
+            (_SET_PACKET_LOSS, loss_percent),
+        ):
+            _opus.opus_encoder_ctl(self._state, setting, value)
 
     def encode(self, pcm: bytes) -> bytes:
         """Exactly one packet's worth of PCM16."""
-        frame = av.AudioFrame("s16", "mono", len(pcm) // 2)
-        frame.sample_rate, frame.pts = self._codec.sample_rate, self._samples
-        frame.planes[0].update(pcm)
-        self._samples += frame.samples
-        (packet,) = self._codec.encode(frame)
-        return bytes(packet)
+        length = _opus.opus_encode(self._state, pcm, len(pcm) // 2, self._packet, MAX_PACKET_BYTES)
+        if length < 0:
+            raise ValueError(f"Opus cannot encode {len(pcm) // 2} samples as a packet")
+        return ctypes.string_at(self._packet, length)
 
 
 class OpusDecoder:
-    def __init__(self) -> None:
-        self._codec = av.CodecContext.create("libopus", "r")
-        self._codec.sample_rate, self._codec.layout, self._codec.format = CLOCK_RATE, "mono", "s16"
+    """Opus decodes straight to any of its rates, so nothing needs resampling."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate = rate
+        self._state = ctypes.c_void_p(_opus.opus_decoder_create(rate, 1, None))
+        weakref.finalize(self, _opus.opus_decoder_destroy, self._state)
+        self._most = rate * LONGEST_PACKET_MS // 1000
+        self._pcm = ctypes.create_string_buffer(2 * self._most)
 
     def decode(self, payload: bytes) -> bytes:
-        """PCM16 at 48 kHz. A damaged packet gives none, like a lost one."""
-        try:
-            frames = (
-                self._codec.decode(av.Packet(payload)) if payload else []
-            )  # An empty one would end the stream.
-        except av.FFmpegError:
-            return b""
-        return b"".join(memoryview(frame.planes[0])[: 2 * frame.samples] for frame in frames)
+        """A damaged packet gives no samples, like a lost one."""
+        return self._decode(payload, self._most, from_copy=False) if payload else b""
+
+    def conceal(self, samples: int, following: bytes) -> bytes:
+        """The samples that were lost before `following`: from its copy if it has one, or else a guess."""
+        step = self._rate // 400
+        guessed = self._decode(following, min(samples, self._most) // step * step, from_copy=True)
+        return guessed.rjust(2 * samples, b"\0")
+
+    def _decode(self, payload: bytes, most: int, from_copy: bool) -> bytes:
+        count = _opus.opus_decode(self._state, payload, len(payload), self._pcm, most, from_copy)
+        return ctypes.string_at(self._pcm, 2 * max(0, count))
 
 
 def duration_s(payload: bytes) -> float:

@@ -2,7 +2,9 @@
 
 import av
 
-from duplex_codecs.pictures import MAX_PIXELS, VideoPicture
+from duplex_codecs.pictures import VideoPicture
+
+MAX_PIXELS = 4096 * 2304
 
 
 class VideoDecoder:

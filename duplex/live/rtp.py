@@ -1,11 +1,12 @@
 """Puts a live peer's sound and pictures on one timeline, from their RTP clocks."""
 
 import math
-from collections.abc import Callable
+from typing import Protocol
 
 # A missing packet is waited for this long. Packets that come in order are not held at all.
 REORDER_S = 0.06
 MAX_HELD_PACKETS = 64
+LONGEST_CONCEALED_S = 0.12
 # With no packet for this long the microphone is muted or cut off, and the timeline goes on in silence.
 QUIET_S = 0.3
 # The sender's clock may be slower than ours by this share.
@@ -36,12 +37,18 @@ class RtpClock:
         return ticks / self._rate + self._offset_s
 
 
-class AudioTimeline:
-    """Packets in, unbroken PCM16 out: lost and muted stretches become silence of the same length."""
+class Decoder(Protocol):
+    def decode(self, payload: bytes) -> bytes: ...
+    def conceal(self, samples: int, following: bytes) -> bytes: ...
 
-    def __init__(self, rate: int, decode: Callable[[bytes], bytes], now: float) -> None:
+
+class AudioTimeline:
+    """Packets in, unbroken PCM16 out: a short loss is concealed, and a long or muted stretch is silence."""
+
+    def __init__(self, rate: int, decoder: Decoder, now: float, clock_rate: int | None = None) -> None:
         self._rate = rate
-        self._decode = decode
+        self._decoder = decoder
+        self._ticks_per_sample = (clock_rate or rate) // rate
         self._clock = RtpClock(rate)
         self._held: dict[int, tuple[bytes, float]] = {}
         self._position = 0
@@ -55,7 +62,7 @@ class AudioTimeline:
         return captured_at - self._origin_at
 
     def add(self, timestamp: int, payload: bytes, now: float) -> bytes:
-        ticks = self._clock.unwrap(timestamp)
+        ticks = self._clock.unwrap(timestamp) // self._ticks_per_sample
         if self._next_ticks is None:
             self._next_ticks = ticks - self._filled
         gap = ticks - self._next_ticks
@@ -91,8 +98,10 @@ class AudioTimeline:
             self._origin_at = (
                 self._clock.captured_at(ticks, arrived_at) - (self._position + silence) / self._rate
             )
-            sound = self._decode(payload)
-            pcm += bytes(2 * silence) + sound
+            is_loss = 0 < gap == silence <= LONGEST_CONCEALED_S * self._rate
+            pcm += self._decoder.conceal(silence, payload) if is_loss else bytes(2 * silence)
+            sound = self._decoder.decode(payload)
+            pcm += sound
             self._position += silence + len(sound) // 2
             self._next_ticks, self._filled, self._heard_at = ticks + len(sound) // 2, 0, arrived_at
         return pcm

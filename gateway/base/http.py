@@ -16,7 +16,9 @@ BODY_TIMEOUT_S = 10
 def refusal_response(refusal: Refusal) -> Response:
     status = http_status(refusal.code)
     problem = Problem(refusal.code, refusal.message, refusal.param, ours=status >= 500)
-    return JSONResponse({"error": error_fields(problem)}, status)
+    # A refused page may read why, and nothing else.
+    headers = {"Access-Control-Allow-Origin": "*"} if refusal.code == "origin_not_allowed" else None
+    return JSONResponse({"error": error_fields(problem)}, status, headers)
 
 
 async def read_body(request: Request, most_bytes: int) -> bytes:

@@ -5,6 +5,9 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
@@ -12,12 +15,12 @@ from duplex.errors import Refusal
 from duplex.input.pending import PendingInput
 from duplex.session import Session
 from duplex.timeline import RATE
-from duplex_codecs import MediaError
 from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
 from gateway.base.tasks import race
+from gateway.calls.lock import SettingsLock
+from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
-from gateway.calls.pictures import PictureWork
 from gateway.calls.side_channels import SideChannels
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge
@@ -42,13 +45,15 @@ class Call:
         self,
         new_session: Callable[[], Session],
         worker: WorkerConnection,
-        pictures: PictureWork,
+        media: MediaWork,
         judge: TurnJudge,
         stats: CallStats,
         recorder: Recorder | None,
     ) -> None:
         self.id = worker.lease.ticket.id
         self.key_id = worker.lease.ticket.key
+        self.secret_id: str | None = None
+        self.lock: SettingsLock | None = None
         self.stats = stats
         self.closing = False
         self.outbox = Outbox()
@@ -56,7 +61,7 @@ class Call:
         self.ended = asyncio.Event()
         self._new_session = new_session
         self._worker = worker
-        self._pictures = pictures
+        self.media = media
         self._judge = judge
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
@@ -83,13 +88,19 @@ class Call:
     def missing_samples(self) -> int:
         return min(self._missing_samples, RECORDED_PIECE) if self._recorder else self._missing_samples
 
-    async def submit(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
-        """Waits only to slow down a client that is faster than real time."""
+    async def submit(self, event: ev.ClientEvent, event_id: str | None = None, trusted: bool = False) -> None:
+        """Waits only to slow down a client that is faster than real time. `trusted` passes any lock."""
         await self._placed.wait()
         try:
-            event = await self._pictures.with_fitted_images(event)
-        except MediaError as error:
-            self.notify(fx.Problem("invalid_image", str(error), "item.content", event_id))
+            if self.lock and not trusted:
+                event = self.lock.allowed_part(event, self.notify)
+            if not isinstance(event, ev.Audio):
+                event = await self.media.prepared(event)
+        except Refusal as refusal:
+            self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
+            if isinstance(event, ev.Frame) and event.composite:  # Its base frame may be whole.
+                with suppress(Refusal):
+                    self.submit_nowait(await self.media.prepared(replace(event, composite=None)))
             return
         self.submit_nowait(event, event_id)
         while self._saturated():
@@ -110,7 +121,7 @@ class Call:
     def notify(self, update: fx.ClientUpdate) -> None:
         if self.ended.is_set():
             return
-        self.outbox.put(update)
+        self.outbox.put(self.lock.visible_part(update) if self.lock else update)
         self.side_channels.share(update)
         self.stats.observe(update)
         if self._recorder and self._session:
@@ -161,7 +172,7 @@ class Call:
             self._recorder.received(event)
         for effect in self._session.handle(event, time.monotonic(), event_id):
             if isinstance(effect, fx.UnitReport):
-                self.notify(self._pictures.add_to(effect, self._session.config.unit_reports == "pictures"))
+                self.notify(self.media.add_to(effect, self._session.config.unit_reports == "pictures"))
             elif isinstance(effect, fx.ClientUpdate):
                 self.notify(effect)
             elif isinstance(effect, fx.Reconnect):

@@ -14,7 +14,7 @@ from gateway.base.settings import Settings
 from gateway.base.tasks import Job
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.call import Call
-from gateway.calls.pictures import PictureWork
+from gateway.calls.media_work import MediaWork
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge, TurnModel
 from gateway.calls.worker_connection import WorkerConnection
@@ -112,11 +112,11 @@ def new_call(
     archive: Archive | None = None,
     turn_model: TurnModel | None = None,
 ) -> Call:
-    call_id, stats, pictures = lease.ticket.id, CallStats(metrics), PictureWork(settings.image_budget)
+    call_id, stats, media = lease.ticket.id, CallStats(metrics), MediaWork(settings.image_budget)
     return Call(
         lambda: Session(call_id, settings.limits, time.monotonic(), make_meter),
-        WorkerConnection(lease, pictures, stats),
-        pictures,
+        WorkerConnection(lease, media, stats),
+        media,
         TurnJudge(turn_model or TurnModel("")),
         stats,
         Recorder(archive, call_id, settings) if archive else None,

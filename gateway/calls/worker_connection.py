@@ -13,7 +13,7 @@ from duplex.contract import Output
 from duplex.errors import Refusal
 from duplex.input.slicer import Slice
 from gateway.base.tasks import race
-from gateway.calls.pictures import PictureWork
+from gateway.calls.media_work import MediaWork
 from gateway.calls.stats import CallStats
 from gateway.links.base import Link, LinkError
 from gateway.pool.pool import Lease
@@ -34,9 +34,9 @@ class Listeners(NamedTuple):
 
 
 class WorkerConnection:
-    def __init__(self, lease: Lease, pictures: PictureWork, stats: CallStats) -> None:
+    def __init__(self, lease: Lease, media: MediaWork, stats: CallStats) -> None:
         self.lease = lease
-        self._pictures = pictures
+        self._media = media
         self._stats = stats
         self._has_had_link = False
         # The session bounds these by how many units it lets be in flight.
@@ -70,7 +70,7 @@ class WorkerConnection:
     async def _use(self, link: Link, listeners: Listeners) -> bool:
         """Until the session asks for another link. Returns whether it wants the same slot."""
         self._requests, self._reconnects, self._has_had_link = asyncio.Queue(), asyncio.Queue(), True
-        self._pictures.reset_for(link.capabilities)
+        self._media.reset_for(link.capabilities)
         listeners.on_event(ev.WorkerReady(link.capabilities))
         same_slot = False
 
@@ -92,7 +92,7 @@ class WorkerConnection:
             if not isinstance(request, Slice):
                 await link.send(request)
                 continue
-            unit, errors = await self._pictures.render(request)
+            unit, errors = await self._media.render(request)
             for error in errors:
                 message = f"a frame of unit {unit.index} was left out: {error}"
                 listeners.on_update(fx.Problem("invalid_image", message))

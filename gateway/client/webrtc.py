@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from fractions import Fraction
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import av
 import httpx
@@ -16,9 +16,7 @@ from aiortc.rtp import RtpPacket
 
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture
-from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, OpusEncoder, duration_s
-from duplex_codecs.pcm import AudioFormat
-from duplex_codecs.stream import AudioEncoder
+from duplex_codecs.opus import OpusDecoder, OpusEncoder, duration_s
 from gateway.base.errors import UserError
 from gateway.base.network import address_towards
 from gateway.client.dialects import Message, OpenAIClientDialect
@@ -44,7 +42,7 @@ class Packetiser:
     """Steps to Opus and VP8."""
 
     def __init__(self) -> None:
-        self._opus = OpusEncoder(RATE, 20)
+        self._opus = OpusEncoder(RATE)
         self._vp8: av.VideoCodecContext | None = None
         self._pcm = b""
         self._packets = 0
@@ -87,8 +85,7 @@ class WebRtcTransport:
         self._sequence: int | None = None
         self._tracks = {kind: PacketTrack(kind) for kind in ("audio", "video")}
         self._packetiser = Packetiser()
-        self._opus = OpusDecoder()
-        self._resampler = AudioEncoder(AudioFormat("pcm16", REPLY_RATE))
+        self._opus = OpusDecoder(REPLY_RATE)
         self._received: asyncio.Queue[Message | None] = asyncio.Queue(10_000)
         hooks.take_packets(add_track(self.connection, self._tracks["audio"]).receiver, self._on_packet)
         add_track(self.connection, self._tracks["video"], "sendonly")
@@ -124,7 +121,7 @@ class WebRtcTransport:
             self.lost_s += skipped * duration_s(packet.payload)  # One that comes late takes its share back.
         self._sequence = packet.sequence_number
         if pcm.strip(b"\0"):
-            delta = pybase64.b64encode_as_string(self._resampler.feed(pcm, CLOCK_RATE))
+            delta = pybase64.b64encode_as_string(pcm)
             self._put({"type": "response.output_audio.delta", "delta": delta})
 
     def _on_state(self) -> None:
@@ -161,7 +158,7 @@ async def webrtc_transport(
             raise unreachable(url, error) from error
         if response.status_code != 201:
             raise UserError(f"the call was refused with HTTP {response.status_code}: {_cause(response)}")
-        transport.location = response.headers.get("Location", "")
+        transport.location = urlsplit(urljoin(url, response.headers.get("Location", ""))).path
         await transport.connection.setRemoteDescription(RTCSessionDescription(response.text, "answer"))
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):

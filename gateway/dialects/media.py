@@ -6,7 +6,7 @@ from duplex.effects import Problem
 from duplex.errors import Refusal
 from duplex.events import Audio, Frame
 from duplex.timeline import RATE
-from duplex_codecs import EncodedPicture, MediaError
+from duplex_codecs import MediaError
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
 from duplex_codecs.stream import AudioDecoder
 from gateway.protocols.inline import inline_bytes
@@ -51,34 +51,19 @@ class Microphone:
             yield Audio(pcm)
 
 
-def inline_picture(text: str, param: str) -> EncodedPicture:
-    return picture_of(inline_bytes(text, param), param)
-
-
-def picture_of(data: bytes, param: str) -> EncodedPicture:
-    try:
-        return EncodedPicture(data)
-    except MediaError as error:
-        raise Refusal("invalid_image", str(error), param) from error
-
-
-def inline_frame(image: str, composite: str | None, at: int | None) -> Frame:
-    base, tiled = (
-        inline_picture(image, "image"),
-        inline_picture(composite, "composite") if composite else None,
-    )
-    return Frame(base, at, tiled, base.byte_count + (tiled.byte_count if tiled else 0))
+def frame_of(picture: bytes, composite: bytes | None = None, at: int | None = None) -> Frame:
+    """The call reads the files, off the event loop."""
+    return Frame(picture, at, composite, len(picture) + len(composite or b""))
 
 
 def attached_frames(texts: Sequence[str]) -> Iterator[Frame | Problem]:
     """The `video_frames` of an append: a frame, or a ready-made pair. A bad one does not cost the audio."""
     pictures = []
-    for text in texts:
+    for text in texts[:2]:
         try:
-            pictures.append(inline_picture(text, "video_frames"))
+            pictures.append(inline_bytes(text, "video_frames"))
         except Refusal as refusal:
             yield Problem(refusal.code, refusal.message, refusal.param)
             break
     if pictures:
-        composite = pictures[1] if len(pictures) > 1 else None
-        yield Frame(pictures[0], None, composite, sum(picture.byte_count for picture in pictures))
+        yield frame_of(pictures[0], pictures[1] if len(pictures) > 1 else None)

@@ -23,6 +23,7 @@ class Ledger:
         self._loads: Counter[str] = Counter()
         self._calls_by_key: Counter[str] = Counter()
         self._last_order = 0
+        self._spent_until: OrderedDict[str, float] = OrderedDict()
 
     def register_workers(self, listings: Sequence[Listing], now: float) -> None:
         for listing in listings:
@@ -66,6 +67,13 @@ class Ledger:
 
     def owner(self, ticket_id: str) -> str | None:
         return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
+
+    def spend(self, secret_id: str, keep_s: int, now: float) -> bool:
+        while self._spent_until and next(iter(self._spent_until.values())) < now:
+            self._spent_until.popitem(last=False)
+        is_first = secret_id not in self._spent_until
+        self._spent_until.setdefault(secret_id, now + keep_s)
+        return is_first
 
     def groups(self, now: float) -> dict[str, Group]:
         self._expire(now)

@@ -27,6 +27,9 @@ class MemoryStore:
     async def owner(self, ticket_id: str) -> str | None:
         return self._ledger.owner(ticket_id)
 
+    async def spend(self, secret_id: str, keep_s: int) -> bool:
+        return self._ledger.spend(secret_id, keep_s, self._clock())
+
     async def groups(self) -> dict[str, Group]:
         return self._ledger.groups(self._clock())
 

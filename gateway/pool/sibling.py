@@ -60,6 +60,9 @@ class SiblingStore:
     async def owner(self, ticket_id: str) -> str | None:
         return await self._call("owner", ticket_id) or None
 
+    async def spend(self, secret_id: str, keep_s: int) -> bool:
+        return bool(await self._call("spend", secret_id, keep_s, timed=True))
+
     async def groups(self) -> dict[str, Group]:
         return dict(await self._call("groups", timed=True))
 

@@ -70,6 +70,9 @@ class Store(Protocol):
 
     async def owner(self, ticket_id: str) -> str | None: ...
 
+    async def spend(self, secret_id: str, keep_s: int) -> bool:
+        """Whether this is the secret's first use."""
+
     async def groups(self) -> dict[str, Group]: ...
 
     async def aclose(self) -> None: ...

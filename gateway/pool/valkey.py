@@ -1,7 +1,9 @@
 """The store that several machines share: Valkey or Redis."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -72,6 +74,14 @@ class ValkeyStore:
     async def owner(self, ticket_id: str) -> str | None:
         return (await self._run("owner", dict[str, str], id=ticket_id)).get("owner") or None
 
+    async def spend(self, secret_id: str, keep_s: int) -> bool:
+        mark = secrets.token_hex(8).encode()  # A request that is repeated finds its own mark.
+        async with _deadline():
+            earlier = await self._client.set(
+                f"{PREFIX}:spent:{secret_id}", mark, ex=keep_s, nx=True, get=True
+            )
+        return earlier in (None, mark)
+
     async def groups(self) -> dict[str, Group]:
         return await self._run("groups", dict[str, Group])
 
@@ -81,9 +91,15 @@ class ValkeyStore:
     async def _run(self, operation: str, answer: type[T], **fields: Any) -> T:
         times = {"lease_s": LEASE_S, "grace_s": GRACE_S, "silence_s": SILENCE_S}
         request = {"op": operation, **fields, **times} | ({"now": self._clock()} if self._clock else {})
-        try:
-            async with asyncio.timeout(TIMEOUT_S):
-                reply = await self._script([PREFIX], [msgspec.json.encode(request)])
-        except (RedisError, OSError) as error:
-            raise StoreError(str(error) or "it did not answer in time") from error
+        async with _deadline():
+            reply = await self._script([PREFIX], [msgspec.json.encode(request)])
         return msgspec.json.decode(reply, type=answer)
+
+
+@asynccontextmanager
+async def _deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(TIMEOUT_S):
+            yield
+    except (RedisError, OSError) as error:
+        raise StoreError(str(error) or "it did not answer in time") from error

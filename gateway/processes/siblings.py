@@ -3,12 +3,16 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import multiprocessing
 import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from ctypes import c_double
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Event
@@ -34,6 +38,8 @@ log = logging.getLogger(__name__)
 
 CHECK_S = 0.1
 RESTART_S = 1
+# A child whose event loop has not run for this long is frozen.
+FROZEN_S = 8
 
 
 async def run_siblings(
@@ -53,13 +59,22 @@ async def run_siblings(
     mistakes = spawner.SimpleQueue()
     readiness = [spawner.Event() for _ in range(count)]
 
+    pulses = [spawner.RawValue("d", math.inf) for _ in range(count)]
+
+    def has_stopped(number: int) -> bool:
+        """A frozen child is killed."""
+        if time.monotonic() - pulses[number].value > FROZEN_S and running[number].is_alive():
+            running[number].kill()
+        return running[number].exitcode is not None
+
     async def keep(number: int, own: Frontend) -> None:
         while True:
+            pulses[number].value = math.inf  # Until it has started.
             child = running[number] = spawner.Process(
-                target=_child, args=(settings, own, style, readiness[number], mistakes)
+                target=_child, args=(settings, own, style, readiness[number], pulses[number], mistakes)
             )
             child.start()
-            await _until(lambda: running[number].exitcode is not None)
+            await _until(lambda: has_stopped(number))
             mark_process_dead(child.pid)  # type: ignore[no-untyped-call]
             if not readiness[number].is_set() and child.exitcode and child.exitcode > 0:
                 raise UserError("a gateway process did not start" if mistakes.empty() else mistakes.get())
@@ -97,7 +112,7 @@ async def run_siblings(
                 stack.close()
                 signal_all(stop)
                 async with in_background(pass_on_signals()):
-                    await _until(lambda: not any(child.is_alive() for child in running.values()))
+                    await _until(lambda: all(map(has_stopped, running)))
 
 
 async def _until(condition: Callable[[], bool]) -> None:
@@ -106,13 +121,27 @@ async def _until(condition: Callable[[], bool]) -> None:
 
 
 def _child(
-    settings: Settings, frontend: Frontend, style: LogFormat, ready: Event, mistakes: "SimpleQueue[str]"
+    settings: Settings,
+    frontend: Frontend,
+    style: LogFormat,
+    ready: Event,
+    pulse: c_double,
+    mistakes: "SimpleQueue[str]",
 ) -> None:
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent
         parent.join()
         os.kill(os.getpid(), signal.SIGINT)
+
+    async def beat() -> None:
+        while True:
+            pulse.value = time.monotonic()
+            await asyncio.sleep(1)
+
+    async def run(gateway: Gateway, direct: socket.socket) -> None:
+        async with in_background(beat()):
+            await run_process(gateway, frontend, ready.set, direct)
 
     os.setsid()  # Ctrl-C reaches it through its parent, once.
     threading.Thread(target=end_with_parent, daemon=True).start()
@@ -124,9 +153,7 @@ def _child(
         own_url = reachable_url(
             frontend.scheme, direct, settings.store, None if alone else frontend.advertised_host
         )
-        uvloop.run(
-            run_process(Gateway(dataclasses.replace(settings, own_url=own_url)), frontend, ready.set, direct)
-        )
+        uvloop.run(run(Gateway(dataclasses.replace(settings, own_url=own_url)), direct))
     except (UserError, OSError, MediaError) as error:
         mistakes.put(str(error))
         raise SystemExit(1) from None

@@ -1,12 +1,13 @@
 """Files inside JSON, and the reference voice. Only inline data is taken: never a URL or a path."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import pybase64
 
 from duplex.errors import Refusal
 from duplex.timeline import RATE
-from duplex_codecs import MediaError
+from duplex_codecs import MediaError, pcm
 from duplex_codecs.files import decode_sound
 
 MAX_REFERENCE_S = 60
@@ -31,9 +32,20 @@ def inline_bytes(text: str, param: str) -> bytes:
         raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
 
 
-def reference_audio(text: str) -> bytes:
+class SoundFile(NamedTuple):
+    """A client's reference voice, not yet decoded."""
+
+    data: bytes
+    is_bare_float32: bool = False
+
+
+def decode_reference(file: SoundFile) -> bytes:
     try:
-        return decode_sound(inline_bytes(text, "reference audio"), RATE, MAX_REFERENCE_S)
+        if not file.is_bare_float32:
+            return decode_sound(file.data, RATE, MAX_REFERENCE_S)
+        if len(file.data) % 4 or len(file.data) > 4 * RATE * MAX_REFERENCE_S:
+            raise MediaError(f"it must be a WAV, or float32 at 16 kHz, of at most {MAX_REFERENCE_S} s")
+        return pcm.decode(file.data, "float32")
     except MediaError as error:
         raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
 

@@ -1,18 +1,23 @@
 """Every use of aiortc's and aioice's private parts. Both are pinned, and each hook has a test."""
 
 import asyncio
+import dataclasses
 import math
 import socket
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from aioice import ice
 from aioice.candidate import Candidate, candidate_foundation, candidate_priority
 from aiortc import RTCPeerConnection, RTCRtpCodecParameters, RTCRtpReceiver
+from aiortc.codecs import CODECS
 from aiortc.jitterbuffer import JitterFrame
+from aiortc.rtcrtpreceiver import StreamStatistics
 from aiortc.rtp import RtpPacket
+
+from duplex_codecs.opus import CLOCK_RATE as OPUS_CLOCK_RATE
 
 SERVER_WAIT_S = 1
 RECEIVE_BUFFER_BYTES = 1 << 20
@@ -32,6 +37,16 @@ def bind(
     for transport in set(transports):
         connection: Any = transport.transport._connection
         connection.get_component_candidates = partial(_gather, connection, open_sockets, public_ip)
+
+
+@cache
+def accept_more_h264() -> None:
+    """aiortc lists only what its encoder makes. Cameras send Main and High, which FFmpeg decodes too."""
+    listed = CODECS["video"][-2]
+    profiles = [(profile, mode) for profile in ("4d001f", "64001f", "640c1f") for mode in "10"]
+    for number, (profile, mode) in enumerate([*profiles, ("42001f", "0"), ("42e01f", "0")], 110):
+        parameters = listed.parameters | {"profile-level-id": profile, "packetization-mode": mode}
+        CODECS["video"].append(dataclasses.replace(listed, payloadType=number, parameters=parameters))
 
 
 class _BoundedProtocol(ice.StunProtocol):
@@ -85,9 +100,15 @@ def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) ->
 
     This skips a decoder thread, and a jitter buffer whose delay never recovers from a loss.
     """
+    streams: dict[int, StreamStatistics] = receiver._RTCRtpReceiver__remote_streams  # type: ignore[attr-defined]
 
     async def handle(packet: RtpPacket, arrival_time_ms: int) -> None:
-        receiver._handle_disconnect()  # Ends the idle decoder thread, the first time.
+        if not streams:
+            receiver._handle_disconnect()  # Ends the idle decoder thread.
+            streams[packet.ssrc] = StreamStatistics(OPUS_CLOCK_RATE)
+        # A browser adds error correction only once our reports tell it of losses.
+        if statistics := streams.get(packet.ssrc):
+            statistics.add(packet)
         take(packet)
 
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]

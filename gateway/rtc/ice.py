@@ -47,6 +47,7 @@ class Ice:
         ]
 
     def new_peer(self) -> RTCPeerConnection:
+        hooks.accept_more_h264()
         return RTCPeerConnection(RTCConfiguration(iceServers=self._servers))
 
     def bind(self, peer: RTCPeerConnection) -> None:

@@ -42,6 +42,15 @@ def with_less_video(answer: str) -> str:
     return re.sub(r"(m=video [^\r]*\r\nc=[^\r]*\r\n)", rf"\g<1>b=AS:{VIDEO_KBITS}\r\n", answer)
 
 
+def with_error_correction(answer: str) -> str:
+    """Asks the peer for Opus's in-band FEC."""
+    return re.sub(r"a=rtpmap:(\d+) opus/[^\r]*\r\n", r"\g<0>a=fmtp:\1 useinbandfec=1\r\n", answer, flags=re.I)
+
+
+def declines_video(offer: str, answer: str) -> bool:
+    return bool(re.search(r"^m=video [1-9]", offer, re.M)) and "\nm=video 0 " in answer
+
+
 def trickled_candidates(fragment: str) -> list[RTCIceCandidate]:
     """The candidates of an RFC 8840 fragment."""
     candidates, mid = [], None

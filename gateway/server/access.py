@@ -1,11 +1,16 @@
 """Who may use the gateway: API keys, client secrets for browsers, and the Origin check."""
 
+import base64
 import hashlib
 import hmac
+import secrets
+import zlib
 from time import time
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+from cryptography.fernet import Fernet, InvalidToken
 from itsdangerous import BadData, URLSafeSerializer
 from starlette.requests import HTTPConnection
 
@@ -16,6 +21,12 @@ from gateway.transports.credentials import Permit, token_of
 
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000
+_SEALED = "sealed."
+
+
+class Terms(msgspec.Struct, forbid_unknown_fields=True):
+    locked: bool = False
+    one_call: bool = False
 
 
 class Access:
@@ -24,38 +35,62 @@ class Access:
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._any_host = bool(self._keys) or not is_loopback(settings.host)
 
-    def admit(self, request: HTTPConnection, key_only: bool = False, resuming: bool = False) -> Permit:
-        """A call may outlive its secret, so for `resuming` one the permit may have expired."""
+    def admit(self, request: HTTPConnection, key_only: bool = False, returning: bool = False) -> Permit:
+        """A call may outlive its secret, so for a client `returning` to one the permit may have expired."""
         self._check_origin(request)
         token = token_of(request)
         if token.startswith("ek_") and not key_only and token not in self._keys.values():
-            return self._redeem(token) if resuming else self._redeem(token).unexpired()
+            return self._redeem(token) if returning else self._redeem(token).unexpired()
         for key_id, key in self._keys.items():
             if hmac.compare_digest(token.encode(errors="replace"), key.encode()):
                 return Permit(key_id)
         if self._keys:
-            raise Refusal("invalid_api_key", "the API key is missing or wrong")
+            cause = "wrong" if token else "missing"
+            raise Refusal("invalid_api_key", f"the API key is {cause}", cause)
         return Permit()
 
-    def client_secret(self, permit: Permit, lifetime_s: int, session: dict[str, Any]) -> tuple[str, int]:
-        """Signed with the key that asked for it, so every gateway that has the key honours it."""
-        expires_at = int(time()) + lifetime_s
-        secret = f"ek_{permit.key_id}.{self._signer(permit.key_id).dumps([expires_at, session])}"
-        if len(secret) > MAX_SECRET_LENGTH:
+    def client_secret(self, permit: Permit, expires_at: int, session: dict[str, Any], terms: Terms) -> str:
+        """Made with the key that asked for it, so every gateway that has the key honours it.
+
+        One with terms is encrypted. That hides its session, and a release that knows no terms refuses it.
+        """
+        session = session | {"id": secrets.token_urlsafe(12)}
+        if terms == Terms():
+            body = self._signer(permit.key_id).dumps([expires_at, session])
+        elif self._keys:
+            content = zlib.compress(msgspec.json.encode([expires_at, session, terms]))
+            body = _SEALED + self._sealer(permit.key_id).encrypt(content).decode().rstrip("=")
+        else:
+            raise Refusal("invalid_value", "a secret's terms mean nothing without --api-key", "gateway")
+        if len(secret := f"ek_{permit.key_id}.{body}") > MAX_SECRET_LENGTH:
             message = "the session is too large for a client secret; send long values with session.update"
             raise Refusal("invalid_value", message, "session")
-        return secret, expires_at
+        return secret
 
     def _redeem(self, secret: str) -> Permit:
-        key_id, _, signed = secret.removeprefix("ek_").partition(".")
+        key_id, _, body = secret.removeprefix("ek_").partition(".")
         try:
             if len(secret) > MAX_SECRET_LENGTH or key_id not in (self._keys or [""]):
                 raise BadData("unknown key")
-            expires_at, session = self._signer(key_id).loads(signed)
-            expired = time() >= expires_at
-        except (BadData, ValueError, TypeError):
-            raise Refusal("invalid_api_key", "the client secret is not valid") from None
-        return Permit(key_id, session if isinstance(session, dict) else None, expired, is_secret=True)
+            if body.startswith(_SEALED) and self._keys:
+                token = body.removeprefix(_SEALED)
+                content = zlib.decompress(self._sealer(key_id).decrypt(token + "=" * (-len(token) % 4)))
+                expires_at, session, terms = msgspec.json.decode(
+                    content, type=tuple[int, dict[str, Any], Terms]
+                )
+            else:
+                (expires_at, session), terms = self._signer(key_id).loads(body), Terms()
+            secret_id, expired = str(session.pop("id", secret)), time() >= expires_at
+        except (BadData, InvalidToken, ValueError, TypeError, AttributeError):
+            raise Refusal("invalid_api_key", "the client secret is not valid", "wrong") from None
+        return Permit(key_id, session, expired, secret_id, terms.locked, terms.one_call)
+
+    def _sealer(self, key_id: str) -> Fernet:
+        return Fernet(
+            base64.urlsafe_b64encode(
+                hmac.digest(self._keys[key_id].encode(), b"sealed-client-secret", "sha256")
+            )
+        )
 
     def _signer(self, key_id: str) -> URLSafeSerializer:
         options = {"digest_method": hashlib.sha256, "key_derivation": "hmac"}

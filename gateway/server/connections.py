@@ -1,83 +1,60 @@
-"""Every use of uvicorn's private parts: bounds on connections, and the fast path for small appends."""
+"""Every use of uvicorn's private parts: bounds on connections, and their hand-over to our WebSocket."""
 
 import asyncio
-from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import Frame
 
-from gateway.transports.websocket.resumable import ABSORB
+from gateway.server.websocket import AsgiWebSocket
 
 MAX_CONNECTIONS = 512
-# A request must arrive and be answered within this time.
+# A request must be answered, or a WebSocket become a call, within this time. Closing gets as long.
 TIMEOUT_S = 20
-# When a call is over, its unsent events get this long to leave.
-LINGER_S = 10
+
+# The connections that are not a call, oldest first.
+_deadlines: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+
+
+def _set_bounded(transport: asyncio.Transport, is_bounded: bool) -> None:
+    """At the limit the oldest connection is dropped, to admit new callers."""
+    if deadline := _deadlines.pop(transport, None):
+        deadline.cancel()
+    if is_bounded:
+        _deadlines[transport] = asyncio.get_running_loop().call_later(TIMEOUT_S, _drop, transport)
+        if len(_deadlines) > MAX_CONNECTIONS:
+            _drop(next(iter(_deadlines)))
+
+
+def _drop(transport: asyncio.Transport) -> None:
+    _set_bounded(transport, False)
+    transport.abort()
 
 
 class BoundedHttpProtocol(H11Protocol):
-    """A connection that is not yet a call. At the limit the oldest is dropped, to admit new callers."""
-
-    _deadlines: ClassVar[dict["BoundedHttpProtocol", asyncio.TimerHandle]] = {}
-
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._await_request()
+        _set_bounded(transport, True)
 
     def on_response_complete(self) -> None:
-        if self._forget():
-            self._await_request()
+        _set_bounded(self.transport, self.transport in _deadlines)
         super().on_response_complete()
 
-    def handle_websocket_upgrade(self, event: Any) -> None:
-        self._forget()
-        super().handle_websocket_upgrade(event)
-
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget()
+        _set_bounded(self.transport, False)
         super().connection_lost(exc)
 
-    def _await_request(self) -> None:
-        self._deadlines[self] = self.loop.call_later(TIMEOUT_S, self._drop)
-        if len(self._deadlines) > MAX_CONNECTIONS:
-            next(iter(self._deadlines))._drop()
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        def on_end() -> None:
+            _set_bounded(transport, False)
+            everyone.discard(socket)
 
-    def _drop(self) -> None:
-        self._forget()
-        self.transport.abort()
-
-    def _forget(self) -> bool:
-        if deadline := self._deadlines.pop(self, None):
-            deadline.cancel()
-        return deadline is not None
-
-
-class CallSocketProtocol(WebSocketsSansIOProtocol):
-    _heard = False
-
-    def handle_text(self, event: Frame) -> None:
-        self._heard = True
-        absorb = self.scope.get("extensions", {}).get(ABSORB, {}).get("absorb")
-        if not (callable(absorb) and event.fin and self.queue.empty() and absorb(event.data)):
-            super().handle_text(event)
-
-    def send_keepalive_ping(self) -> None:
-        self._heard = False
-        super().send_keepalive_ping()
-
-    def keepalive_timeout(self) -> None:
-        # While we slow a client down, its pong is queued behind its audio. So any message counts as a pong.
-        if (self._heard or self.read_paused) and self.ping_timeout and not self.transport.is_closing():
-            self._heard = False
-            self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)
-        else:
-            super().keepalive_timeout()
-
-    async def run_asgi(self) -> None:
-        await super().run_asgi()
-        # Closing waits for ever on a client that does not read.
-        with suppress(AttributeError):  # asyncio's TLS transport has no buffer to ask once it is closed.
-            if self.transport.get_write_buffer_size():
-                self.loop.call_later(LINGER_S, self.transport.abort)
+        transport = self.transport
+        everyone: set[Any] = self.connections  # uvicorn calls `shutdown` on each when it stops.
+        socket = AsgiWebSocket(
+            transport, dict(self.scope), lambda bounded: _set_bounded(transport, bounded), on_end
+        )
+        everyone.discard(self)
+        everyone.add(socket)
+        task = self.loop.create_task(socket.run(self.app))
+        task.add_done_callback(self.tasks.discard)
+        self.tasks.add(task)

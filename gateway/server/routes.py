@@ -1,5 +1,6 @@
 """Every route, and who may use it."""
 
+import time
 from typing import Annotated, Any
 
 import msgspec
@@ -13,8 +14,9 @@ from duplex.errors import Refusal
 from gateway.base.http import read_body, refusal_response
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.choice import WEBSOCKET_PATHS, check_session, may_resume
-from gateway.server.access import Access
+from gateway.server.access import Access, Terms
 from gateway.server.page import Page
+from gateway.transports.credentials import MAX_SECRET_LIFETIME_S
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.signalling import Signalling
 from gateway.transports.websocket.endpoint import WebSocketEndpoint
@@ -23,12 +25,13 @@ MAX_SECRET_REQUEST_BYTES = 64 << 10
 
 
 class _Expiry(msgspec.Struct):
-    seconds: Annotated[int, msgspec.Meta(ge=10, le=7200)] = 600
+    seconds: Annotated[int, msgspec.Meta(ge=10, le=MAX_SECRET_LIFETIME_S)] = 600
 
 
 class _SecretRequest(msgspec.Struct):
     expires_after: _Expiry | None = None
     session: dict[str, Any] | None = None
+    gateway: Terms | None = None
 
 
 class Routes:
@@ -59,7 +62,7 @@ class Routes:
 
     async def _websocket(self, socket: WebSocket) -> None:
         try:
-            permit = self._access.admit(socket, resuming=may_resume(socket))
+            permit = self._access.admit(socket, returning=may_resume(socket))
         except Refusal as refusal:
             await socket.send_denial_response(refusal_response(refusal))
             return
@@ -69,7 +72,7 @@ class Routes:
         return await self._signalling.create(request, self._access.admit(request))
 
     async def _control(self, request: Request) -> Response:
-        return await self._signalling.control(request, self._access.admit(request))
+        return await self._signalling.control(request, self._access.admit(request, returning=True))
 
     async def _client_secret(self, request: Request) -> Response:
         permit = self._access.admit(request, key_only=True)
@@ -81,9 +84,8 @@ class Routes:
             raise Refusal("invalid_value", f"cannot read the request: {error}") from error
         session = asked.session or {}
         check_session(session)  # A bad session is refused now, not when a browser uses it.
-        value, expires_at = self._access.client_secret(
-            permit, (asked.expires_after or _Expiry()).seconds, session
-        )
+        expires_at = int(time.time()) + (asked.expires_after or _Expiry()).seconds
+        value = self._access.client_secret(permit, expires_at, session, asked.gateway or Terms())
         return JSONResponse(
             {"value": value, "expires_at": expires_at, "session": {"type": "realtime", **session}}
         )

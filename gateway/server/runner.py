@@ -7,12 +7,10 @@ from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 
-from gateway.base.settings import MAX_MESSAGE_BYTES
 from gateway.server.app import Gateway
-from gateway.server.connections import BoundedHttpProtocol, CallSocketProtocol
+from gateway.server.connections import BoundedHttpProtocol
 from gateway.server.tls import Certificate
 
-PING_S = 10.0
 # Clients such as httpx reuse a connection for 5 s. Closing it at the same moment would lose their request.
 KEEP_ALIVE_S = 15
 
@@ -31,12 +29,7 @@ async def serving(
         gateway.app,
         lifespan="off",
         http=BoundedHttpProtocol,
-        ws=CallSocketProtocol,
-        ws_per_message_deflate=False,  # It adds half to the cost of a call and gains little on base64.
-        # Up to twice the limit, a message can be refused without ending the call.
-        ws_max_size=2 * MAX_MESSAGE_BYTES,
-        ws_ping_interval=PING_S,
-        ws_ping_timeout=3 * PING_S,
+        ws="websockets-sansio",  # Only so that uvicorn notices an upgrade. Our HTTP protocol then takes it.
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=1,
         log_config=None,

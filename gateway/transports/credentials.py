@@ -6,6 +6,7 @@ from starlette.requests import HTTPConnection
 
 from duplex.errors import Refusal
 
+MAX_SECRET_LIFETIME_S = 7200
 KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
@@ -15,11 +16,13 @@ class Permit(NamedTuple):
     key_id: str = ""
     session: dict[str, Any] | None = None
     expired: bool = False
-    is_secret: bool = False
+    secret_id: str | None = None
+    is_locked: bool = False
+    is_for_one_call: bool = False
 
     def unexpired(self) -> "Permit":
         if self.expired:
-            raise Refusal("invalid_api_key", "the client secret has expired")
+            raise Refusal("invalid_api_key", "the client secret has expired", "expired")
         return self
 
 

@@ -16,20 +16,43 @@ from gateway.transports.websocket.journal import Journal
 EVENTS_PER_S = 1000
 FRAMES_PER_S = 120
 BURST_S = 10
+# JSON has to be parsed on the event loop, so a call gets only so much of that work. It is counted in bytes,
+# for messages that are more than ordinary. Every value adds to it, and so does a session that is sent back.
+WORK_BYTES_PER_S = 2 << 20
+ORDINARY_BYTES = 1 << 20
+VALUE_BYTES = 400
+UPDATE_BYTES = 256 << 10
+MAX_VALUES = 50_000
+
+
+def count_values(text: str | bytes) -> int:
+    """At least as many as the JSON has, found without parsing it."""
+    if len(text) > MAX_MESSAGE_BYTES:
+        return 0
+    return min(text.count(",") if isinstance(text, str) else text.count(b","), MAX_VALUES + 1)
+
+
+def check_size(text: str | bytes, values: int) -> None:
+    if len(text) > MAX_MESSAGE_BYTES or values > MAX_VALUES:
+        message = f"a message may hold at most {MAX_MESSAGE_BYTES} bytes and {MAX_VALUES} commas"
+        raise Refusal("event_too_large", message)
 
 
 class _TokenBucket:
-    def __init__(self, per_s: int) -> None:
+    """It may be overdrawn once, so that nothing is too large for it."""
+
+    def __init__(self, per_s: int, warning: str) -> None:
+        self.warning = warning
         self._per_s = per_s
         self._left = float(per_s * BURST_S)
         self._counted_at = 0.0
         self.warned = False
 
-    def spend(self, clock_s: float) -> bool:
+    def spend(self, clock_s: float, amount: int) -> bool:
         self._left = min(self._per_s * BURST_S, self._left + self._per_s * (clock_s - self._counted_at))
         self._counted_at = clock_s
         allowed = self._left >= 1
-        self._left -= allowed
+        self._left -= amount * allowed
         return allowed
 
 
@@ -38,7 +61,11 @@ class MessageReader:
         self._call = call
         self._dialect = dialect
         self._journal = journal
-        self._events, self._frames = _TokenBucket(EVENTS_PER_S), _TokenBucket(FRAMES_PER_S)
+        self._events = _TokenBucket(EVENTS_PER_S, f"Events beyond {EVENTS_PER_S} a second are read late.")
+        self._frames = _TokenBucket(FRAMES_PER_S, f"Frames beyond {FRAMES_PER_S} a second are dropped.")
+        self._work = _TokenBucket(
+            WORK_BYTES_PER_S, "Large messages and updates that come this often are read late."
+        )
         self._audio_s = 0.0
         dialect.microphone.missing_samples = call.missing_samples
 
@@ -52,33 +79,41 @@ class MessageReader:
     async def take(self, text: str | bytes) -> None:
         call = self._call
         call.stats.transferred("from_client", len(text))
-        if len(text) > MAX_MESSAGE_BYTES:
-            call.notify(
-                fx.Problem("event_too_large", f"a message may hold at most {MAX_MESSAGE_BYTES} bytes")
-            )
+        values = count_values(text)
+        if (work := len(text) + VALUE_BYTES * values) > ORDINARY_BYTES:
+            await self._wait_for(self._work, work)
+        await self._wait_for(self._events)
+        try:
+            check_size(text, values)
+        except Refusal as refusal:
+            call.notify(fx.Problem(refusal.code, refusal.message))
             return
-        while not self._within(self._events, f"Events beyond {EVENTS_PER_S} a second are read late."):
-            await asyncio.sleep(0.05)
         for event, event_id in self._dialect.decode(text):
+            if isinstance(event, ev.Configure):
+                await self._wait_for(self._work, UPDATE_BYTES)
             await self.route(event, event_id)
 
-    async def route(self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None) -> None:
+    async def route(
+        self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None, trusted: bool = False
+    ) -> None:
         if isinstance(event, Acknowledged):
             self._acknowledge(event.seq, event_id)
         elif isinstance(event, fx.ClientUpdate):
             self._call.notify(event)
-        elif not isinstance(event, ev.Frame) or self._within(
-            self._frames, f"Frames beyond {FRAMES_PER_S} a second are dropped."
-        ):
+        elif not isinstance(event, ev.Frame) or self._within(self._frames):
             self._audio_s += len(event.pcm) / 2 / RATE if isinstance(event, ev.Audio) else 0
-            await self._call.submit(event, event_id)
+            await self._call.submit(event, event_id, trusted)
 
-    def _within(self, bucket: _TokenBucket, warning: str) -> bool:
-        if bucket.spend(time.monotonic() + self._audio_s):
+    async def _wait_for(self, bucket: _TokenBucket, amount: int = 1) -> None:
+        while not self._within(bucket, amount):
+            await asyncio.sleep(0.05)
+
+    def _within(self, bucket: _TokenBucket, amount: int = 1) -> bool:
+        if bucket.spend(time.monotonic() + self._audio_s, amount):
             return True
         if not bucket.warned:
             bucket.warned = True
-            self._call.notify(fx.Notice("rate_limit_exceeded", warning))
+            self._call.notify(fx.Notice("rate_limit_exceeded", bucket.warning))
         return False
 
     def _acknowledge(self, seq: int, event_id: str | None) -> None:

@@ -1,6 +1,7 @@
 """RTP timelines and paced playout, on a stepped clock."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ RATE = 16_000
 
 
 def timeline():
-    return AudioTimeline(RATE, decode=lambda payload: payload, now=0)
+    return AudioTimeline(
+        RATE, SimpleNamespace(decode=bytes, conceal=lambda samples, _: bytes(2 * samples)), now=0
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))

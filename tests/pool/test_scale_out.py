@@ -238,3 +238,18 @@ async def test_processes_share_their_slots_and_metrics_and_a_killed_one_is_repla
     assert len(siblings) == 2 and all(
         json.loads(line)["message"] for line in server.log.read_text().splitlines()
     )
+
+
+async def test_a_frozen_process_is_replaced(tmp_path):
+    with command(tmp_path, "serve", "--worker", "echo", "--processes", 2) as server:
+        frozen = next(
+            each for each in psutil.Process(server.pid).children() if "spawn_main" in str(each.cmdline())
+        )
+        frozen.suspend()
+
+        async def call():
+            async with client(server, open_timeout=60) as connected:
+                return connected.errors()
+
+        assert await asyncio.gather(*(call() for _ in range(12))) == [[]] * 12
+        assert not frozen.is_running() and "restarting it" in server.log.read_text()

@@ -116,7 +116,8 @@ def test_listening_beyond_loopback_needs_a_key_or_a_flag(name):
 
 @pytest.mark.parametrize("own_files", [True, False], ids=["files", "self-signed"])
 async def test_tls_carries_a_call_and_no_token_reaches_the_log(tmp_path, own_files):
-    pem, trust = choose_certificate(None, None, tmp_path, "127.0.0.1").chain, ssl.create_default_context()
+    made, trust = choose_certificate(None, None, tmp_path, "127.0.0.1"), ssl.create_default_context()
+    (pem := tmp_path / "both.pem").write_bytes(made.key.read_bytes() + made.chain.read_bytes())
     flags = ["--tls-cert", pem] if own_files else ["--self-signed"]
     with command(tmp_path, "serve", "--worker", "echo", "--api-key", "sesame", *flags) as server:
         host, port = server.address.split(":")

@@ -63,7 +63,7 @@ async def test_video_reaches_the_model_although_its_first_keyframe_is_lost(codec
     assert near(opened(unit.base).getpixel((80, 60)), (255, 0, 0), 25) and rms(unit.pcm) > 3000
 
 
-async def test_lost_and_muted_audio_becomes_silence_of_the_same_length():
+async def test_lost_and_muted_audio_keeps_its_length():
     model = Witness()
     async with gateway_for(model) as server, rtc_client(server) as call:
         intercept(
@@ -195,7 +195,7 @@ async def test_undecoded_frames_are_bounded_and_a_loss_asks_for_one_keyframe():
 
     receiver._handle_rtp_packet, receiver._send_rtcp = original, send_rtcp
     receiver._set_rtcp_ssrc(1)
-    unread = camera.Camera(receiver, CallStats(Metrics()))
+    unread = camera.Camera(receiver, CallStats(Metrics()), None)
     for _ in range(100):
         await receiver._handle_rtp_packet(RtpPacket(ssrc=7), arrival_time_ms=0)
     await peer.close()

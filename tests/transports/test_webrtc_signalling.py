@@ -164,7 +164,9 @@ async def test_cors_is_given_to_configured_origins_only():
             preflight = await post(server, "", asking | {"Origin": origin}, method="OPTIONS")
             response = await post(server, peer.localDescription.sdp, SDP | {"Origin": origin})
             assert (preflight.status_code, response.status_code) == ((200, 201) if allowed else (400, 403))
-            assert response.headers.get("access-control-allow-origin") == (origin if allowed else None)
+            assert preflight.headers.get("access-control-allow-origin") == (origin if allowed else None)
+            # Any page may read why it was refused.
+            assert response.headers.get("access-control-allow-origin") == (origin if allowed else "*")
 
 
 @pytest.mark.parametrize(
@@ -173,3 +175,21 @@ async def test_cors_is_given_to_configured_origins_only():
 def test_wrong_ice_flags_say_what_they_take(options):
     with pytest.raises(UserError, match="takes"):
         Ice("127.0.0.1", **options)
+
+
+@pytest.mark.parametrize(("profile", "accepted"), [("4d001f", True), ("640028", True), ("f4001f", False)])
+async def test_a_cameras_h264_is_accepted_and_video_is_never_declined_in_silence(
+    echo, caplog, profile, accepted
+):
+    async with stock_peer("video/H264") as peer, httpx.AsyncClient() as http:
+        offer = re.sub("profile-level-id=.{6}", f"profile-level-id={profile}", peer.localDescription.sdp)
+        answer = (await http.post(f"{echo.http}/v1/realtime/calls", content=offer, headers=SDP)).text
+    assert ("m=video 0 " not in answer) == ("has no video" not in caplog.text) == accepted
+    assert "useinbandfec=1" in answer
+
+
+async def test_the_location_holds_behind_a_proxy_that_strips_a_prefix(echo):
+    async with stock_peer() as peer, httpx.AsyncClient(headers=SDP | {"Host": "example.test"}) as http:
+        response = await http.post(f"{echo.http}/v1/realtime/calls", content=peer.localDescription.sdp)
+    location = httpx.URL("https://example.test/voice/v1/realtime/calls").join(response.headers["Location"])
+    assert location.path == f"/voice/v1/realtime/calls/{next(iter(echo.registry.calls))}"

@@ -8,7 +8,7 @@ import pytest
 
 from duplex_codecs import pcm
 from gateway.base.settings import MAX_MESSAGE_BYTES
-from gateway.calls import pictures
+from gateway.calls import media_work, pictures
 from tests.support.clients import b64, client, said
 from tests.support.media import level, near, noise, opened, pieces, samples, shape, silence, solid, tone
 from tests.support.models import Answerer, Witness
@@ -108,7 +108,7 @@ async def test_a_slow_tiler_gets_only_chosen_frames_and_blocks_nothing(monkeypat
         time.sleep(0.05)
         return render(chosen, budget)
 
-    monkeypatch.setattr(pictures, "render", slow)
+    monkeypatch.setattr(media_work, "render", slow)
     async with gateway_for(Witness()) as server, client(server) as call:
         await call.configure()
         for piece in range(25 * 20):

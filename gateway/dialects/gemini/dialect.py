@@ -17,7 +17,8 @@ from gateway.dialects.base import Decoded, Dialect, Message, ResumeRequest
 from gateway.dialects.gemini import setup, wire
 from gateway.dialects.gemini.handle import Handle
 from gateway.dialects.gemini.server_messages import MessageWriter
-from gateway.dialects.media import picture_of
+from gateway.dialects.media import frame_of
+from gateway.dialects.openai.session import preset
 from gateway.protocols.openai import MAX_RESULT_LENGTH, MAX_TEXT_LENGTH
 
 MAX_CLOSE_REASON_BYTES = 123
@@ -36,6 +37,9 @@ class Gemini(Dialect):
         self._set_up_sockets = 0
         self._takes_history = False
         self._has_unanswered_history = False
+
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        return preset(self, session)
 
     def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
         try:
@@ -104,8 +108,7 @@ class Gemini(Dialect):
                 yield from self._audio(blob)
             else:
                 yield from self.microphone.flush()
-                picture = picture_of(blob.content, "video")
-                yield ev.Frame(picture, byte_count=picture.byte_count)
+                yield frame_of(blob.content)
         if given.text is not None:
             yield from self._typed(given.text)
         if given.activity_end is not None or given.audio_stream_end:
@@ -141,7 +144,7 @@ class Gemini(Dialect):
             raise Refusal("invalid_value", f"a turn may have at most {MAX_TEXT_LENGTH} characters of text")
         blobs = [part.inline_data for part in content.parts if part.inline_data]
         sounds = [blob for blob in blobs if blob.mime_type.startswith("audio/")]
-        images = tuple(picture_of(blob.content, "inlineData").data for blob in blobs if blob not in sounds)
+        images = tuple(blob.content for blob in blobs if blob not in sounds)
         if content.role in ("model", "system") and text:
             yield ev.AddItem(Turn("", "assistant" if content.role == "model" else "system", text))
         elif text or images:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
 from duplex.config import TurnDetection, VoiceDetection
 from duplex.contract import Tool
 from duplex.effects import Unsupported
@@ -43,7 +45,7 @@ def settings(setup: wire.Setup) -> Iterator[Unsupported | Configure]:
     yield Configure(
         _given(persona),
         _turn_detection(setup),
-        speaks=[name.upper() for name in config.response_modalities] != ["TEXT"],
+        speaks="AUDIO" in map(str.upper, config.response_modalities) if config.response_modalities else UNSET,
         unit_reports=(setup.gateway or wire.GatewayOptions()).unit_reports,
     )
 
@@ -52,7 +54,7 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _turn_detection(setup: wire.Setup) -> TurnDetection:
+def _turn_detection(setup: wire.Setup) -> TurnDetection | UnsetType:
     asked = setup.realtime_input_config.automatic_activity_detection
     eagerness = _EAGERNESS.get(asked.end_of_speech_sensitivity or "")
     options = _given(
@@ -65,9 +67,7 @@ def _turn_detection(setup: wire.Setup) -> TurnDetection:
     if asked.disabled:
         return None
     return (
-        VoiceDetection(**options, interrupts=interrupts(setup))
-        if options or not interrupts(setup)
-        else "auto"
+        VoiceDetection(**options, interrupts=interrupts(setup)) if options or not interrupts(setup) else UNSET
     )
 
 

@@ -10,8 +10,6 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.errors import Refusal
 from duplex.timeline import RATE
-from duplex_codecs import MediaError, pcm
-from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import AudioFormat
 from gateway.dialects.base import (
     Decoded,
@@ -23,7 +21,8 @@ from gateway.dialects.base import (
     warning,
 )
 from gateway.dialects.media import attached_frames
-from gateway.protocols.inline import MAX_REFERENCE_S
+from gateway.dialects.openai.session import preset
+from gateway.protocols.inline import SoundFile
 from gateway.protocols.openai import Name, SessionClose, Text, Whole, Wire, error_fields
 
 Frames = Annotated[list[str], Meta(max_length=30)]
@@ -88,6 +87,9 @@ class MiniCpm(Dialect):
         self._warned: set[str] = set()
         self._context_tokens = 0
         self._speaking = False
+
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        return preset(self, session)
 
     def events(self, event: Any) -> Decoded:
         match event:
@@ -219,22 +221,11 @@ def _configure(opening: Opening) -> ev.Configure:
         raise Refusal("invalid_value", "temperature must be a number from 0 to 2", "config.temperature")
     persona = {
         "instructions": opening.system_prompt or opening.instructions,
-        "reference_audio": _reference(reference) if reference else None,
+        # The demo's documents promise a WAV and its code sends bare float32, so clients send either.
+        "reference_audio": SoundFile(reference, not reference.startswith(b"RIFF")) if reference else None,
         "temperature": None if temperature is None else float(temperature),
         "sampling": {
             name: int(value) if isinstance(value, bool) else value for name, value in sampling.items()
         },
     }
-    return ev.Configure(persona, "auto")
-
-
-def _reference(data: bytes) -> bytes:
-    """The demo's documents promise a WAV and its code sends bare float32, so clients send either."""
-    try:
-        if data.startswith(b"RIFF"):
-            return decode_sound(data, RATE, MAX_REFERENCE_S)
-        if len(data) % 4 or len(data) > 4 * RATE * MAX_REFERENCE_S:
-            raise MediaError(f"it must be a WAV, or float32 at 16 kHz, of at most {MAX_REFERENCE_S} s")
-        return pcm.decode(data, "float32")
-    except MediaError as error:
-        raise Refusal("invalid_audio", f"reference audio: {error}", "ref_audio") from error
+    return ev.Configure({name: value for name, value in persona.items() if value not in (None, {})})

@@ -12,9 +12,10 @@ from duplex.contract import ToolCall, Turn
 from duplex.errors import Refusal
 from duplex.timeline import to_samples
 from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
-from gateway.dialects.media import Microphone, inline_frame, inline_picture
+from gateway.dialects.media import Microphone, frame_of
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
+from gateway.protocols.inline import inline_bytes
 
 
 class _Session(msgspec.Struct):
@@ -47,7 +48,8 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
     match event:
         case wire.FrameAppend():
             at = None if event.timestamp_ms is None else to_samples(event.timestamp_ms)
-            yield inline_frame(event.image, event.composite, at)
+            composite = inline_bytes(event.composite, "composite") if event.composite else None
+            yield frame_of(inline_bytes(event.image, "image"), composite, at)
         case wire.Commit():
             yield ev.Commit()
         case wire.Clear():
@@ -124,7 +126,7 @@ def _turn(item: wire.Item) -> tuple[Turn, bytes]:
         if part.type in ("input_text", "output_text", "text") and part.text is not None:
             texts.append(part.text)
         elif part.type == "input_image" and part.image_url and item.role == "user":
-            images.append(inline_picture(part.image_url, "item.content.image_url").data)
+            images.append(inline_bytes(part.image_url, "item.content.image_url"))
         elif part.type == "input_audio" and part.audio and item.role == "user":
             audio += part.audio
         elif part.type.endswith("audio") and part.transcript is not None:  # A history that is being restored.

@@ -12,9 +12,9 @@ from duplex.effects import Opened, Unsupported
 from duplex.errors import Refusal
 from duplex.events import Configure
 from duplex_codecs.pcm import AudioFormat, Encoding
-from gateway.dialects.base import Message
+from gateway.dialects.base import Dialect, Message
 from gateway.protocols import openai as wire
-from gateway.protocols.inline import reference_audio
+from gateway.protocols.inline import SoundFile, inline_bytes
 
 T = TypeVar("T")
 
@@ -92,7 +92,8 @@ def to_configure(fields: wire.SessionFields) -> Configure:
     if options.sampling is not UNSET:
         persona["sampling"] = options.sampling
     if options.reference_audio is not UNSET:
-        persona["reference_audio"] = options.reference_audio and reference_audio(options.reference_audio)
+        voice = options.reference_audio
+        persona["reference_audio"] = SoundFile(inline_bytes(voice, "reference audio")) if voice else None
     detection = fields.audio.input.turn_detection if fields.audio and fields.audio.input else UNSET
     return Configure(
         persona,
@@ -100,6 +101,14 @@ def to_configure(fields: wire.SessionFields) -> Configure:
         "audio" in fields.output_modalities if fields.output_modalities else UNSET,
         options.unit_reports,
     )
+
+
+def preset(dialect: Dialect, session: dict[str, Any] | None) -> Iterator[Configure]:
+    """A client secret's session, for a dialect that has other words for it and its own audio formats."""
+    if session:
+        fields = parsed(session, wire.SessionFields, "session")
+        dialect.model = dialect.model or fields.model
+        yield msgspec.structs.replace(to_configure(fields), is_preset=True)
 
 
 def audio_format(given: wire.Format) -> AudioFormat:

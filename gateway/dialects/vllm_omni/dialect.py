@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from duplex import effects as fx
 from duplex import events as ev
@@ -46,12 +46,16 @@ class VllmOmni(Dialect):
         self.client_speaks_first = not self.model or query.get("autostart") == "0" or "resume" in query
         self._configured = False
         self._auto_response = False
+        self._has_preset_detection = False
         self._asked_for: openai_wire.TurnDetection | None = None
         self._asked_output = self.output_format
         self._wav = False
         self._shown_epoch = 0  # The newest that the session has announced.
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
+        for settings in sessions.preset(self, session):
+            self._has_preset_detection = settings.turn_detection is not UNSET
+            yield settings
         if not self.client_speaks_first:
             yield from self.update({})
 
@@ -115,11 +119,14 @@ class VllmOmni(Dialect):
         self._configured = True
         yield msgspec.structs.replace(change, turn_detection=self._turn_detection(fields, source))
 
-    def _turn_detection(self, fields: wire.SessionFields, source: wire.Side) -> TurnDetection:
+    def _turn_detection(self, fields: wire.SessionFields, source: wire.Side) -> TurnDetection | UnsetType:
         for given in (fields.turn_detection, source.turn_detection):
-            self._asked_for = self._asked_for if given is UNSET else given
+            if given is not UNSET:
+                self._asked_for, self._has_preset_detection = given, False
         if fields.extra_body and fields.extra_body.auto_response is not None:
             self._auto_response = fields.extra_body.auto_response
+        if self._has_preset_detection:
+            return UNSET
         if self._asked_for:
             return sessions.voice_detection(self._asked_for)
         return "auto" if self._auto_response else None

@@ -11,6 +11,7 @@ from aiortc import RTCRtpReceiver
 from duplex.live.rtp import RtpClock
 from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.video import VideoDecoder
+from gateway.calls.media_work import MediaWork
 from gateway.calls.stats import CallStats
 from gateway.rtc import hooks
 
@@ -30,7 +31,9 @@ class _Encoded(NamedTuple):
 class Camera:
     """Make it before the connection is up."""
 
-    def __init__(self, receiver: RTCRtpReceiver, stats: CallStats) -> None:
+    def __init__(self, receiver: RTCRtpReceiver, stats: CallStats, media: MediaWork) -> None:
+        self._media = media
+        self._is_heavy = False
         self._clock = RtpClock(CLOCK_RATE)
         self._decoder = VideoDecoder()
         self._waiting: list[_Encoded] = []
@@ -42,9 +45,11 @@ class Camera:
             await self._arrived.wait()
             self._arrived.clear()
             batch, self._waiting, rest_until = self._waiting, [], time.monotonic() + BATCH_S
-            for frame, picture in zip(batch, await asyncio.to_thread(self._decode, batch), strict=True):
+            pictures = await self._media.run(partial(self._decode, batch), self._is_heavy)
+            for frame, picture in zip(batch, pictures, strict=True):
                 self._feedback(picture is not None)
                 if picture:
+                    self._is_heavy = picture.is_heavy
                     see(picture, frame.captured_at)
             await asyncio.sleep(rest_until - time.monotonic())
 

@@ -10,7 +10,6 @@ from duplex.live.rtp import AudioTimeline
 from duplex.timeline import RATE
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, duration_s
 from duplex_codecs.pictures import VideoPicture
-from duplex_codecs.resample import LiveResampler
 from gateway.calls.call import Call
 
 IDLE_CHECK_S = 0.25
@@ -26,7 +25,6 @@ class Inbound:
         self.heard_at = 0.0
         self._call = call
         self._timeline: AudioTimeline | None = None
-        self._resampler = LiveResampler(CLOCK_RATE, RATE)
         self._waiting: list[tuple[int, bytes, float]] = []
         self._waiting_s = self._heard_s = 0.0
         self._began_at = time.monotonic()
@@ -60,12 +58,12 @@ class Inbound:
 
     def _live_timeline(self, now: float) -> AudioTimeline | None:
         if self._timeline is None and self._call.admitted:
-            self._timeline = AudioTimeline(CLOCK_RATE, OpusDecoder().decode, now)
+            self._timeline = AudioTimeline(RATE, OpusDecoder(RATE), now, CLOCK_RATE)
         return self._timeline
 
     def _hear(self, pcm: bytes) -> None:
-        self._heard_s += len(pcm) / 2 / CLOCK_RATE
+        self._heard_s += len(pcm) / 2 / RATE
         if self._heard_s > MAX_SPEED * (time.monotonic() - self._began_at + 15):
             self._call.fail("rate_limit_exceeded", "WebRTC audio must come in real time")
         elif pcm:
-            self._call.submit_nowait(ev.Audio(self._resampler.feed(pcm)))
+            self._call.submit_nowait(ev.Audio(pcm))

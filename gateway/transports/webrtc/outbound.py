@@ -40,7 +40,7 @@ class Outbound:
         self._announce = announce
         self._pacer = Pacer(RATE, PACKET_SAMPLES)
         self._resampler = AudioEncoder(AudioFormat("pcm16", RATE))
-        self._opus = OpusEncoder(RATE, PACKET_MS)
+        self._opus = OpusEncoder(RATE)
         self._arrived = asyncio.Event()
         self._reported_at = 0.0
         self._is_soft = False

@@ -1,6 +1,7 @@
 """One call over WebRTC."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 
@@ -21,6 +22,8 @@ from gateway.transports.reader import MessageReader
 from gateway.transports.webrtc.camera import Camera
 from gateway.transports.webrtc.inbound import Inbound
 from gateway.transports.webrtc.outbound import Outbound
+
+log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 15
 # A live peer sends reports at least every few seconds, even when it is muted.
@@ -60,10 +63,14 @@ class Peer:
                 "invalid_offer", f"cannot use the offer: {error or type(error).__name__}"
             ) from error
         videos = [each.receiver for each in connection.getTransceivers() if each.kind == "video"]
-        self._cameras = [Camera(receiver, self.call.stats) for receiver in videos]
+        self._cameras = [Camera(receiver, self.call.stats, self.call.media) for receiver in videos]
         self._ice.bind(connection)
         await connection.setLocalDescription(answer)
-        return sdp.with_less_video(connection.localDescription.sdp)
+        if sdp.declines_video(offer, connection.localDescription.sdp):
+            message = "The call has no video, because the offer has neither VP8 nor a known H.264 profile."
+            log.warning(message, extra={"fields": {"call": self.call.id}})
+            self.call.notify(fx.Notice("video_declined", message))
+        return sdp.with_error_correction(sdp.with_less_video(connection.localDescription.sdp))
 
     async def trickle(self, fragment: str) -> None:
         candidates = sdp.trickled_candidates(fragment)

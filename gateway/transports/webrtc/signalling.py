@@ -13,8 +13,10 @@ from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.choice import webrtc_dialect
 from gateway.rtc import sdp
+from gateway.transports.admission import start_call
 from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
+from gateway.transports.reader import check_size, count_values
 from gateway.transports.webrtc.peer import Peer
 
 # The session may hold reference audio.
@@ -31,35 +33,39 @@ class Signalling:
         offer, session = await _offer_and_session(request)
         offer = sdp.checked_offer(offer, self._registry.ice.can_reach)
         dialect = webrtc_dialect(request, new_call_id())
-        opening = list(dialect.opening((permit.session or {}) | session))
-        call = self._registry.start_call(dialect.call_id, dialect.model, permit.key_id)
+        call, opening = await start_call(self._registry, dialect, permit, session)
         peer = Peer(call, dialect, self._registry.ice)
         try:
             await call.placed()
             answer = await peer.answer(offer)
             for event in opening:
-                call.notify(event) if isinstance(event, fx.ClientUpdate) else call.submit_nowait(event)
+                if isinstance(event, fx.ClientUpdate):
+                    call.notify(event)
+                else:
+                    call.submit_nowait(await call.media.prepared(event))
         except BaseException:
             call.end("refused")
             await peer.close()
             raise
         self._peers[call.id] = peer
         self._registry.spawn(self._run(peer))
-        location = f"{request.url.path.rstrip('/')}/{call.id}"
-        return Response(answer, 201, {"Location": location}, "application/sdp")
+        return Response(answer, 201, {"Location": _location(request, call.id)}, "application/sdp")
 
     async def control(self, request: Request, permit: Permit) -> Response:
         """PATCH brings candidates; anything else hangs up."""
         call_id, body = request.path_params["call_id"], await read_body(request, sdp.MAX_SDP_BYTES)
-        peer = self._peers.get(call_id)
-        if peer is None and (owner := await self._forwarder.owner(request, call_id)):
+        call, peer = self._registry.calls.get(call_id), self._peers.get(call_id)
+        call = peer.call if peer else call
+        if call is None and (owner := await self._forwarder.owner(request, call_id)):
             return await self._forwarder.request(owner, request, body)
-        if peer is None or peer.call.key_id != permit.key_id:
+        if call is None or call.key_id != permit.key_id or permit.secret_id not in (None, call.secret_id):
             raise Refusal("call_not_found", "there is no such call")
         if request.method == "PATCH":
+            if peer is None:
+                raise Refusal("call_not_found", "the call does not use WebRTC")
             await peer.trickle(body.decode(errors="replace"))
             return Response(status_code=204)
-        peer.call.end("hung_up")
+        call.end("hung_up")
         return Response()
 
     async def _run(self, peer: Peer) -> None:
@@ -67,6 +73,17 @@ class Signalling:
             await peer.run()
         finally:
             del self._peers[peer.call.id]
+
+
+def _location(request: Request, call_id: str) -> str:
+    """A proxy may have stripped a prefix, so behind one this is relative. Others expect a full path."""
+    port = request.url.port or (443 if request.url.scheme == "https" else 80)
+    is_direct = (
+        request.scope["http_version"] != "1.0"
+        and port == (request.scope.get("server") or (None, None))[1]
+        and not any(name.startswith(("x-forwarded-", "forwarded", "via")) for name in request.headers)
+    )
+    return f"{request.url.path if is_direct else 'calls'}/{call_id}"
 
 
 async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
@@ -83,12 +100,15 @@ async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
         return {"type": "http.request", "body": body}
 
     try:
-        async with Request(request.scope, receive).form(max_part_size=MAX_FORM_BYTES) as form:
+        async with Request(request.scope, receive).form(
+            max_files=4, max_fields=4, max_part_size=MAX_FORM_BYTES
+        ) as form:
             parts = {
                 name: part.encode() if isinstance(part, str) else await part.read()
                 for name, part in form.items()
             }
-        session = msgspec.json.decode(parts.get("session", b"{}"), type=dict[str, object])
+        check_size(text := parts.get("session", b"{}"), count_values(text))
+        session = msgspec.json.decode(text, type=dict[str, object])
     except (HTTPException, FormParserError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal("invalid_value", f"cannot read the form: {error}") from error
     if len(offer := parts.get("sdp", b"")) > sdp.MAX_SDP_BYTES:

@@ -10,11 +10,13 @@ from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect, ResumeRequest
 from gateway.dialects.choice import side_channel_dialect, websocket_dialect
+from gateway.transports.admission import start_call
 from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
+from gateway.transports.reader import check_size, count_values
 from gateway.transports.websocket.resumable import ResumableSocket
 from gateway.transports.websocket.side_channel import serve_side_channel
-from gateway.transports.websocket.sockets import receive, send_last
+from gateway.transports.websocket.sockets import claim, receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
 
@@ -33,13 +35,13 @@ class WebSocketEndpoint:
             if call_id := socket.query_params.get("call_id"):
                 await self._join(socket, call_id, permit)
             elif not dialect.client_speaks_first:
-                await self._begin(socket, dialect, permit.unexpired(), None)
+                await self._begin(socket, dialect, permit, None)
             elif (first := await _first_message(socket)) is None:
                 return
             elif not await self._resumed(socket, dialect.inspect_first(first), permit, first):
-                await self._begin(socket, dialect, permit.unexpired(), first)
+                await self._begin(socket, dialect, permit, first)
         except Refusal as refusal:
-            problem = fx.Problem(refusal.code, refusal.message)
+            problem = fx.Problem(refusal.code, refusal.message, refusal.param)
             await send_last(
                 socket, list(dialect.encode(problem)), dialect.close_frame(refusal.code, refused=True)
             )
@@ -47,14 +49,14 @@ class WebSocketEndpoint:
     async def _begin(
         self, socket: WebSocket, dialect: Dialect, permit: Permit, first: str | bytes | None
     ) -> None:
-        opening = list(dialect.opening(permit.session))
-        call = self._registry.start_call(dialect.call_id, dialect.model, permit.key_id)
+        call, opening = await start_call(self._registry, dialect, permit)
+        claim(socket)
         resumable = ResumableSocket(call, dialect, lambda: self._registry.pool.has_line(call.group))
         if resumable.journal:
             self._resumable[call.id] = resumable
             self._registry.spawn(self._forget(resumable))
         for event in opening:
-            await resumable.reader.route(event)
+            await resumable.reader.route(event, trusted=True)
         await resumable.serve(socket, first)
 
     async def _resumed(
@@ -73,6 +75,7 @@ class WebSocketEndpoint:
     async def _resume(
         self, socket: WebSocket, request: ResumeRequest, permit: Permit, first: str | bytes
     ) -> None:
+        claim(socket)
         resumable = self._resumable.get(request.call_id)
         if resumable is None and (owner := await self._forwarder.owner(socket, request.call_id)):
             await self._forwarder.socket(owner, socket, first)
@@ -89,8 +92,9 @@ class WebSocketEndpoint:
 
     async def _join(self, socket: WebSocket, call_id: str, permit: Permit) -> None:
         # Every browser has a secret of the same key, so a secret would open other people's calls.
-        if permit.is_secret:
+        if permit.secret_id:
             raise Refusal("invalid_api_key", "a side channel needs the API key itself, not a client secret")
+        claim(socket)
         call = self._registry.calls.get(call_id)
         if call is None and (owner := await self._forwarder.owner(socket, call_id)):
             await self._forwarder.socket(owner, socket, None)
@@ -107,6 +111,8 @@ class WebSocketEndpoint:
 async def _first_message(socket: WebSocket) -> str | bytes | None:
     try:
         async with asyncio.timeout(FIRST_MESSAGE_TIMEOUT_S):
-            return await receive(socket)
+            text = await receive(socket)
     except TimeoutError:
         raise Refusal("config_timeout", f"no first event came in {FIRST_MESSAGE_TIMEOUT_S} s") from None
+    check_size(text or "", count_values(text or ""))
+    return text

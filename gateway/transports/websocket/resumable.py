@@ -20,9 +20,6 @@ from gateway.transports.websocket.sockets import as_text, receive, send, send_la
 log = logging.getLogger(__name__)
 
 RESUME_GRACE_S = 30
-# Most messages only add a little sound to a buffer, and waking a task for each would cost a quarter more.
-# Our own server first gives each message to the function that it finds under this ASGI extension.
-ABSORB = "duplex-gateway.absorb"
 
 
 class ResumableSocket:
@@ -106,18 +103,18 @@ class ResumableSocket:
     async def _read(self, socket: WebSocket, first: str | bytes | None) -> None:
         if first is not None:
             await self.reader.take(first)
-        fast_path = socket.scope.setdefault("extensions", {}).setdefault(ABSORB, {})
+        fast_path = sockets.extension(socket)
         try:
             while True:
                 fast_path["absorb"] = self.reader.absorb
                 text = await receive(socket)
-                fast_path.clear()  # Nothing may overtake this message.
+                fast_path["absorb"] = None  # Nothing may overtake this message.
                 if text is None or self._replaced.is_set():
                     return
                 async with self._reading:
                     await self.reader.take(text)
         finally:
-            fast_path.clear()
+            fast_path["absorb"] = None
 
     async def _write(self, socket: WebSocket, backlog: list[str]) -> None:
         await send(socket, backlog)

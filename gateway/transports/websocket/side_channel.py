@@ -22,13 +22,15 @@ class _SideReader(MessageReader):
         super().__init__(call, dialect)
         self._outbox = outbox
 
-    async def route(self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None) -> None:
+    async def route(
+        self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None, trusted: bool = True
+    ) -> None:
         if isinstance(event, ev.Audio) and not event.of_item:
             event = fx.Problem("invalid_event", "a side channel takes no microphone audio", event_id=event_id)
         if isinstance(event, fx.Unsupported):
             self._call.stats.observe(event)
         if not isinstance(event, fx.ClientUpdate):
-            await super().route(event, event_id)
+            await super().route(event, event_id, trusted)
         elif not self._outbox.crowded:
             self._outbox.put(event)
 

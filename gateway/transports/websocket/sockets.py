@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -10,8 +11,21 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from gateway.dialects.base import Message
 
 WRITE_TIMEOUT_S = 10
+# An ASGI extension of our own server, with two functions. It first gives each message to `absorb`, because
+# most only add a little sound to a buffer and need not wake a task. `claim` says that a socket has a call.
+EXTENSION = "duplex-gateway"
 
 _encode = msgspec.json.Encoder().encode
+
+
+def extension(socket: WebSocket) -> dict[str, Any]:
+    found: dict[str, Any] = socket.scope.get("extensions", {}).get(EXTENSION, {})
+    return found
+
+
+def claim(socket: WebSocket) -> None:
+    if claimed := extension(socket).get("claim"):
+        claimed()
 
 
 def as_text(message: Message) -> str:

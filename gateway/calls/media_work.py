@@ -1,0 +1,124 @@
+"""One call's work on pictures and sound files, off the event loop and shared fairly with other calls.
+
+Camera frames go to the ordinary threads. Anything that could take long goes to a single thread of low
+priority, so that it delays no frame, and only one such job holds memory at a time.
+"""
+
+import asyncio
+import contextvars
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from duplex import events as ev
+from duplex.contract import Capabilities, Turn, Unit
+from duplex.effects import UnitReport
+from duplex.errors import Refusal
+from duplex.input.slicer import Slice
+from duplex_codecs import EncodedPicture, MediaError, fit
+from duplex_codecs.work import may_go_on
+from gateway.calls.pictures import render
+from gateway.protocols.inline import SoundFile, decode_reference
+
+T = TypeVar("T")
+
+MAX_JOB_CPU_S = 5
+# The header of a JPEG up to this size is read on the spot, which takes less time than waking a thread.
+QUICK_JPEG_BYTES = 512 << 10
+
+
+def _yield_to_other_threads() -> None:
+    if sys.platform == "linux":  # Elsewhere a priority belongs to the whole process.
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+
+
+_heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)
+
+
+class MediaWork:
+    def __init__(self, image_budget: int | None) -> None:
+        self._operators_budget = image_budget
+        self._one_heavy_job = asyncio.Lock()
+        self.reset_for(Capabilities())
+
+    def reset_for(self, model: Capabilities) -> None:
+        self._budget = model.image_budget if self._operators_budget is None else self._operators_budget
+        # Only units in flight are kept, and the session bounds those.
+        self._rendered: dict[int, tuple[Unit, float]] = {}
+
+    async def run(self, job: Callable[[], T], is_heavy: bool) -> T:
+        """The job stops at its next checkpoint if this is cancelled, or once it has had its time."""
+        is_wanted = True
+
+        def bounded() -> T:
+            deadline = time.thread_time() + MAX_JOB_CPU_S
+            may_go_on.set(lambda: is_wanted and time.thread_time() < deadline)
+            return job()
+
+        start = partial(asyncio.get_running_loop().run_in_executor, _heavy_thread if is_heavy else None)
+        try:
+            if not is_heavy:
+                return await start(contextvars.Context().run, bounded)
+            async with self._one_heavy_job:
+                return await start(contextvars.Context().run, bounded)
+        finally:
+            is_wanted = False
+
+    async def render(self, chosen: Slice) -> tuple[Unit, list[MediaError]]:
+        if not chosen.frame_count:
+            return render(chosen, 0)
+        started = time.monotonic()
+        is_heavy = any(
+            getattr(each, "is_heavy", False) for each in (chosen.base, chosen.composite, *chosen.cells)
+        )
+        unit, errors = await self.run(partial(render, chosen, self._budget), is_heavy)
+        self._rendered[unit.index] = unit, time.monotonic() - started
+        return unit, errors
+
+    def add_to(self, report: UnitReport, with_pictures: bool) -> UnitReport:
+        if rendered := self._rendered.pop(report.index, None):
+            unit, tile_s = rendered
+            report = replace(report, tile_s=tile_s)
+            if with_pictures:
+                report = replace(report, base=unit.base, composite=unit.composite)
+        return report
+
+    async def prepared(self, event: ev.ClientEvent) -> ev.ClientEvent:
+        """The event with the files in it read. Raises `Refusal` if one cannot be."""
+        try:
+            match event:
+                case ev.Frame():
+                    composite = event.composite and await self._opened(event.composite)
+                    return replace(event, picture=await self._opened(event.picture), composite=composite)
+                case ev.AddItem() if event.turn.images:
+                    return replace(event, turn=await self._fitted(event.turn))
+                case ev.Respond(input=tuple(given)):
+                    turns = [each if isinstance(each, str) else await self._fitted(each) for each in given]
+                    return replace(event, input=tuple(turns))
+                case ev.Configure(persona={"reference_audio": SoundFile() as file}):
+                    voice = await self.run(partial(decode_reference, file), is_heavy=True)
+                    return replace(event, persona=event.persona | {"reference_audio": voice})
+        except MediaError as error:
+            param = "image" if isinstance(event, ev.Frame) else "item.content"
+            raise Refusal("invalid_image", str(error), param) from error
+        return event
+
+    async def _opened(self, data: Any) -> EncodedPicture:
+        is_small = len(data) <= QUICK_JPEG_BYTES
+        if is_small and data.startswith(b"\xff\xd8"):
+            return EncodedPicture(data)
+        return await self.run(partial(EncodedPicture, data), is_heavy=not is_small)
+
+    async def _fitted(self, turn: Turn) -> Turn:
+        images = []
+        for data in turn.images:
+            picture = await self._opened(data)
+            images.append(await self.run(partial(fit, picture, self._budget), picture.is_heavy))
+        return replace(turn, images=tuple(images))

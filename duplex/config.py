@@ -23,7 +23,7 @@ class VoiceDetection(Struct, frozen=True):
 
 # "auto" leaves turns to a duplex model, and uses voice detection for any other.
 TurnDetection = VoiceDetection | Literal["auto"] | None
-UnitReports = Literal["none", "timings", "pictures"]
+UnitReports = Literal["none", "timings", "thumbnails", "pictures"]
 
 
 class SessionConfig(Struct, frozen=True):
@@ -31,10 +31,12 @@ class SessionConfig(Struct, frozen=True):
     turn_detection: VoiceDetection | None = None
     speaks: bool = True
     unit_reports: UnitReports = "none"
+    max_ahead_ms: int | None = None  # How far ahead of playback speech may be sent.
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     stack_frames: int = 5
+    image_budget: int | None = None
     # How far behind the wall clock a worker may fall before each step is taken.
     shed_composites_s: float = 2.5
     shed_frames_s: float = 5

@@ -1,8 +1,10 @@
 """What a session wants done: updates for its client, and requests for its worker."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duplex.config import SessionConfig
 from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, ToolCall, Turn
@@ -27,6 +29,12 @@ class Opened(ClientUpdate, frozen=True):
     capabilities: Capabilities
     config: SessionConfig
     max_duration_s: float | None = None
+    stack_frames: int = 1
+    image_budget: int = 0
+
+
+class WorkerBack(ClientUpdate, frozen=True):
+    """A worker has taken the place of the one that was lost."""
 
 
 class Updated(ClientUpdate, frozen=True):
@@ -140,6 +148,13 @@ class Speech(ClientUpdate, frozen=True):
     metadata: dict[str, Any] = {}
     underrun: bool = False
     last: bool = False
+
+    def in_pieces(self, longest_s: float) -> Iterator["Speech"]:
+        """The first piece has the text."""
+        step = 2 * max(1, round(self.rate * longest_s))
+        for at in range(0, len(self.pcm) or 1, step):
+            piece = Speech(self.reply, b"", self.rate) if at else self
+            yield replace(piece, pcm=self.pcm[at : at + step], last=self.last and at + step >= len(self.pcm))
 
 
 class Attached(ClientUpdate, frozen=True):

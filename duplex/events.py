@@ -27,6 +27,7 @@ class Configure(Struct, frozen=True):
     turn_detection: TurnDetection | UnsetType = UNSET
     speaks: bool | UnsetType = UNSET
     unit_reports: UnitReports | UnsetType = UNSET
+    max_ahead_ms: int | UnsetType | None = UNSET
     is_preset: bool = False  # The client has not sent it, so it gets no answer.
 
 

@@ -34,7 +34,8 @@ def configured(
         detection = None
     speaks = config.speaks if change.speaks is UNSET else change.speaks
     reports = config.unit_reports if change.unit_reports is UNSET else change.unit_reports
-    return SessionConfig(persona, detection, speaks, reports), refused
+    ahead_ms = config.max_ahead_ms if change.max_ahead_ms is UNSET else change.max_ahead_ms
+    return SessionConfig(persona, detection, speaks, reports, ahead_ms), refused
 
 
 def changed_persona(

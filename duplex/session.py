@@ -49,7 +49,7 @@ class Session:
         self._replies: ReplyPolicy = DuplexPolicy(call, self._user, self._playback, self._dispatcher)
         self._deadlines = Deadlines(limits, now, self._out)
         self._idle = IdleTimer(call)
-        self._has_had_worker = False
+        self._has_had_worker = self._has_lost_worker = False
         self._closing: tuple[str, float] | None = None  # The reason, and since when.
 
     @property
@@ -276,10 +276,15 @@ class Session:
         self._dispatcher.connect(capabilities, call.now)
         if self._has_had_worker:
             self._replies.model_reopened()
+            if self._has_lost_worker:
+                self._has_lost_worker = False
+                self._out.append(fx.WorkerBack())
         else:
             self._has_had_worker = True
             self._apply(ev.Configure(turn_detection="auto"))
-            self._out.append(fx.Opened(capabilities, self.config, call.limits.max_duration_s))
+            limits, frames = call.limits, self._user.slicer.stack_frames
+            budget = capabilities.image_budget if limits.image_budget is None else limits.image_budget
+            self._out.append(fx.Opened(capabilities, self.config, limits.max_duration_s, frames, budget))
 
     def _output(self, output: Output) -> None:
         if output.warning:
@@ -314,6 +319,7 @@ class Session:
                 "transcript and unanswered audio, but not the model's memory of earlier sound and pictures."
             )
             self._out.append(fx.Notice("worker_lost", message))
+            self._has_lost_worker = True
         self._replies.worker_lost(had_the_prompt)
 
     # Deadlines, and the end.

@@ -1,87 +1,141 @@
-/**
- * A voice-and-video call to a duplex-gateway. It has no user interface and no dependencies.
- *
- *     const call = new DuplexCall({ url: "https://gateway.example/", video: document.querySelector("video") });
- *     call.addEventListener("caption", ({ detail }) => console.log(detail.role, detail.text));
- *     button.onclick = () => call.start();   // Browsers play sound only after a click.
- *
- * Events, each with a `detail`:
- *   state    "connecting", "waiting", "listening", "hearing", "thinking", "speaking", "reconnecting" or "idle"
- *   caption  { id, role, text, interrupted }: the whole text of one item so far
- *   levels   { you, model }, from 0 to 1
- *   unit     a `gateway.unit` event, with `playback_ms`
- *   video    "camera", "screen" or "off"
- *   notice   { code, message }: the call goes on
- *   ended    { code, message } if something went wrong, otherwise null
- *   event    every event from the gateway, as it came
- */
-import { openCamera, openMicrophone, openScreen } from "./devices.js";
-import { CallError, request } from "./errors.js";
+// A voice-and-video call to a duplex-gateway, with no user interface and no dependencies. See docs/browser.md.
+import { clientSecret, hangUp, hangUpAbandoned } from "./access.js";
+import { Captions } from "./captions.js";
+import { Camera, Microphone } from "./devices.js";
+import { CallError, explained } from "./errors.js";
+import { Sound } from "./sound.js";
 import { WebRtcLink } from "./webrtc-link.js";
 import { WebSocketLink } from "./websocket-link.js";
 
-const LONGEST_CAPTION = 2000;
+/**
+ * @typedef {"idle" | "connecting" | "waiting" | "reconnecting" | "recovering"
+ *   | "listening" | "hearing" | "thinking" | "speaking"} State
+ * @typedef {{ code: string, message: string, reason?: string }} Notice
+ * @typedef {object} Options
+ * @property {string | URL} [url] The gateway. By default, where this module came from.
+ * @property {"websocket" | "webrtc"} [transport]
+ * @property {HTMLVideoElement} [video] Shows the camera.
+ * @property {string | (() => string | Promise<string>)} [key] A client secret or API key. A function is asked at each start.
+ * @property {string} [model]
+ * @property {string} [instructions]
+ * @property {"none" | "timings" | "thumbnails" | "pictures"} [unitReports]
+ * @typedef {object} Details The `detail` of each event.
+ * @property {State} state
+ * @property {any} session
+ * @property {{ id: string, role: string, text: string, interrupted: boolean }} caption
+ * @property {{ you: number, model: number }} levels
+ * @property {any} unit
+ * @property {"on" | "muted" | "off"} microphone
+ * @property {"camera" | "screen" | "off"} video
+ * @property {Notice} notice
+ * @property {string} unsent
+ * @property {Notice | null} ended
+ * @property {any} event
+ */
+
+// The state machine: for each phase, where each thing that can happen leads. Anything else changes nothing.
+/** @type {Record<string, Record<string, string>>} */
+const PHASES = {
+  idle: { start: "connecting" },
+  connecting: { queued: "waiting", open: "live", end: "idle" },
+  waiting: { open: "live", silent: "reconnecting", end: "idle" },
+  live: { silent: "reconnecting", end: "idle" },
+  reconnecting: { queued: "waiting", open: "live", end: "idle" },
+};
+// A connection can die without closing. A quiet gateway is asked for a sign of life.
+const HEARTBEAT_AFTER_S = 1;
+const SILENT_AFTER_S = 4;
+const MAX_HELD = 100;
+/** @type {Record<string, string>} */
 const CLOSINGS = {
   idle_timeout: "The call ended because nothing was sent for a long time.",
   max_duration: "The call reached the gateway's time limit.",
-  server_shutdown: "The gateway was shut down.",
+  server_shutdown: "The gateway was shut down. Call again once it is back.",
 };
 
-const loudness = (peak) => Math.max(0, 1 + Math.log10(peak) / 2.5);
-
 export class DuplexCall extends EventTarget {
-  #options; #link; #context; #meter; #microphone; #cameraId;
-  // Stands for the call under way, so that the leftovers of an earlier one can tell that it is over.
-  #run = null;
-  #videoRequests = 0;
-  #besideScreen = "off";
-  #caption = { id: null, text: "" };
-  #hearing = false;
-  #thinking = false;
-  #lastError = null;
+  /** @type {State} */
   state = "idle";
-  /** The gateway's session object, once the call is open. */
+  /** The gateway's session object, once the call is open. @type {any} */
   session = null;
+  /** The connection in use, which is "websocket" if WebRTC could not connect. @type {"websocket" | "webrtc"} */
+  transport;
+  #phase = "idle";
+  #options; #microphone; #camera;
+  /** The call under way. What an earlier one left behind can tell by this that it is over. @type {Sound | null} */
+  #sound = null;
+  /** @type {WebSocketLink | WebRtcLink | null} */
+  #link = null;
+  #captions = new Captions((caption) => this.#emit("caption", caption), (event) => this.send(event));
+  #activity = { hearing: false, thinking: false, modelLost: false };
+  #secret = "";
+  #callId = "";
+  #quietS = 0;
+  /** @type {CallError | null} */
+  #lastError = null;
+  /** Events that wait for the call to be live. @type {object[]} */
+  #held = [];
+  /** By item id, typed messages that the gateway has not confirmed. @type {Map<string, { text: string, sent: boolean }>} */
+  #typed = new Map();
 
-  /** `key` is an API key or a client secret. `transport` is "websocket" or "webrtc". */
+  /** @param {Options} [options] */
   constructor({ url = new URL(".", import.meta.url), transport = "websocket", video = document.createElement("video"),
                 key = "", model = "", instructions = "", unitReports = "none" } = {}) {
     super();
     this.#options = { url, transport, video, key, model, instructions, unitReports };
-    Object.assign(video, { muted: true, playsInline: true });
+    this.transport = transport;
+    this.#microphone = new Microphone(() => this.#microphoneChanged());
+    this.#camera = new Camera(video, (lost) => this.#cameraChanged(lost));
   }
 
-  get echoCancelled() { return Boolean(this.#microphone?.getSettings().echoCancellation); }
+  get echoCancelled() { return Boolean(this.#microphone.track?.getSettings().echoCancellation); }
+
+  get microphone() { return this.#microphone.state; }
+
+  get video() { return this.#camera.state; }
+
+  /**
+   * `addEventListener`, with the `detail` and its type.
+   * @template {keyof Details} Type @param {Type} type @param {(detail: Details[Type]) => void} listener
+   */
+  on(type, listener) { this.addEventListener(type, (event) => listener(/** @type {CustomEvent} */ (event).detail)); }
 
   /** Never throws: a failure arrives as an `ended` event. During a call it does nothing. */
   async start() {
-    if (this.#run) return;
-    const run = this.#run = {};
-    this.session = this.#link = this.#lastError = null;
-    this.#hearing = this.#thinking = false;
-    this.#setState("connecting");
+    if (this.#phase !== "idle") return;
+    const sound = this.#sound = new Sound();
+    const { url, key, transport } = this.#options;
+    this.session = this.#lastError = null;
+    this.#activity = { hearing: false, thinking: false, modelLost: false };
+    this.#happened("start");
+    const steps = [
+      () => this.#microphone.open(),
+      () => this.#camera.choose("camera"),
+      () => sound.start((samples) => sound === this.#sound && this.#tick(sound, samples)),
+      hangUpAbandoned,
+      async () => { this.#secret = await clientSecret(url, typeof key === "function" ? await key() : key); },
+      () => this.#connect(sound, transport),
+    ];
     try {
-      this.#context = new AudioContext();
-      const microphone = await openMicrophone();
-      if (run !== this.#run) return microphone.stop();
-      this.#microphone = microphone;
-      await this.setVideo("camera");
-      if (run === this.#run) await this.#connect(run);
+      for (const step of steps) if (sound === this.#sound) await step();
     } catch (error) {
-      if (run !== this.#run) return;
-      this.#end(error instanceof CallError ? error : new CallError("failed", `The call could not start: ${error.message}`));
+      if (sound === this.#sound) this.#end(asCallError(error));
     }
   }
 
   hangUp() { this.#end(null); }
 
-  /** Sends any client event of the OpenAI Realtime dialect. */
-  send(event) { this.#link?.send(event); }
+  /** Sends any client event of the OpenAI Realtime dialect, as soon as the call is live. @param {object} event */
+  send(event) {
+    if (this.#phase === "live") this.#link?.send(event);
+    else if (this.#phase !== "idle" && this.#held.length < MAX_HELD) this.#held.push(event);
+  }
 
+  /** A typed message. If it never reaches the gateway, it comes back as an `unsent` event. @param {string} text */
   say(text) {
-    if (this.#thinking || this.#link?.playing) this.interrupt();
-    this.send({ type: "conversation.item.create", item: { type: "message", role: "user", content: [{ type: "input_text", text }] } });
-    this.send({ type: "response.create" });
+    if (this.#phase === "idle" || this.#typed.size >= MAX_HELD) return this.#emit("unsent", text);
+    this.#typed.set(`typed_${crypto.randomUUID()}`, { text, sent: false });
+    this.#sendTyped();
   }
 
   /** Ends the user's turn, for a gateway without voice detection. */
@@ -95,181 +149,229 @@ export class DuplexCall extends EventTarget {
     this.send({ type: "output_audio_buffer.clear" });
   }
 
-  setMuted(muted) { this.#microphone.enabled = !muted; }
+  /** @param {boolean} muted */
+  setMuted(muted) { if (this.#phase !== "idle") this.#microphone.setMuted(muted); }
 
+  /** After a `microphone_lost` notice, opens whichever microphone is there now. */
+  async reopenMicrophone() {
+    if (this.#phase !== "idle") await this.#microphone.open().catch((error) => this.#emit("notice", error));
+  }
+
+  /** @param {string} instructions */
   setInstructions(instructions) {
     this.#options.instructions = instructions;
-    if (this.session) this.send({ type: "session.update", session: { type: "realtime", instructions } });
+    this.send({ type: "session.update", session: { type: "realtime", instructions } });
   }
 
-  /** `source` is "camera", "next-camera", "screen", "off", or "unshare" for what came before the screen. */
-  async setVideo(source) {
-    const { video } = this.#options;
-    const run = this.#run;
-    if (!run) return;
-    if (source === "unshare") source = this.#besideScreen;
-    let track = source === "screen" ? await openScreen().catch(() => null) : null;
-    if (source === "screen" && !track) return; // The user changed their mind.
-    if (run !== this.#run) return track?.stop();
-    if (source !== "screen") this.#besideScreen = source.replace("next-", "");
-    const asked = ++this.#videoRequests;
-    video.srcObject?.getTracks().forEach((old) => old.stop()); // Phones open one camera at a time.
-    if (source.endsWith("camera")) {
-      track = await openCamera(this.#cameraId, { next: source === "next-camera" }).catch(() => null);
-      if (asked !== this.#videoRequests || run !== this.#run) return track?.stop();
-      this.#cameraId = track?.getSettings().deviceId;
-      if (!track) this.#emit("notice", { code: "no_camera", message: "No camera is available. The call goes on with sound only." });
-    }
-    if (track) track.onended = () => this.setVideo(source === "screen" ? "unshare" : "off");
-    video.srcObject = track && new MediaStream([track]);
-    if (track) video.play().catch(() => {}); // Only a newer source can interrupt a muted video.
-    await this.#link?.setVideoTrack(track);
-    if (run === this.#run) this.#emit("video", track ? source.replace("next-", "") : "off");
-  }
+  /** @param {"camera" | "next-camera" | "screen" | "unshare" | "off"} source "unshare" is what came before the screen. */
+  async setVideo(source) { if (this.#phase !== "idle") await this.#camera.choose(source); }
 
   /** After an `autoplay_blocked` notice, call this from a click. */
-  async resumeSound() { await Promise.all([this.#context.resume(), this.#link?.resume?.()]); }
+  async resumeSound() { await Promise.all([this.#sound?.context.resume(), this.#link?.resume()]); }
 
-  async #connect(run) {
-    const { url, transport, video, model } = this.#options;
-    const context = this.#context;
-    const key = await this.#clientSecret();
-    await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url));
-    if (run !== this.#run) return;
-    const capture = new AudioWorkletNode(context, "capture", { channelCount: 1, channelCountMode: "explicit" });
-    context.createMediaStreamSource(new MediaStream([this.#microphone])).connect(capture).connect(context.destination);
-    const output = new GainNode(context);
-    this.#meter = new AnalyserNode(context);
-    output.connect(context.destination);
-    output.connect(this.#meter);
-    const onBlocked = () => this.#emit("notice", { code: "autoplay_blocked", message: "The browser has blocked the sound." });
-    this.#link = new (transport === "webrtc" ? WebRtcLink : WebSocketLink)({
-      url, key, model, video, context, output, onBlocked,
-      meter: this.#meter,
-      microphone: this.#microphone,
-      onEvent: (event) => run === this.#run && this.#receive(event),
-      onLost: (error) => this.#end(this.session ? error : this.#lastError ?? error),
-      onReconnecting: () => this.#setState("reconnecting"),
-    });
-    capture.port.onmessage = ({ data }) => run === this.#run && this.#tick(data);
-    context.resume();
-    setTimeout(() => context.state === "suspended" && onBlocked(), 500);
-    await this.#link.open();
+  /** @param {string} what */
+  #happened(what) {
+    this.#phase = PHASES[this.#phase][what] ?? this.#phase;
+    const { hearing, thinking, modelLost } = this.#activity;
+    const activity = modelLost ? "recovering"
+      : this.#link?.playing ? "speaking" : hearing ? "hearing" : thinking ? "thinking" : "listening";
+    const state = /** @type {State} */ (this.#phase === "live" ? activity : this.#phase);
+    if (state !== this.state) this.#emit("state", this.state = state);
   }
 
-  /** A browser cannot see why a WebSocket was refused, so the key is tried over HTTP first. */
-  async #clientSecret() {
-    const { url, key } = this.#options;
-    if (key.startsWith("ek_")) {
-      await request(new URL("v1/realtime/ice_servers", url), key, { method: "POST" });
-      return key;
+  /** @param {Sound} sound @param {"websocket" | "webrtc"} transport */
+  async #connect(sound, transport) {
+    const { url, model, video } = this.#options;
+    const onBlocked = () => this.#notice("autoplay_blocked", "The browser has blocked the sound. Turn it on to go on.");
+    /** @type {import("./websocket-link.js").LinkSettings} */
+    const settings = {
+      url, model, video, sound, onBlocked,
+      key: this.#secret,
+      onCallId: (id) => { this.#callId = id; },
+      onEvent: (event) => link === this.#link && this.#receive(event),
+      onLost: (error) => link === this.#link && this.#lost(sound, error),
+      onSilent: () => link === this.#link && this.#silent(),
+    };
+    const link = this.#link = transport === "webrtc" ? new WebRtcLink(settings) : new WebSocketLink(settings);
+    this.transport = transport;
+    link.setTracks(this.#microphone.track, this.#camera.track);
+    setTimeout(() => sound.context.state === "suspended" && onBlocked(), 500);
+    await link.open();
+  }
+
+  /** @param {Sound} sound @param {CallError} error */
+  async #lost(sound, error) {
+    if (error.code !== "webrtc_unreachable") return this.#end(this.session ? error : this.#lastError ?? error);
+    this.#notice(error.code, `${error.message} The call goes on over WebSocket.`);
+    await this.#closeLink();
+    if (sound === this.#sound) await this.#connect(sound, "websocket");
+  }
+
+  #silent() {
+    if (this.#phase !== "live" && this.#phase !== "waiting") return;
+    this.#happened("silent");
+    this.#notice("reconnecting", "The connection is down. Reconnecting; check your network.");
+  }
+
+  /** The microphone's chunks are the clock, since timers stop in a hidden tab. @param {Sound} sound @param {Int16Array<ArrayBuffer>} samples */
+  #tick(sound, samples) {
+    const before = this.#quietS;
+    this.#quietS += samples.length / sound.captureRate;
+    if (this.#quietS >= HEARTBEAT_AFTER_S && Math.floor(before) < Math.floor(this.#quietS)) {
+      this.#link?.send({ type: "session.heartbeat" });
     }
-    const response = await request(new URL("v1/realtime/client_secrets", url), key, { method: "POST" });
-    return key && (await response.json()).value;
+    if (this.#quietS > SILENT_AFTER_S) this.#silent();
+    this.#link?.capture(samples);
+    if (sound !== this.#sound) return;
+    this.#emit("levels", sound.levels(samples));
+    this.#happened("tick");
   }
 
-  #tick(samples) {
-    this.#link.capture(samples);
-    if (!this.#run) return;
-    const played = new Float32Array(this.#meter.fftSize);
-    this.#meter.getFloatTimeDomainData(played);
-    const peak = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
-    this.#emit("levels", { you: loudness(peak(samples) / 32768), model: loudness(peak(played)) });
-    if (this.session && this.state !== "reconnecting") this.#showActivity();
-  }
-
-  #showActivity() {
-    this.#setState(this.#link.playing ? "speaking" : this.#hearing ? "hearing" : this.#thinking ? "thinking" : "listening");
-  }
-
+  /** @param {any} event */
   #receive(event) {
+    this.#quietS = 0;
     this.#emit("event", event);
+    this.#captions.follow(event);
     switch (event.type) {
-      case "session.created": {
-        const { instructions, unitReports } = this.#options;
-        const session = { type: "realtime", audio: this.#link.audioSettings, gateway: { unit_reports: unitReports } };
-        return this.send({ type: "session.update", session: { ...session, ...(instructions && { instructions }) } });
-      }
-      case "session.updated":
+      case "session.created":
+        return this.#configure(event.session);
       case "session.resumed":
-        this.session = event.session;
-        return this.#showActivity();
+        // What the old socket swallowed is sent again, once the missed events have shown what arrived.
+        for (const message of this.#typed.values()) message.sent = false;
+        return this.#link?.send({ type: "session.heartbeat" });
+      case "session.updated":
+        this.#emit("session", this.session = event.session);
+        return this.#goLive();
+      case "session.heartbeat_ack":
+        return this.session ? this.#goLive() : this.#phase === "reconnecting" && this.#happened("queued");
       case "session.queued":
       case "session.queue_update": {
         const wait = event.estimated_wait_s ? `, about ${Math.ceil(event.estimated_wait_s)} s to go` : "";
-        this.#setState("waiting");
-        return this.#emit("notice", { code: "queued", message: `Every slot is taken. You are number ${event.position} in line${wait}.` });
+        this.#callId = event.ticket_id;
+        this.#happened("queued");
+        return this.#notice("queued", `Every slot is taken. You are number ${event.position} in line${wait}.`);
       }
       case "session.closed":
+        this.#callId = "";
         return this.#end(new CallError(event.reason, CLOSINGS[event.reason] ?? this.#lastError?.message ?? "The gateway ended the call."));
       case "error":
-        this.#lastError = new CallError(event.error.code, event.error.message);
-        return this.#emit("notice", this.#lastError);
+        this.#handBack(event.error.event_id);
+        return this.#emit("notice", this.#lastError = explained(event.error));
       case "gateway.warning":
+        this.#activity.modelLost ||= event.code === "worker_lost";
+        this.#happened("news");
         return this.#emit("notice", event);
+      case "gateway.worker_back":
+        this.#activity.modelLost = false;
+        return this.#notice("worker_back", "The model is back. Go on.");
       case "gateway.unit":
-        this.#emit("unit", { ...event, playback_ms: this.#link.playbackMs });
-        this.#link.playbackMs = null;
-        return;
+        return this.#emit("unit", { ...event, playback_ms: this.#link?.takePlaybackMs(event) });
       default:
         this.#follow(event);
     }
   }
 
+  /** @param {any} event */
   #follow(event) {
-    const caption = (id, role, text, interrupted = false) => this.#emit("caption", { id, role, text, interrupted });
-    const textOf = (item) => item.content.map((part) => part.text ?? part.transcript ?? "").join("");
-    const retrieve = (item_id) => this.send({ type: "conversation.item.retrieve", item_id });
     switch (event.type) {
       case "input_audio_buffer.speech_started":
-        this.#hearing = true;
-        if (this.session?.audio.input.turn_detection?.interrupt_response) this.#link.flush();
-        break;
+        if (this.session?.audio.input.turn_detection?.interrupt_response) this.#link?.flush();
+        return this.#activity.hearing = true;
       case "input_audio_buffer.speech_stopped":
-        this.#hearing = false;
-        break;
-      case "conversation.item.added":
-        return caption(event.item.id, event.item.role, textOf(event.item));
-      case "conversation.item.input_audio_transcription.completed":
-        return caption(event.item_id, "user", event.transcript);
-      case "response.output_audio_transcript.delta":
-      case "response.output_text.delta": {
-        const earlier = this.#caption.id === event.item_id ? this.#caption.text : "";
-        this.#caption = { id: event.item_id, text: (earlier + event.delta).slice(-LONGEST_CAPTION) };
-        return caption(event.item_id, "assistant", this.#caption.text);
-      }
+        return this.#activity.hearing = false;
       case "response.created":
-        this.#thinking = true;
-        break;
+        return this.#activity.thinking = true;
       case "response.done":
-        this.#thinking = false;
-        if (event.response.status === "cancelled") this.#link.flush();
-        break;
-      // The caption of an interrupted reply is cut to what was heard, as the model's history is.
-      case "conversation.item.truncated":
-        return retrieve(event.item_id);
-      case "output_audio_buffer.cleared":
-        return retrieve(`item_${event.response_id}`);
-      case "conversation.item.retrieved":
-        return caption(event.item.id, event.item.role, textOf(event.item).slice(-LONGEST_CAPTION), true);
+        if (event.response.status === "cancelled") this.#link?.flush();
+        return this.#activity.thinking = false;
+      case "conversation.item.added":
+        return this.#typed.delete(event.item.id);
+      case "gateway.ducking":
+        return this.#sound?.setSoft(event.soft);
     }
   }
 
+  /** @param {any} created The session as the gateway has begun it. */
+  #configure(created) {
+    const { instructions, unitReports } = this.#options;
+    const { input = {}, output = {}, gateway = {} } = this.#link?.settingsFor(created) ?? {};
+    // Only the gateway's own default is replaced, and not what a client secret has set.
+    const { type, silence_duration_ms: silenceMs, create_response: responds } = created.audio.input.turn_detection ?? {};
+    const detection = type === "server_vad" && silenceMs === 500 && responds && { turn_detection: { type: "semantic_vad" } };
+    const session = {
+      type: "realtime",
+      audio: { input: { ...input, ...detection }, output },
+      gateway: { ...gateway, unit_reports: unitReports },
+      ...(instructions && { instructions }),
+    };
+    this.#callId = created.id;
+    this.#link?.send({ type: "session.update", session });
+  }
+
+  #goLive() {
+    this.#happened("open");
+    for (const event of this.#held.splice(0)) this.send(event);
+    this.#sendTyped();
+  }
+
+  #sendTyped() {
+    for (const [id, message] of this.#phase === "live" ? this.#typed : []) {
+      if (message.sent) continue;
+      message.sent = true;
+      this.interrupt();
+      const item = { id, type: "message", role: "user", content: [{ type: "input_text", text: message.text }] };
+      this.send({ type: "conversation.item.create", event_id: id, item });
+      this.send({ type: "response.create" });
+    }
+  }
+
+  /** @param {string} id */
+  #handBack(id) {
+    const message = this.#typed.get(id);
+    if (message && this.#typed.delete(id)) this.#emit("unsent", message.text);
+  }
+
+  #microphoneChanged() {
+    const { track, state } = this.#microphone;
+    this.#sound?.listenTo(track);
+    this.#link?.setTracks(track, this.#camera.track);
+    this.#emit("microphone", state);
+    if (!track && this.#link) this.#notice("microphone_lost", "The microphone is gone. Plug one in and reconnect it, or type.");
+  }
+
+  /** @param {boolean} lost */
+  #cameraChanged(lost) {
+    this.#link?.setTracks(this.#microphone.track, this.#camera.track);
+    if (lost) this.#notice("no_camera", "No camera is available. The call goes on with sound only.");
+    this.#emit("video", this.#camera.state);
+  }
+
+  async #closeLink() {
+    const [link, id] = [this.#link, this.#callId];
+    [this.#link, this.#callId] = [null, ""];
+    link?.close();
+    if (id) await hangUp(this.#options.url, this.#secret, id);
+  }
+
+  /** @param {CallError | null} error */
   #end(error) {
-    if (!this.#run) return;
-    this.#run = null;
-    this.#link?.close();
-    this.#microphone?.stop();
-    this.#options.video.srcObject?.getTracks().forEach((track) => track.stop());
-    this.#options.video.srcObject = null;
-    this.#context?.close();
-    this.#setState("idle");
+    if (this.#phase === "idle") return;
+    this.#closeLink();
+    this.#sound?.context.close();
+    [this.#sound, this.#held] = [null, []];
+    this.#microphone.close();
+    this.#camera.close();
+    this.#happened("end");
+    for (const id of this.#typed.keys()) this.#handBack(id);
     this.#emit("ended", error);
   }
 
-  #setState(state) {
-    if (state !== this.state) this.#emit("state", this.state = state);
-  }
+  /** @param {string} code @param {string} message */
+  #notice(code, message) { this.#emit("notice", { code, message }); }
 
+  /** @template {keyof Details} Type @param {Type} type @param {Details[Type]} detail */
   #emit(type, detail) { this.dispatchEvent(new CustomEvent(type, { detail })); }
 }
+
+/** @param {any} error */
+const asCallError = (error) => (error instanceof CallError ? error : new CallError("failed", `The call could not start: ${error.message}`));

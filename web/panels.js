@@ -3,8 +3,10 @@ const MAX_CAPTIONS = 200;
 const TIMELINE_UNITS = 7;
 const SMALLEST_SCALE_MS = 50;
 
+/** @param {string} id @returns {any} */
 export const element = (id) => document.getElementById(id);
 
+/** @param {string} tag @param {object} properties @param {(Node | string)[]} children */
 function make(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -17,6 +19,7 @@ export function clearPanels() {
   element("base").hidden = element("composite").hidden = true;
 }
 
+/** @param {{ id: string, role: string, text: string, interrupted: boolean }} caption */
 export function showCaption({ id, role, text, interrupted }) {
   const log = element("captions");
   const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
@@ -27,19 +30,19 @@ export function showCaption({ id, role, text, interrupted }) {
   if (following) log.scrollTop = log.scrollHeight;
 }
 
+/** @param {any} unit @param {boolean} wantsComposites */
 export function showPictures(unit, wantsComposites) {
   if (!wantsComposites) element("composite-label").textContent = "This model takes no composite";
-  // A short unit may fall between two frames.
-  if (!unit.base && unit.end_ms - unit.start_ms < 1000) return;
   for (const [name, title] of [["base", "Base frame"], ...(wantsComposites ? [["composite", "Composite"]] : [])]) {
     const [image, label] = [element(name), element(`${name}-label`)];
+    if (!unit[name] && unit.end_ms - unit.start_ms < 1000) continue; // A short unit may fall between two frames.
     image.hidden = !unit[name];
-    image.onload = () => { label.textContent = `${title}, ${image.naturalWidth}×${image.naturalHeight}`; };
+    label.textContent = unit[name] ? title : `${title}: none`;
     if (unit[name]) image.src = `data:image/jpeg;base64,${unit[name]}`;
-    else label.textContent = `${title}: none`;
   }
 }
 
+/** @param {any} unit */
 export function showTiming(unit) {
   const worker = (unit.worker_ms ?? 0) + unit.queue_ms; // Waiting for the worker is the worker's doing.
   const times = { gateway: unit.round_trip_ms - worker, worker, playback: unit.playback_ms ?? 0 };

@@ -4,13 +4,15 @@ const LARGEST_CUSHION_S = 0.6;
 
 export class Player {
   #context; #output;
+  /** @type {{ itemId: string, source: AudioBufferSourceNode, start: number, length: number, offset: number }[]} */
   #chunks = [];
   #sentFrames = 0;
-  #itemId = null;
+  #itemId = "";
   #endFrame = 0;
   #cushionS = FIRST_CUSHION_S;
   underruns = 0;
 
+  /** @param {BaseAudioContext} context @param {AudioNode} output */
   constructor(context, output) {
     this.#context = context;
     this.#output = output;
@@ -23,7 +25,7 @@ export class Player {
 
   get #now() { return Math.round(this.#context.currentTime * this.#context.sampleRate); }
 
-  /** Queues PCM16 at the context's rate, and returns the milliseconds until it plays. */
+  /** Queues PCM16 at the context's rate, and returns the milliseconds until it plays. @param {string} itemId @param {Int16Array} samples */
   add(itemId, samples) {
     const rate = this.#context.sampleRate;
     if (itemId !== this.#itemId) [this.#itemId, this.#sentFrames] = [itemId, 0];

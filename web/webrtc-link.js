@@ -1,67 +1,105 @@
 // A call over WebRTC: the browser encodes, sends and plays by itself, and the gateway paces the reply.
+import { hangUp } from "./access.js";
 import { CallError, request } from "./errors.js";
 
-const CONNECT_TIMEOUT_MS = 10000;
+const CONNECT_TIMEOUT_MS = 8000;
+// By then the gateway has ended the call.
+const DEAD_AFTER_S = 14;
+const BITS_PER_PIXEL = 0.25;
+const UNREACHABLE = "WebRTC could not connect: a firewall may block UDP, or this browser may refuse the gateway's address.";
 
 export class WebRtcLink {
-  #call; #peer; #channel; #videoSender; #timer; #location;
+  #call;
+  /** @type {RTCPeerConnection | null} */
+  #peer = null;
+  /** @type {RTCDataChannel | null} */
+  #channel = null;
+  /** The microphone's and the camera's. @type {(MediaStreamTrack | null)[]} */
+  #tracks = [];
+  #camera = { frames_per_s: 5, base_pixels: 640 * 480 };
   #speaker = new Audio();
+  #timer = 0;
+  #quietSamples = 0;
   #connected = false;
   #closed = false;
   playing = false;
-  playbackMs = null;
-  audioSettings = {};
 
-  /** `call` also gives `microphone`, `meter` and `onBlocked`. */
+  /** @param {import("./websocket-link.js").LinkSettings} call */
   constructor(call) { this.#call = call; }
 
+  /** @param {any} created @returns {{ input?: object, output?: object, gateway?: object }} */
+  settingsFor(created) {
+    this.#camera = created.capabilities.camera ?? this.#camera;
+    this.setTracks(...this.#tracks);
+    return {};
+  }
+
   async open() {
-    const { url, key, model, microphone, video } = this.#call;
+    const { url, key, model } = this.#call;
     const { ice_servers } = await (await request(new URL("v1/realtime/ice_servers", url), key, { method: "POST" })).json();
     if (this.#closed) return;
     const peer = this.#peer = new RTCPeerConnection({ iceServers: ice_servers, bundlePolicy: "max-bundle" });
-    peer.addTransceiver(microphone);
-    // The gateway must decode every frame, and uses five a second.
-    const sendEncodings = [{ maxFramerate: 10, maxBitrate: 600_000 }];
-    this.#videoSender = peer.addTransceiver("video", { direction: "sendonly", sendEncodings }).sender;
-    await this.setVideoTrack(video.srcObject?.getVideoTracks()[0] ?? null);
+    peer.addTransceiver("audio");
+    peer.addTransceiver("video", { direction: "sendonly", sendEncodings: [this.#encoding()] });
+    this.setTracks(...this.#tracks);
     this.#channel = peer.createDataChannel("oai-events");
     this.#channel.onmessage = ({ data }) => this.#receive(JSON.parse(data));
+    this.#channel.onclose = () => this.#lost();
     peer.ontrack = ({ track }) => this.#play(new MediaStream([track]));
     peer.onconnectionstatechange = () => {
       if (peer.connectionState === "connected") this.#connected = true;
       if (peer.connectionState === "failed") this.#lost();
     };
-    this.#channel.onclose = () => this.#lost();
-    this.#timer = setTimeout(() => this.#connected || this.#lost(), CONNECT_TIMEOUT_MS);
 
+    const calls = new URL("v1/realtime/calls", url);
+    /** @type {PromiseWithResolvers<string>} */
     const created = Promise.withResolvers();
-    peer.onicecandidate = ({ candidate }) => candidate?.candidate && created.promise.then((location) => {
+    peer.onicecandidate = ({ candidate }) => candidate?.candidate && created.promise.then((id) => {
       const body = `a=mid:${candidate.sdpMid}\r\na=${candidate.candidate}\r\n`;
       const headers = { "Content-Type": "application/trickle-ice-sdpfrag" };
       // The gateway also learns our address from our checks, so a candidate that is refused does no harm.
-      return request(location, key, { method: "PATCH", headers, body }).catch(() => {});
+      return request(new URL(`calls/${id}`, calls), key, { method: "PATCH", headers, body }).catch(() => {});
     });
     await peer.setLocalDescription();
-    const calls = new URL("v1/realtime/calls", url);
     if (model) calls.searchParams.set("model", model);
-    const offer = { method: "POST", headers: { "Content-Type": "application/sdp" }, body: peer.localDescription.sdp };
-    const response = await request(calls, key, offer);
-    created.resolve(this.#location = new URL(response.headers.get("Location"), calls));
-    if (this.#closed) return this.#giveUpSlot();
+    const response = await request(calls, key, { method: "POST", headers: { "Content-Type": "application/sdp" }, body: peer.localDescription?.sdp });
+    const id = response.headers.get("Location")?.split("/").at(-1) ?? "";
+    if (this.#closed) return hangUp(url, key, id);
+    this.#call.onCallId(id);
+    created.resolve(id);
+    this.#timer = setTimeout(() => this.#connected || this.#lost(), CONNECT_TIMEOUT_MS);
     const sdp = await response.text();
     if (!this.#closed) await peer.setRemoteDescription({ type: "answer", sdp });
   }
 
+  /** @param {object} event */
   send(event) {
     if (this.#channel?.readyState === "open") this.#channel.send(JSON.stringify(event));
   }
 
-  capture() {}
+  /** @param {Int16Array} samples */
+  capture(samples) {
+    this.#quietSamples += samples.length;
+    if (this.#connected && this.#quietSamples > DEAD_AFTER_S * this.#call.sound.captureRate) this.#lost();
+  }
 
   flush() {} // The gateway stops sending, and knows what was played.
 
-  async setVideoTrack(track) { await this.#videoSender?.replaceTrack(track); }
+  /** @param {any} report */
+  takePlaybackMs(report) { return report.playback_ms; }
+
+  /** @param {(MediaStreamTrack | null)[]} tracks */
+  setTracks(...tracks) {
+    this.#tracks = tracks;
+    const senders = this.#closed ? [] : this.#peer?.getSenders() ?? [];
+    // Only closing the connection makes these fail.
+    senders.forEach((sender, place) => sender.replaceTrack(tracks[place]).catch(() => {}));
+    const parameters = senders[1]?.getParameters();
+    if (parameters?.encodings.length) {
+      Object.assign(parameters.encodings[0], this.#encoding());
+      senders[1].setParameters(parameters).catch(() => {});
+    }
+  }
 
   async resume() { if (this.#speaker.srcObject) await this.#speaker.play(); }
 
@@ -70,30 +108,36 @@ export class WebRtcLink {
     clearTimeout(this.#timer);
     this.#speaker.srcObject = null;
     this.#peer?.close();
-    if (!this.#connected) this.#giveUpSlot();
   }
 
-  /** Closing a peer that never connected tells the gateway nothing. */
-  #giveUpSlot() {
-    if (this.#location) request(this.#location, this.#call.key, { method: "DELETE", keepalive: true }).catch(() => {});
+  /** The gateway must decode every frame, so it gets only what the model uses, and one more against jitter. */
+  #encoding() {
+    const { width = 640, height = 480 } = this.#tracks[1]?.getSettings() ?? {};
+    const pixels = Math.min(width * height, this.#camera.base_pixels ?? Infinity);
+    const maxFramerate = this.#camera.frames_per_s + 1;
+    const maxBitrate = Math.round(BITS_PER_PIXEL * pixels * Math.max(6, maxFramerate));
+    return { maxFramerate, maxBitrate, scaleResolutionDownBy: Math.sqrt(width * height / pixels) };
   }
 
+  /** @param {MediaStream} stream */
   #play(stream) {
+    const { context, meter } = this.#call.sound;
     this.#speaker.srcObject = stream;
-    this.#call.context.createMediaStreamSource(stream).connect(this.#call.meter);
+    context.createMediaStreamSource(stream).connect(meter);
     this.resume().catch(() => this.#closed || this.#call.onBlocked());
   }
 
+  /** @param {any} event */
   #receive(event) {
+    this.#quietSamples = 0;
     if (event.type.startsWith("output_audio_buffer.")) this.playing = event.type.endsWith("started");
-    if (event.type === "gateway.unit") this.playbackMs = event.playback_ms;
     this.#call.onEvent(event);
   }
 
   #lost() {
     if (this.#closed) return;
     this.#call.onLost(this.#connected
-      ? new CallError("connection_lost", "The connection to the gateway was lost.")
-      : new CallError("webrtc_unreachable", "WebRTC could not reach the gateway. A firewall may be blocking UDP."));
+      ? new CallError("connection_lost", "The connection to the gateway was lost. Check your network.")
+      : new CallError("webrtc_unreachable", UNREACHABLE));
   }
 }

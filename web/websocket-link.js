@@ -1,19 +1,33 @@
 // A call over WebSocket: the page sends PCM and JPEGs, and plays the reply itself.
+import { hangUp } from "./access.js";
 import { CallError } from "./errors.js";
 import { Player } from "./player.js";
 
-const FRAMES_PER_SECOND = 5;
-const FRAME_PIXELS = 640 * 480;
+/**
+ * @typedef {object} LinkSettings
+ * @property {string | URL} url
+ * @property {string} key
+ * @property {string} model
+ * @property {HTMLVideoElement} video
+ * @property {import("./sound.js").Sound} sound
+ * @property {(id: string) => void} onCallId
+ * @property {(event: any) => void} onEvent
+ * @property {(error: CallError) => void} onLost
+ * @property {() => void} onSilent
+ * @property {() => void} onBlocked
+ */
+
+// What has been sent stands between the page and the news of an interrupt.
+const MAX_AHEAD_MS = 800;
+const LARGEST_FRAME_PIXELS = 1280 * 720;
 // On a slow network frames are skipped, so that the sound is not held up.
-const CONGESTED_BYTES = 256 * 1024;
+const CONGESTED_BYTES = 32 * 1024;
 const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
 // As long as the gateway keeps the slot.
 const RESUME_FOR_MS = 30000;
-const MAX_HELD_EVENTS = 100;
-// A socket can die without closing. A quiet gateway is asked for a sign of life, and then given up.
-const HEARTBEAT_AFTER_S = 2;
-const DEAD_AFTER_S = 8;
+const DEAD_AFTER_S = 6;
 
+/** @param {Int16Array<ArrayBuffer>} samples */
 function toBase64(samples) {
   const bytes = new Uint8Array(samples.buffer);
   let text = "";
@@ -21,35 +35,46 @@ function toBase64(samples) {
   return btoa(text);
 }
 
+/** @param {string} text */
 const fromBase64 = (text) => new Int16Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
 
 export class WebSocketLink {
-  #call; #socket; #player;
+  #call; #player;
+  /** @type {WebSocket | null} */
+  #socket = null;
   #canvas = document.createElement("canvas");
+  #camera = { frames_per_s: 5, base_pixels: 640 * 480, cell_pixels: 640 * 480 };
+  // While the gateway's units begin on our seconds, we know which frames become cells, and send those smaller.
+  #inStep = true;
   #sentSamples = 0;
+  #quietSamples = 0;
   #live = false;
   #closed = false;
+  #ticketId = "";
+  /** @type {{ session_id: string, resume_token: string } | null} */
   #resume = null;
   #lastSeq = 0;
   #attempts = 0;
   #giveUpAt = 0;
-  #quietSamples = 0;
-  #held = [];
-  #stopped = new Set();
-  #lastItemId = null;
-  playbackMs = null;
+  #lastItemId = "";
+  #stoppedItemId = "";
+  /** @type {number | null} */
+  #playbackMs = null;
 
-  /** `call` gives `url`, `key`, `context`, `output`, `video`, `onEvent`, `onLost` and `onReconnecting`. */
+  /** @param {LinkSettings} call */
   constructor(call) {
     this.#call = call;
-    this.#player = new Player(call.context, call.output);
+    this.#player = new Player(call.sound.context, call.sound.output);
   }
 
   get playing() { return this.#player.playing; }
 
-  get audioSettings() {
-    const format = { type: "audio/pcm", rate: this.#call.context.sampleRate };
-    return { input: { format }, output: { format } };
+  /** @param {any} created @returns {{ input?: object, output?: object, gateway?: object }} */
+  settingsFor(created) {
+    const { context, captureRate } = this.#call.sound;
+    this.#camera = created.capabilities.camera ?? this.#camera;
+    const [input, output] = [captureRate, context.sampleRate].map((rate) => ({ format: { type: "audio/pcm", rate } }));
+    return { input, output, gateway: { max_ahead_ms: MAX_AHEAD_MS } };
   }
 
   async open() {
@@ -63,53 +88,60 @@ export class WebSocketLink {
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
     socket.onclose = () => this.#dropped();
     socket.onopen = () => {
-      if (this.#resume) this.#write({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
+      if (this.#resume) this.send({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
     };
   }
 
-  /** While reconnecting, events wait for the resume. */
+  /** @param {any} event */
   send(event) {
-    if (!this.#attempts) this.#write(event);
-    else if (this.#held.length < MAX_HELD_EVENTS) this.#held.push(event);
+    if (/^input_audio_buffer\.(commit|clear)$/.test(event.type)) this.#inStep = false;
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
   }
 
-  /** Called with each chunk of the microphone. */
+  /** Called with each chunk of the microphone. @param {Int16Array<ArrayBuffer>} samples */
   capture(samples) {
-    const rate = this.#call.context.sampleRate;
+    const rate = this.#call.sound.captureRate;
     this.#quietSamples += samples.length;
-    const awaited = this.#live || (this.#attempts && this.#socket);
-    if (awaited && this.#quietSamples > DEAD_AFTER_S * rate) this.#dropped();
-    if (!this.#live) return;
+    if (this.#socket && this.#quietSamples > DEAD_AFTER_S * rate) this.#dropped();
+    if (!this.#live || !this.#socket) return;
     if (this.#socket.bufferedAmount > MAX_UNSENT_BYTES) {
-      return this.#call.onLost(new CallError("connection_lost", "The connection is too slow for a call."));
+      return this.#call.onLost(new CallError("connection_lost", "The connection is too slow for a call. Try WebRTC."));
     }
+    /** @param {number} period */
     const crosses = (period) => Math.ceil(this.#sentSamples / period) < Math.ceil((this.#sentSamples + samples.length) / period);
-    if (crosses(rate / FRAMES_PER_SECOND)) this.#sendFrame();
+    if (crosses(rate / this.#camera.frames_per_s) && this.#socket.bufferedAmount < CONGESTED_BYTES) {
+      this.#sendFrame(this.#inStep && !crosses(rate) ? this.#camera.cell_pixels : this.#camera.base_pixels);
+    }
     if (crosses(rate)) this.#report();
-    if (crosses(rate) && this.#quietSamples > HEARTBEAT_AFTER_S * rate) this.send({ type: "session.heartbeat" });
     this.send({ type: "input_audio_buffer.append", audio: toBase64(samples) });
     this.#sentSamples += samples.length;
   }
 
   /** Silences the reply, and tells the gateway how much of it was heard. */
   flush() {
-    this.#stopped = new Set([this.#lastItemId]);
+    this.#stoppedItemId = this.#lastItemId;
     for (const [item_id, audio_end_ms] of this.#player.flush()) {
       this.send({ type: "conversation.item.truncate", item_id, content_index: 0, audio_end_ms });
     }
   }
 
-  setVideoTrack() {} // Frames are read from the call's video element.
+  /** How long the newest speech waited to be played, if any has come since the last time. @param {any} _report */
+  takePlaybackMs(_report) {
+    const ms = this.#playbackMs;
+    this.#playbackMs = null;
+    return ms;
+  }
+
+  /** Sound comes through `capture`, and frames from the video element. @param {unknown[]} _tracks */
+  setTracks(..._tracks) {}
+
+  async resume() {}
 
   close() {
     this.#closed = true;
     this.#player.flush();
-    this.#write({ type: "session.close" }); // Otherwise the gateway would hold the slot for a resume.
+    this.send({ type: "session.close" }); // Otherwise the gateway would hold the slot for a resume.
     this.#socket?.close(1000);
-  }
-
-  #write(event) {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
   }
 
   #report() {
@@ -117,44 +149,54 @@ export class WebSocketLink {
     if (this.#lastSeq) this.send({ type: "session.event_ack", server_event_seq: this.#lastSeq });
   }
 
-  #sendFrame() {
+  /** @param {number | null} pixels */
+  #sendFrame(pixels) {
     const { video } = this.#call;
-    if (!video.srcObject || !video.videoWidth || this.#socket.bufferedAmount > CONGESTED_BYTES) return;
-    const scale = Math.min(1, Math.sqrt(FRAME_PIXELS / (video.videoWidth * video.videoHeight)));
-    this.#canvas.width = Math.round(video.videoWidth * scale);
-    this.#canvas.height = Math.round(video.videoHeight * scale);
-    this.#canvas.getContext("2d").drawImage(video, 0, 0, this.#canvas.width, this.#canvas.height);
+    if (!video.srcObject || !video.videoWidth) return;
+    const scale = Math.min(1, Math.sqrt((pixels ?? LARGEST_FRAME_PIXELS) / (video.videoWidth * video.videoHeight)));
+    this.#canvas.width = Math.max(1, Math.floor(video.videoWidth * scale));
+    this.#canvas.height = Math.max(1, Math.floor(video.videoHeight * scale));
+    const pen = /** @type {CanvasRenderingContext2D} */ (this.#canvas.getContext("2d"));
+    pen.imageSmoothingQuality = "high";
+    pen.drawImage(video, 0, 0, this.#canvas.width, this.#canvas.height);
     // toBlob would wait for idle time, of which a hidden tab gets almost none.
-    this.send({ type: "input_video_frame.append", image: this.#canvas.toDataURL("image/jpeg", 0.7) });
+    this.send({ type: "input_video_frame.append", image: this.#canvas.toDataURL("image/jpeg", 0.8) });
   }
 
+  /** @param {any} event */
   #receive(event) {
     this.#quietSamples = 0;
     if (this.#attempts && event.error?.code === "store_unavailable") return; // The next try may reach the call's owner.
     this.#lastSeq = event.server_event_seq ?? this.#lastSeq;
     if (event.resume_token) this.#resume = { session_id: event.session.id, resume_token: event.resume_token };
-    if (event.type === "session.updated" || event.type === "session.resumed") {
-      [this.#live, this.#attempts] = [true, 0];
-      for (const held of this.#held.splice(0)) this.#write(held);
+    if (event.ticket_id || event.resume_token) [this.#ticketId, this.#attempts] = [event.ticket_id ?? "", 0];
+    if (event.type === "session.updated" || event.type === "session.resumed") this.#live = true;
+    if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) {
+      [this.#resume, this.#ticketId] = [null, ""];
+      if (this.#attempts) return;
     }
-    if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) this.#resume = null;
     if (event.type === "response.output_item.added") this.#lastItemId = event.item.id;
-    if (event.type === "response.output_audio.delta" && !this.#stopped.has(event.item_id)) {
-      this.playbackMs = this.#player.add(event.item_id, fromBase64(event.delta));
+    if (event.type === "response.output_audio.delta" && event.item_id !== this.#stoppedItemId) {
+      this.#playbackMs = this.#player.add(event.item_id, fromBase64(event.delta));
     }
     this.#call.onEvent(event);
   }
 
   #dropped() {
-    if (this.#closed) return;
+    if (this.#closed || !this.#socket) return;
+    this.#inStep &&= !this.#live;
     this.#live = false;
     Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
     this.#socket = null;
     if (!this.#attempts) this.#giveUpAt = performance.now() + RESUME_FOR_MS;
-    if (!this.#resume || performance.now() > this.#giveUpAt) {
-      return this.#call.onLost(new CallError("connection_lost", "The connection to the gateway was lost."));
+    if (!(this.#resume || this.#ticketId) || performance.now() > this.#giveUpAt) {
+      return this.#call.onLost(new CallError("connection_lost", "The connection to the gateway was lost. Check your network."));
     }
-    this.#call.onReconnecting();
-    setTimeout(() => this.#closed || this.open(), Math.min(2000, 200 * 2 ** this.#attempts++));
+    this.#call.onSilent();
+    setTimeout(async () => {
+      // A place in line cannot be resumed, so it is given up for a new one.
+      if (this.#ticketId) await hangUp(this.#call.url, this.#call.key, this.#ticketId);
+      if (!this.#closed) this.open();
+    }, Math.min(2000, 200 * 2 ** this.#attempts++));
   }
 }

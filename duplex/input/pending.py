@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from duplex.effects import ClientUpdate, Notice, Problem
-from duplex.events import Audio, ClientEvent, Configure, Frame
+from duplex.events import Audio, ClientEvent, Configure, Frame, Heartbeat
 from duplex.timeline import RATE
 
 MAX_AUDIO_S = 20
@@ -23,6 +23,8 @@ class PendingInput:
         self._skipping = False
 
     def hold(self, event: ClientEvent, event_id: str | None) -> list[ClientUpdate]:
+        if isinstance(event, Heartbeat):
+            return []
         if isinstance(event, Audio):
             self._samples += len(event.pcm) // 2
         elif isinstance(event, Frame):

@@ -2,9 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
-
-from msgspec.structs import replace
 
 from duplex.contract import CHARACTERS_PER_TOKEN, Output, Turn
 from duplex.conversation import Conversation
@@ -92,7 +89,7 @@ class Playback:
             speech = Speech(
                 reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
             )
-            self._out.extend(_in_pieces(speech))
+            self._out.extend(speech.in_pieces(LONGEST_DELTA_S))
         # Token counts alone are left for the end of the reply.
         is_only_metadata = output.metadata.keys() - {"usage"} and not pcm and not output.text
         if output.attachments or is_only_metadata:
@@ -172,10 +169,3 @@ class Playback:
 
     def _remember(self, reply: Reply) -> None:
         self._conversation.update(reply.ref.item_id, text=reply.text)
-
-
-def _in_pieces(speech: Speech) -> Iterator[Speech]:
-    pcm, step = speech.pcm, 2 * speech.rate * LONGEST_DELTA_S
-    for at in range(0, len(pcm) or 1, step):
-        piece = Speech(speech.reply, b"", speech.rate) if at else speech
-        yield replace(piece, pcm=pcm[at : at + step], last=speech.last and at + step >= len(pcm))

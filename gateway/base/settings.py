@@ -54,6 +54,7 @@ class Settings:
     def limits(self) -> Limits:
         return Limits(
             stack_frames=self.stack_frames,
+            image_budget=self.image_budget,
             idle_timeout_s=self.idle_timeout_s,
             max_duration_s=self.max_duration_s,
             worker_timeout_s=self.worker_timeout_s,

@@ -172,7 +172,7 @@ class Call:
             self._recorder.received(event)
         for effect in self._session.handle(event, time.monotonic(), event_id):
             if isinstance(effect, fx.UnitReport):
-                self.notify(self.media.add_to(effect, self._session.config.unit_reports == "pictures"))
+                self.notify(self.media.add_to(effect))
             elif isinstance(effect, fx.ClientUpdate):
                 self.notify(effect)
             elif isinstance(effect, fx.Reconnect):
@@ -184,10 +184,11 @@ class Call:
                     self._recorder.observe(effect)
             else:
                 self._worker.send(effect)
-        if isinstance(event, ev.Configure) and getattr(
-            self._session.config.turn_detection, "eagerness", None
-        ):
-            self._judge.model.want()
+        if isinstance(event, ev.Configure):
+            config = self._session.config
+            self.media.reports = config.unit_reports
+            if config.turn_detection and config.turn_detection.eagerness:
+                self._judge.model.want()
         self._missing_samples = self._session.missing_samples  # Kept, because every message asks for it.
         self._progress.set()
 

@@ -18,13 +18,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from duplex import events as ev
+from duplex.config import UnitReports
 from duplex.contract import Capabilities, Turn, Unit
 from duplex.effects import UnitReport
 from duplex.errors import Refusal
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, fit
 from duplex_codecs.work import may_go_on
-from gateway.calls.pictures import render
+from gateway.calls.pictures import render, thumbnail
 from gateway.protocols.inline import SoundFile, decode_reference
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ _heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)
 
 class MediaWork:
     def __init__(self, image_budget: int | None) -> None:
+        self.reports: UnitReports = "none"
         self._operators_budget = image_budget
         self._one_heavy_job = asyncio.Lock()
         self.reset_for(Capabilities())
@@ -51,7 +53,7 @@ class MediaWork:
     def reset_for(self, model: Capabilities) -> None:
         self._budget = model.image_budget if self._operators_budget is None else self._operators_budget
         # Only units in flight are kept, and the session bounds those.
-        self._rendered: dict[int, tuple[Unit, float]] = {}
+        self._rendered: dict[int, dict[str, Any]] = {}
 
     async def run(self, job: Callable[[], T], is_heavy: bool) -> T:
         """The job stops at its next checkpoint if this is cancelled, or once it has had its time."""
@@ -78,17 +80,19 @@ class MediaWork:
         is_heavy = any(
             getattr(each, "is_heavy", False) for each in (chosen.base, chosen.composite, *chosen.cells)
         )
-        unit, errors = await self.run(partial(render, chosen, self._budget), is_heavy)
-        self._rendered[unit.index] = unit, time.monotonic() - started
+        unit, errors, shown = await self.run(partial(self._render, chosen), is_heavy)
+        self._rendered[unit.index] = {"tile_s": time.monotonic() - started, **shown}
         return unit, errors
 
-    def add_to(self, report: UnitReport, with_pictures: bool) -> UnitReport:
-        if rendered := self._rendered.pop(report.index, None):
-            unit, tile_s = rendered
-            report = replace(report, tile_s=tile_s)
-            if with_pictures:
-                report = replace(report, base=unit.base, composite=unit.composite)
-        return report
+    def add_to(self, report: UnitReport) -> UnitReport:
+        return replace(report, **self._rendered.pop(report.index, {}))
+
+    def _render(self, chosen: Slice) -> tuple[Unit, list[MediaError], dict[str, bytes]]:
+        unit, errors = render(chosen, self._budget)
+        images = {name: image for name in ("base", "composite") if (image := getattr(unit, name))}
+        if self.reports == "thumbnails":
+            return unit, errors, {name: thumbnail(image) for name, image in images.items()}
+        return unit, errors, images if self.reports == "pictures" else {}
 
     async def prepared(self, event: ev.ClientEvent) -> ev.ClientEvent:
         """The event with the files in it read. Raises `Refusal` if one cannot be."""

@@ -1,7 +1,9 @@
 """Updates that a transport has yet to send."""
 
 import asyncio
+import time
 from collections import deque
+from contextlib import suppress
 
 from duplex.effects import (
     Attached,
@@ -13,13 +15,17 @@ from duplex.effects import (
     ToolArguments,
     UnitReport,
 )
+from gateway.calls.paced import PacedSpeech
 
 # About three minutes of speech. Past half of it the client is no longer read; past all, its call ends.
 MAX_BYTES = 8 << 20
+# Held back at the client's wish: about ten minutes of speech.
+MAX_PACED_BYTES, MAX_PACED = 32 << 20, 50_000
 
 
 class Outbox:
     def __init__(self) -> None:
+        self._paced = PacedSpeech()
         self._updates: deque[tuple[ClientUpdate, int]] = deque()
         self._bytes = 0
         self._filled = asyncio.Event()
@@ -30,26 +36,41 @@ class Outbox:
 
     @property
     def overflowed(self) -> bool:
-        return self._bytes > MAX_BYTES
+        return (
+            self._bytes > MAX_BYTES
+            or self._paced.held_bytes > MAX_PACED_BYTES
+            or len(self._paced.held) > MAX_PACED
+        )
 
     def put(self, update: ClientUpdate) -> None:
+        for due in self._paced.add(update, time.monotonic()):
+            self._append(due)
+        self._filled.set()
+
+    def _append(self, update: ClientUpdate) -> None:
         if isinstance(update, Silenced):
             self._updates = deque(entry for entry in self._updates if not _is_heard(entry[0]))
             self._bytes = sum(size for _, size in self._updates)
         size = _size(update)
         self._updates.append((update, size))
         self._bytes += size
-        self._filled.set()
 
     async def get(self) -> ClientUpdate:
         while not self._updates:
             self._filled.clear()
-            await self._filled.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    self._paced.due_at - time.monotonic() if self._paced.held else None
+                ):
+                    await self._filled.wait()
+            for due in self._paced.release(time.monotonic()):
+                self._append(due)
         update, size = self._updates.popleft()
         self._bytes -= size
         return update
 
     def clear(self) -> None:
+        self._paced = PacedSpeech()
         self._updates.clear()
         self._bytes = 0
 

@@ -5,7 +5,9 @@ from typing import Any
 from duplex.contract import Unit
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, composite, fit
-from duplex_codecs.pictures import Picture
+from duplex_codecs.pictures import Picture, encode_jpeg
+
+THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 240, 70
 
 
 def render(chosen: Slice, budget: int) -> tuple[Unit, list[MediaError]]:
@@ -36,3 +38,13 @@ def render(chosen: Slice, budget: int) -> tuple[Unit, list[MediaError]]:
         chosen.index, chosen.start, chosen.pcm, base, tiled, chosen.epoch, chosen.force_listen, chosen.filler
     )
     return unit, errors
+
+
+def thumbnail(jpeg: bytes) -> bytes:
+    """At a scale that the JPEG decodes to directly."""
+    picture = EncodedPicture(jpeg)
+    width, height = picture.size
+    eighths = min(8, -(-8 * THUMBNAIL_SIDE // max(width, height)))
+    return encode_jpeg(
+        picture.pixels((-(-width * eighths // 8), -(-height * eighths // 8))), THUMBNAIL_QUALITY
+    )

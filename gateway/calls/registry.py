@@ -119,5 +119,5 @@ def new_call(
         media,
         TurnJudge(turn_model or TurnModel("")),
         stats,
-        Recorder(archive, call_id, settings) if archive else None,
+        Recorder(archive, call_id) if archive else None,
     )

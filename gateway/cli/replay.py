@@ -128,6 +128,8 @@ async def _show_progress(console: Console, tally: Tally, sessions: int) -> None:
 
 
 def _print(report: Report, console: Console) -> None:
+    for line in reports.findings(report):
+        console.print(Text(plain(line)), soft_wrap=True)
     for heads, rows in (
         (["Milliseconds", "p50", "p95", "p99", "n"], reports.latency_rows(report)),
         (["Count", ""], reports.count_rows(report)),
@@ -136,6 +138,4 @@ def _print(report: Report, console: Console) -> None:
         for row in rows:
             table.add_row(*(Text(plain(cell)) for cell in row))
         if report["latency_ms"]["connect"]:
-            console.print(table, "")
-    for line in reports.findings(report):
-        console.print(Text(plain(line)), soft_wrap=True)
+            console.print("", table)

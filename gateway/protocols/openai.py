@@ -90,6 +90,7 @@ class AudioConfig(Struct):
 
 class GatewayOptions(Struct, forbid_unknown_fields=True):
     unit_reports: UnitReports | UnsetType = UNSET
+    max_ahead_ms: Annotated[int, Meta(ge=200, le=60_000)] | UnsetType | None = UNSET
     reference_audio: str | UnsetType | None = UNSET
     sampling: Sampling | UnsetType | None = UNSET
 

@@ -7,17 +7,15 @@ from msgspec import UNSET
 
 from duplex import effects as fx
 from duplex import events as ev
-from gateway.base.settings import Settings
 from gateway.recording import records
 from gateway.recording.archive import Archive
 from gateway.recording.records import Control, Event, Record
 
 
 class Recorder:
-    def __init__(self, archive: Archive, call_id: str, settings: Settings) -> None:
+    def __init__(self, archive: Archive, call_id: str) -> None:
         self._archive = archive
         self._file = archive.open(call_id)
-        self._settings = settings
         self._position = 0
 
     def received(self, event: ev.Event) -> None:
@@ -46,11 +44,7 @@ class Recorder:
             case fx.UnitReport():
                 return msgspec.convert(effect, records.Timing, from_attributes=True)
             case fx.Opened(model):
-                budget = self._settings.image_budget
-                slicing = {
-                    "stack_frames": self._settings.stack_frames if model.composites else 1,
-                    "image_budget": model.image_budget if budget is None else budget,
-                }
+                slicing = {"stack_frames": effect.stack_frames, "image_budget": effect.image_budget}
                 return Event("opened", {"model": model.name, **slicing})
             case fx.SpeechStarted(item_id, at):
                 return Event("speech_started", {"item": item_id, "at": at})

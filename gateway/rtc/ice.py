@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -46,6 +47,10 @@ class Ice:
             for server in self._servers
         ]
 
+    @cached_property
+    def _machines_addresses(self) -> list[str]:
+        return own_addresses("0.0.0.0")
+
     def new_peer(self) -> RTCPeerConnection:
         hooks.accept_more_h264()
         return RTCPeerConnection(RTCConfiguration(iceServers=self._servers))
@@ -60,7 +65,9 @@ class Ice:
         except ValueError:
             return False
         relayed = any(str(server.urls).startswith("turn") for server in self._servers)
-        return not address.is_multicast and (address.is_loopback or not self._address.is_loopback or relayed)
+        # Firefox offers no loopback address, but a socket on loopback can reach this machine's other ones.
+        is_local = address.is_loopback or host in self._machines_addresses
+        return not address.is_multicast and (is_local or not self._address.is_loopback or relayed)
 
     def _open_sockets(self) -> list[socket.socket]:
         addresses = [str(self._address)] if self._public_ip else own_addresses(str(self._address))

@@ -22,5 +22,9 @@ class Page(StaticFiles):
 
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
+        if path.endswith(".d.ts"):  # By its ending it would be a video.
+            response.headers["Content-Type"] = "application/typescript"
+        elif path == "client.js":
+            response.headers["X-TypeScript-Types"] = "./client.d.ts"
         response.headers.update({"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
         return response

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, address):
+    def __init__(self, address, bits_per_s=None):
+        self._bits_per_s, self._first_bytes = bits_per_s, {}
         self._host, _, self._port = address.rpartition(":")
         self._pairs, self._dead, self._tasks = [], set(), set()
 
@@ -26,10 +27,14 @@ class Relay:
             near.transport.abort()
             self._dead.add(far) if half_open else far.transport.abort()
 
-    def go_silent(self):
-        """Neither end is told, and what they send goes nowhere. New connections work."""
+    def go_silent(self, only=b""):
+        """Neither end is told, and what they send goes nowhere. New connections work.
+
+        `only` picks the connections whose first bytes have it.
+        """
         for pair in self._pairs:
-            self._dead.update(pair)
+            if only in self._first_bytes.get(pair[1], b""):
+                self._dead.update(pair)
 
     async def _join(self, near_reader, near):
         self._tasks.add(asyncio.current_task())
@@ -38,7 +43,9 @@ class Relay:
 
         async def pump(reader, writer):
             with suppress(OSError):
-                while data := await reader.read(65536):
+                while data := await reader.read(8192):
+                    self._first_bytes.setdefault(writer, data)
+                    await asyncio.sleep(8 * len(data) / self._bits_per_s if self._bits_per_s else 0)
                     if not writer.is_closing() and writer not in self._dead:
                         writer.write(data)
             if writer not in self._dead:

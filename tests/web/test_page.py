@@ -187,14 +187,14 @@ async def test_waiting_in_line_and_then_losing_the_gateway(browser, transport):
         await expect(page.get_by_role("alert")).to_contain_text("shut down")
 
 
-async def test_unreachable_webrtc_offers_websocket(browser):
+async def test_unreachable_webrtc_says_so_and_goes_on_over_websocket(browser):
     drop_candidates = """const set = RTCPeerConnection.prototype.setRemoteDescription;
     RTCPeerConnection.prototype.setRemoteDescription = function ({sdp}) {
         return set.call(this, {type: "answer", sdp: sdp.replace(/a=ice-pwd:../g, "a=ice-pwd:xx")});
     };"""
     async with gateway_for(Echo()) as server, browser(server.http, script=drop_candidates) as page:
         await start(page, "WebRTC", None)
-        await page.get_by_role("button", name="Use WebSocket").click()
+        await expect(page.get_by_role("alert")).to_contain_text("WebRTC could not connect")
         await expect(page.locator("#facts")).to_contain_text("WebSocket")
 
 

@@ -118,6 +118,7 @@ class _Session:
                     kind = await self._next(transport)
                     if kind == "session.queued":
                         queued_at, self._tally.queued = time.monotonic(), self._tally.queued + 1
+                        self._tally.note("sessions_queued")
                 now = time.monotonic()
                 self._tally.time("connect", (queued_at or now) - due_at, now)
                 self._tally.time("waiting", now - (queued_at or now), now)

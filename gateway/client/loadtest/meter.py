@@ -34,6 +34,8 @@ class Meter:
         self._on_track = on_track
         self._unanswered: deque[_Sent] = deque(maxlen=MAX_UNANSWERED_SENDS)
         self._asked_at: float | None = None
+        self._asked_sample = self._reported_end = 0
+        self._has_unanswered_turn = self._gets_reports = False
         self._interrupted_at: float | None = None
         self._replying = False
         self._plays_until = -math.inf
@@ -48,10 +50,12 @@ class Meter:
         if send.mark == "interrupted":
             self.audit.interrupted(self.audit.sent - self._unanswered[0].end if self._unanswered else 0)
         if send.mark in ("interrupted", "speech_started"):
+            self._has_unanswered_turn |= self._asked_at is not None
             self._asked_at = None
             self._interrupted_at = due_at if self._replying or due_at < self._plays_until else None
         elif send.mark:
             self._asked_at, self._interrupted_at = self._asked_at or due_at, None
+            self._asked_sample = self.audit.sent
 
     def flushed(self, due_at: float) -> None:
         """A commit or a close. A unit that was not full could not leave before it."""
@@ -67,7 +71,10 @@ class Meter:
                 self._audio(message, now)
             case "response.output_audio_transcript.delta" | "response.audio_transcript.delta" | "text":
                 self.audit.text(message.get("delta") or message.get("text") or "")
+            case "session.created" | "session.updated":
+                self._gets_reports |= "worker" in (message.get("session") or {}).get("capabilities", {})
             case "gateway.unit":
+                self._gets_reports = True
                 self._unit(message, now)
             case "output_audio_buffer.started":
                 self._reply_began(now)
@@ -104,9 +111,17 @@ class Meter:
         ) + samples / rate / self._speed
 
     def _reply_began(self, now: float) -> None:
-        if not self._replying and self._asked_at is not None:
-            self._tally.time("first_audio", now - self._asked_at, now)
-            self._asked_at = None
+        if not self._replying:
+            # A model that has not reached the turn's last second is answering something older.
+            is_current = (
+                self._reported_end + RATE >= self._asked_sample
+                if self._gets_reports
+                else not self._has_unanswered_turn
+            )
+            if self._asked_at is not None and is_current:
+                self._tally.time("first_audio", now - self._asked_at, now)
+                self._asked_at = None
+            self._has_unanswered_turn = False
         self._replying = True
 
     def _silenced(self, now: float) -> None:
@@ -117,7 +132,7 @@ class Meter:
     def _unit(self, report: Message, now: float) -> None:
         start, end = (report[edge] * RATE // 1000 for edge in ("start_ms", "end_ms"))
         self.audit.unit(report["index"], start, end)
-        tally, unanswered = self._tally, self._unanswered
+        tally, unanswered, self._reported_end = self._tally, self._unanswered, end
         tally.counts["shed_frames"] += report["shed_frames"]
         if (underruns := report.get("underruns")) is not None:
             tally.counts["underruns"] += underruns - self._track_underruns
@@ -131,6 +146,7 @@ class Meter:
         # Over WebRTC the gateway's timeline may lead ours by silence that it filled in.
         round_trip_s = max(now - closed_at, report["round_trip_ms"] / 1000)
         tally.counts.update(units=1, late_units=int(round_trip_s > LATE_S))
+        tally.note(*["late_units"] * (round_trip_s > LATE_S), *["shed_frames"] * bool(report["shed_frames"]))
         tally.time("round_trip", round_trip_s, now)
         tally.time("queue", report["queue_ms"] / 1000, now)
         if report["worker_ms"] is not None:

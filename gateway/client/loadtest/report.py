@@ -8,6 +8,7 @@ import numpy as np
 
 from gateway.base.errors import UserError
 from gateway.client.loadtest.tally import COUNTS, STAGES, Tally
+from gateway.client.loadtest.verdict import verdict
 
 Report = dict[str, Any]
 
@@ -16,6 +17,8 @@ PERCENTILES = ("p50", "p95", "p99")
 OWN_LAG_MS = 50
 # These hold unless a threshold of the same name replaces them, and pass when the figure is unknown.
 ALWAYS = {"sessions_failed": 0.0, "lost_samples": 0.0, "repeated_samples": 0.0}
+# By default this share of the units may be late, or one: a noisy machine does that to a healthy server.
+STRAY_SHARE = 0.02
 FOR_CAPACITY = {"sessions_queued": 0.0, "late_units": 0.0, "shed_frames": 0.0}
 _NAMES = ("sessions_failed", "sessions_queued", "errors", *list(COUNTS)[1:])
 
@@ -55,14 +58,15 @@ def make_report(
         "own_lag_ms": own_lag,
         "fell_behind": bool(own_lag and own_lag["p99"] > OWN_LAG_MS),
     }
-    broken = []
-    for name, most in (defaults | asked).items():
+    broken = {}
+    strays = max(1, int(STRAY_SHARE * tally.counts["units"]))
+    for name, most in ({"late_units": float(strays)} | defaults | asked).items():
         figure = _figure(report, name)
         if figure is None and name in asked:
-            broken.append(f"{name} is unknown")
+            broken[name] = f"{name} is unknown"
         elif figure is not None and figure > most:
-            broken.append(f"{name} is {figure:.10g}, over {most:.10g}")
-    return report | {"broken": broken}
+            broken[name] = f"{name} is {figure:.10g}, over {most:.10g}"
+    return {"verdict": verdict(report, tally, broken), **report, "broken": list(broken.values())}
 
 
 def percentiles(tally: Tally, stage: str) -> dict[str, float] | None:
@@ -106,13 +110,5 @@ def findings(report: Report) -> list[str]:
     lines = []
     if search := report.get("capacity"):
         lines.append(f"Capacity: {search['sessions']} sessions. {search['limit']}")
-    lines += [f"Threshold broken: {text}." for text in report["broken"]]
-    if report["fell_behind"]:
-        lines.append(
-            f"The load test itself fell behind (p99 {report['own_lag_ms']['p99']:.0f} ms), "
-            "so the times are too high. Give it a core of its own, or fewer sessions."
-        )
-    if report["stopped_early"]:
-        lines.append("The run was stopped early.")
-    lines += [f"{code}: {message}" for code, message in report["first_errors"].items() if message]
-    return lines or ["Every threshold held."]
+    lines += [report["verdict"], *(f"Threshold broken: {text}." for text in report["broken"])]
+    return lines + [f"{code}: {message}" for code, message in report["first_errors"].items() if message]

@@ -35,6 +35,7 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.first_errors: dict[str, str] = {}
+        self.first_seen_s: dict[str, float] = {}
         # Pairs of seconds into the run and milliseconds taken.
         self.timings = {stage: array("f") for stage in (*STAGES, "own_lag")}
 
@@ -42,7 +43,12 @@ class Tally:
         if len(self.timings[stage]) < 2 * MAX_TIMINGS:
             self.timings[stage].extend((now - self.started_at, 1000 * max(0.0, seconds)))
 
+    def note(self, *faults: str) -> None:
+        for name in faults:
+            self.first_seen_s.setdefault(name, time.monotonic() - self.started_at)
+
     def error(self, code: str, message: str = "") -> None:
+        self.note("errors", "sessions_failed")
         code = code[:64] if code[:64] in self.errors or len(self.errors) < 100 else "other"
         self.errors[code] += 1
         self.first_errors.setdefault(code, message[:300])

@@ -19,7 +19,8 @@ from gateway.protocols import openai as wire
 
 # Server events that OpenAI does not have. A client that validates events takes each for an error.
 EXTENSIONS = frozenset(
-    {"gateway.warning", "gateway.unit", "gateway.ducking", "response.output_payload"}
+    {"response.output_payload"}
+    | {f"gateway.{name}" for name in ("warning", "unit", "ducking", "worker_back")}
     | {f"session.{name}" for name in ("queued", "queue_update", "closed", "heartbeat_ack")}
 )
 

@@ -141,6 +141,8 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
         case fx.TranscriptGrew(item_id, text):
             ids = {"item_id": item_id, "content_index": 0}
             yield {"type": "conversation.item.input_audio_transcription.delta", **ids, "delta": text}
+        case fx.WorkerBack():
+            yield {"type": "gateway.worker_back"}
         case fx.Ducked(soft):
             yield {"type": "gateway.ducking", "soft": soft}
         case fx.InputCleared():

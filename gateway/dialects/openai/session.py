@@ -100,6 +100,7 @@ def to_configure(fields: wire.SessionFields) -> Configure:
         voice_detection(detection) if isinstance(detection, wire.TurnDetection) else detection,
         "audio" in fields.output_modalities if fields.output_modalities else UNSET,
         options.unit_reports,
+        options.max_ahead_ms,
     )
 
 
@@ -183,4 +184,17 @@ def describe_capabilities(opened: Opened) -> Message:
         "context_tokens": capabilities.context_tokens,
         "features": sorted(capabilities.features),
         "max_duration_s": opened.max_duration_s,
+        "camera": _describe_camera(opened),
+    }
+
+
+def _describe_camera(opened: Opened) -> Message:
+    """What the model will really use of a camera. Without a size, it takes any."""
+    model, pixels = opened.capabilities, opened.image_budget or None
+    # Only where units are whole seconds can a client know which of its frames will be cells.
+    cells = max(1, opened.stack_frames - 1) if model.duplex and not model.short_units else 1
+    return {
+        "frames_per_s": opened.stack_frames,
+        "base_pixels": pixels,
+        "cell_pixels": pixels and pixels // cells,
     }

@@ -98,7 +98,8 @@ class Peer:
         if self._connection.connectionState == "connected":
             self._connected.set()
         elif self._connection.connectionState in ("failed", "closed"):
-            self.call.end("connection_lost")
+            # Only the peer's own goodbye closes a connection while its call goes on.
+            self.call.end("hung_up" if self._connection.connectionState == "closed" else "connection_lost")
 
     def _on_channel(self, channel: RTCDataChannel) -> None:
         # Clients name it "oai-events", but any first channel will do.

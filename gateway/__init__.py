@@ -1,7 +1,11 @@
 """The gateway: everything that does I/O. The names below are the public ones."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# onnxruntime reports to its makers, unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from gateway.base.settings import Settings

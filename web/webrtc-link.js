@@ -3,6 +3,7 @@ import { hangUp } from "./access.js";
 import { CallError, request } from "./errors.js";
 
 const CONNECT_TIMEOUT_MS = 8000;
+const FIRST_CANDIDATE_MS = 1000;
 // By then the gateway has ended the call.
 const DEAD_AFTER_S = 14;
 const BITS_PER_PIXEL = 0.25;
@@ -60,7 +61,13 @@ export class WebRtcLink {
       // The gateway also learns our address from our checks, so a candidate that is refused does no harm.
       return request(new URL(`calls/${id}`, calls), key, { method: "PATCH", headers, body }).catch(() => {});
     });
+    const gathering = new Promise((resolve) => {
+      peer.addEventListener("icecandidate", resolve);
+      setTimeout(resolve, FIRST_CANDIDATE_MS);
+    });
     await peer.setLocalDescription();
+    await gathering; // A gateway on loopback can meet Firefox only at an address that the offer names.
+    if (this.#closed) return;
     if (model) calls.searchParams.set("model", model);
     const response = await request(calls, key, { method: "POST", headers: { "Content-Type": "application/sdp" }, body: peer.localDescription?.sdp });
     const id = response.headers.get("Location")?.split("/").at(-1) ?? "";

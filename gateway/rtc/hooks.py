@@ -26,17 +26,23 @@ KEYFRAME_RETRY_S = 1.0
 
 
 def bind(
-    peer: RTCPeerConnection, open_sockets: Callable[[], Sequence[socket.socket]], public_ip: str | None
+    peer: RTCPeerConnection,
+    open_sockets: Callable[[], Sequence[socket.socket]],
+    public_ip: str | None,
+    local_peer: tuple[str, int] | None = None,
 ) -> None:
     """Make ICE use these sockets. By itself aioice takes a random port on every interface except loopback.
 
-    Call it just before `setLocalDescription`.
+    `local_peer` gets one more, on its own address. That one is connected to it, so the system lets in no
+    one else. Call this just before `setLocalDescription`.
     """
     transports = [transceiver.receiver.transport for transceiver in peer.getTransceivers()]
     transports += [peer.sctp.transport] if peer.sctp else []
     for transport in set(transports):
         connection: Any = transport.transport._connection
-        connection.get_component_candidates = partial(_gather, connection, open_sockets, public_ip)
+        connection.get_component_candidates = partial(
+            _gather, connection, open_sockets, public_ip, local_peer
+        )
 
 
 @cache
@@ -60,25 +66,29 @@ async def _gather(
     connection: ice.Connection,
     open_sockets: Callable[[], Sequence[socket.socket]],
     public_ip: str | None,
+    local_peer: tuple[str, int] | None,
     component: int,
     addresses: list[str],
 ) -> list[Candidate]:
-    protocols = []
-    for bound in open_sockets():
+    async def listen(announced: str | None, **where: Any) -> ice.StunProtocol:
+        transport, protocol = await asyncio.get_running_loop().create_datagram_endpoint(
+            lambda: _BoundedProtocol(connection), **where
+        )
+        bound = transport.get_extra_info("socket")
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER_BYTES)
         address, port = bound.getsockname()[:2]
-        _, protocol = await asyncio.get_running_loop().create_datagram_endpoint(
-            lambda: _BoundedProtocol(connection), sock=bound
-        )
-        foundation, priority = (
-            candidate_foundation("host", "udp", address),
-            candidate_priority(component, "host"),
-        )
+        foundation = candidate_foundation("host", "udp", address)
+        priority = candidate_priority(component, "host")
         protocol.local_candidate = Candidate(
-            foundation, component, "udp", priority, public_ip or address, port, "host"
+            foundation, component, "udp", priority, announced or address, port, "host"
         )
-        protocols.append(protocol)
         connection._protocols.append(protocol)
+        return protocol
+
+    protocols = [await listen(public_ip, sock=bound) for bound in open_sockets()]
+    private = (
+        [await listen(None, local_addr=(local_peer[0], 0), remote_addr=local_peer)] if local_peer else []
+    )
 
     async def reflexive(protocol: ice.StunProtocol) -> list[Candidate]:
         assert connection.stun_server
@@ -92,7 +102,7 @@ async def _gather(
     ]
     found = await asyncio.gather(relayed, *map(reflexive, asking), return_exceptions=True)
     extra = [candidate for result in found if isinstance(result, list) for candidate in result]
-    return [protocol.local_candidate for protocol in protocols] + extra
+    return [protocol.local_candidate for protocol in protocols + private] + extra
 
 
 def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) -> None:

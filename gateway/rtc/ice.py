@@ -15,7 +15,7 @@ from aiortc import RTCConfiguration, RTCIceServer, RTCPeerConnection
 from duplex.errors import Refusal
 from gateway.base.errors import UserError
 from gateway.base.network import own_addresses
-from gateway.rtc import hooks
+from gateway.rtc import hooks, sdp
 
 _SERVER = re.compile(
     r"(stun|turns?):(?://)?(?:([^:@]+):([^@]+)@)?([\w.-]+(?::\d+)?(?:\?transport=(?:udp|tcp))?)"
@@ -49,14 +49,14 @@ class Ice:
 
     @cached_property
     def _machines_addresses(self) -> list[str]:
-        return own_addresses("0.0.0.0")
+        return own_addresses("::")
 
     def new_peer(self) -> RTCPeerConnection:
         hooks.accept_more_h264()
         return RTCPeerConnection(RTCConfiguration(iceServers=self._servers))
 
-    def bind(self, peer: RTCPeerConnection) -> None:
-        hooks.bind(peer, self._open_sockets, self._public_ip)
+    def bind(self, peer: RTCPeerConnection, offer: str = "") -> None:
+        hooks.bind(peer, self._open_sockets, self._public_ip, self._local_firefox(offer))
 
     def can_reach(self, host: str) -> bool:
         """Names are never resolved: a peer that offers only `.local` ones is found by its own checks."""
@@ -65,9 +65,15 @@ class Ice:
         except ValueError:
             return False
         relayed = any(str(server.urls).startswith("turn") for server in self._servers)
-        # Firefox offers no loopback address, but a socket on loopback can reach this machine's other ones.
-        is_local = address.is_loopback or host in self._machines_addresses
-        return not address.is_multicast and (is_local or not self._address.is_loopback or relayed)
+        return not address.is_multicast and (address.is_loopback or not self._address.is_loopback or relayed)
+
+    def _local_firefox(self, offer: str) -> tuple[str, int] | None:
+        """Where a Firefox on this machine listens. It never sends to loopback, so it needs another socket."""
+        if self._address.is_loopback and sdp.is_from_firefox(offer):
+            for candidate in sdp.candidates(offer):
+                if candidate.protocol.lower() == "udp" and candidate.ip in self._machines_addresses:
+                    return candidate.ip, candidate.port
+        return None
 
     def _open_sockets(self) -> list[socket.socket]:
         addresses = [str(self._address)] if self._public_ip else own_addresses(str(self._address))

@@ -15,8 +15,7 @@ MAX_MEDIA_SECTIONS = 3
 VIDEO_KBITS = 600
 
 
-def checked_offer(sdp: str, can_reach: Callable[[str], bool]) -> str:
-    """Without its end-of-candidates mark, so that the peer's own checks can still add an address."""
+def checked_offer(sdp: str) -> str:
     lines = [line.strip() for line in sdp.splitlines() if line.strip()]
     kinds = [line[2:].partition(" ")[0] for line in lines if line.startswith("m=")]
     if not lines or lines[0] != "v=0":
@@ -29,13 +28,24 @@ def checked_offer(sdp: str, can_reach: Callable[[str], bool]) -> str:
         raise Refusal(
             "too_many_candidates", f"an offer may have at most {MAX_CANDIDATES} candidates per section"
         )
+    offer = "\r\n".join([*lines, ""])
+    candidates(offer)  # A bad one is refused before the call takes a slot.
+    return offer
+
+
+def with_candidates_in_reach(offer: str, can_reach: Callable[[str], bool]) -> str:
+    """Also drops the end-of-candidates mark, so that the peer's own checks can still add an address."""
     kept = [
         line
-        for line in lines
+        for line in offer.splitlines()
         if line != "a=end-of-candidates"
         and (not line.startswith("a=candidate:") or can_reach(_candidate(line).ip))
     ]
     return "\r\n".join([*kept, ""])
+
+
+def is_from_firefox(offer: str) -> bool:
+    return "\no=mozilla" in offer
 
 
 def with_less_video(answer: str) -> str:
@@ -51,16 +61,16 @@ def declines_video(offer: str, answer: str) -> bool:
     return bool(re.search(r"^m=video [1-9]", offer, re.M)) and "\nm=video 0 " in answer
 
 
-def trickled_candidates(fragment: str) -> list[RTCIceCandidate]:
-    """The candidates of an RFC 8840 fragment."""
-    candidates, mid = [], None
-    for line in map(str.strip, fragment.splitlines()):
+def candidates(sdp: str) -> list[RTCIceCandidate]:
+    """The candidates of an offer or of an RFC 8840 fragment."""
+    found, mid = [], None
+    for line in map(str.strip, sdp.splitlines()):
         if line.startswith("a=mid:"):
             mid = line.removeprefix("a=mid:")
         elif line.startswith("a=candidate:"):
-            candidates.append(candidate := _candidate(line))
+            found.append(candidate := _candidate(line))
             candidate.sdpMid, candidate.sdpMLineIndex = mid, None if mid else 0
-    return candidates
+    return found
 
 
 def _candidate(line: str) -> RTCIceCandidate:

@@ -64,6 +64,16 @@ async def test_a_300_ms_worker_shows_as_worker_time_and_breaks_a_threshold():
     assert report["status"] == 1 and report["broken"][0].startswith("round_trip.p50 is")
 
 
+async def test_a_server_that_does_not_keep_up_fails_and_the_first_line_says_so(tmp_path):
+    async with gateway_for(Echo(delay_ms=1500)) as server:
+        flags = "--url", server.url, "--duration", 4, "--json", tmp_path / "r", "--html", tmp_path / "page"
+        result = await asyncio.to_thread(run, "replay", SAMPLE, *flags)
+    verdict = json.loads((tmp_path / "r").read_text())["verdict"]
+    assert result.returncode == 1 and result.stdout.startswith(verdict)
+    assert verdict in (tmp_path / "page").read_text().replace("&#x27;", "'")
+    assert verdict.startswith("Not held: the server did not keep up") and "went to the worker" in verdict
+
+
 class Faulty(Echo):
     def __init__(self, fault):
         super().__init__()
@@ -206,6 +216,16 @@ def test_times_count_from_the_schedule():
     }
     assert (report["shed_frames"], report["broken"]) == (2, ["waiting.p50 is unknown"])
     assert "<script>" not in render_page(report, tally, "<script>")
+
+
+@pytest.mark.parametrize(("reached_ms", "first_audio_ms"), [(1000, []), (5000, [250])])
+def test_audio_from_a_model_that_has_not_reached_the_turn_is_not_its_answer(reached_ms, first_audio_ms):
+    meter = Meter(tally := Tally(), AudioFormat("pcm16", 16_000), 1, False)
+    meter.sent(ScheduledSend(5, (), 5 * 16_000, "speech_ended"), 5)
+    times = {"round_trip_ms": 1, "queue_ms": 0, "worker_ms": 1, "start_ms": 0, "end_ms": reached_ms}
+    meter.received({"type": "gateway.unit", "index": 0, "shed_frames": 0, **times}, 5.1)
+    meter.received({"type": "response.output_audio.delta", "delta": b64(level(1))}, 5.25)
+    assert list(tally.timings["first_audio"][1::2]) == first_audio_ms
 
 
 def test_a_unit_cut_short_is_timed_from_the_commit_and_not_from_its_last_sample():

@@ -13,7 +13,12 @@ from tests.support.media import shape, speech
 
 ROOT = Path(__file__).parents[2]
 PEERS, EXAMPLES = ROOT / "tests/peers", ROOT / "examples/frameworks"
-NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OTEL_SDK_DISABLED": "true", "HF_HUB_OFFLINE": "1"}
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 @asynccontextmanager

@@ -3,10 +3,16 @@ import socket
 from contextlib import asynccontextmanager
 
 import pytest
+import uvloop
 from playwright.async_api import async_playwright
 
 from duplex_codecs.pcm import to_wav
 from tests.support.media import shape, silence
+
+
+def pytest_asyncio_loop_factories():
+    """The loop that `serve` uses. Its UDP sockets differ from asyncio's."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(autouse=True)

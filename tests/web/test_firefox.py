@@ -91,7 +91,9 @@ async def test_a_conversation_on_the_loopback_default(tmp_path, transport):
         await page(f"speak('{b64(to_wav(speech('colour'), 16_000))}').then(() => 1)")
         await page("document.getElementById('level-model').value > 0.5")
         await page("captions.textContent.includes('Second sentence')")
-        assert {each.laddr.ip for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+        sockets = psutil.Process().net_connections()
+        beyond_loopback = [each for each in sockets if each.laddr.ip != "127.0.0.1"]
+        assert [each.raddr.ip for each in beyond_loopback] == ["192.0.2.1"] * (transport == "WebRTC")
         await page("start.click(); 1")
         await until(lambda: not server.registry.calls)
     assert any(unit.composite for unit in model.units) and max(rms(unit.pcm) for unit in model.units) > 1000

@@ -37,9 +37,8 @@ def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str
         return "No verdict: the run was stopped early."
     if report["late_units"] is None:
         return "Held, as far as can be known: this server does not say whether it keeps up."
-    return "Held: {sessions} sessions, with {late_units} of {units} units late.".format(**report) + _where(
-        tally
-    )
+    held = "Held: {sessions} sessions, with {late_units} of {units} units late.".format(**report)
+    return held + _where(tally)
 
 
 def _where(tally: Tally) -> str:

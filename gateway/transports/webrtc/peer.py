@@ -55,8 +55,9 @@ class Peer:
         connection.on("connectionstatechange", self._on_state)
         audio = add_track(connection, self._outbound.track)
         hooks.take_packets(audio.receiver, self._inbound.on_audio_packet)
+        usable = sdp.with_candidates_in_reach(offer, self._ice.can_reach)
         try:
-            await connection.setRemoteDescription(RTCSessionDescription(offer, "offer"))
+            await connection.setRemoteDescription(RTCSessionDescription(usable, "offer"))
             answer = await connection.createAnswer()
         except Exception as error:  # aiortc's SDP parser fails with whatever it happens to hit.
             raise Refusal(
@@ -64,7 +65,7 @@ class Peer:
             ) from error
         videos = [each.receiver for each in connection.getTransceivers() if each.kind == "video"]
         self._cameras = [Camera(receiver, self.call.stats, self.call.media) for receiver in videos]
-        self._ice.bind(connection)
+        self._ice.bind(connection, offer)
         await connection.setLocalDescription(answer)
         if sdp.declines_video(offer, connection.localDescription.sdp):
             message = "The call has no video, because the offer has neither VP8 nor a known H.264 profile."
@@ -73,7 +74,7 @@ class Peer:
         return sdp.with_error_correction(sdp.with_less_video(connection.localDescription.sdp))
 
     async def trickle(self, fragment: str) -> None:
-        candidates = sdp.trickled_candidates(fragment)
+        candidates = sdp.candidates(fragment)
         self._candidates += len(candidates)
         if self._candidates > sdp.MAX_CANDIDATES:
             raise Refusal("too_many_candidates", f"at most {sdp.MAX_CANDIDATES} candidates may be trickled")

@@ -31,7 +31,7 @@ class Signalling:
 
     async def create(self, request: Request, permit: Permit) -> Response:
         offer, session = await _offer_and_session(request)
-        offer = sdp.checked_offer(offer, self._registry.ice.can_reach)
+        offer = sdp.checked_offer(offer)
         dialect = webrtc_dialect(request, new_call_id())
         call, opening = await start_call(self._registry, dialect, permit, session)
         peer = Peer(call, dialect, self._registry.ice)

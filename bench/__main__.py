@@ -4,19 +4,20 @@ import sys
 
 import uvloop
 
-from bench import cost, endurance, first_audio, opus, tiling, turns, watching
+from bench import capacity, cost, endurance, first_audio, loss, neighbour, opus, tiling, turns, watching
 
 BENCHMARKS = {
-    "websocket": cost.websocket,
-    "capacity": cost.capacity,
+    "main-job": cost.main_job,
+    "audio": cost.audio,
+    "capacity": capacity.capacity,
     "tiling": tiling.tiling,
-    "webrtc": cost.webrtc,
-    "neighbour": cost.neighbour,
+    "neighbour": neighbour.neighbour,
     "extras": cost.extras,
     "memory": endurance.memory,
     "failover": endurance.failover,
     "admission": endurance.admission,
     "opus": opus.opus,
+    "loss": loss.loss,
     "first-audio": first_audio.first_audio,
     "turn-ends": turns.turn_ends,
     "backchannels": turns.backchannels,

@@ -3,20 +3,24 @@
 import asyncio
 import itertools
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import av
 import httpx
 import msgspec
+import numpy as np
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import Frame, Opcode
 
-from bench.media import LOOP_S, SIZES, frame, jpeg, talk
+from bench.media import LOOP_S, SIZES, conversation, frame, jpeg, talk
 from bench.servers import cpu_s, megabytes
 from duplex_codecs.resample import resample
 from gateway.base.tasks import in_background
@@ -28,6 +32,26 @@ TICKS_PER_S = 50
 WARM_UP_S = 3
 
 
+class Work(NamedTuple):
+    """What each caller sends."""
+
+    webrtc: bool = False
+    sound: Callable[[], bytes] = talk
+    rate: int = 24_000
+    chunk_ms: int = 20
+    frames: tuple[str, ...] = ()  # The size of each frame of a second.
+    kbits: int = 600
+    detection: str | None = None
+
+
+AUDIO = Work()
+# The page, with the camera's frames as they are, and with only what the model uses.
+FULL_FRAMES = Work(False, conversation, 48_000, 40, ("480p",) * 5, detection="server_vad")
+PAGE = FULL_FRAMES._replace(rate=16_000, frames=("base", *["cell"] * 4))
+WEBRTC_FULL_FRAMES = Work(True, conversation, frames=("480p",) * 10, detection="server_vad")
+WEBRTC_PAGE = WEBRTC_FULL_FRAMES._replace(frames=("video",) * 6, kbits=300)
+
+
 @dataclass
 class Caller:
     send: object  # takes the number of a 20 ms tick
@@ -36,8 +60,14 @@ class Caller:
     # For each second of audio, how long after its end it had come back.
     delays_s: list = field(default_factory=list)
 
-    def heard(self, seconds):
-        self.heard_s += seconds
+    counts: Counter = field(default_factory=Counter)
+
+    def note(self, event):
+        self.counts[event["type"]] += 1
+        if event["type"] == "response.output_audio.delta":
+            self.heard_s += (len(event["delta"]) * 3 // 4 - event["delta"][-2:].count("=")) / 48_000
+        elif event["type"] == "response.output_audio_transcript.delta":
+            self.counts["composites"] += "composite none" not in event["delta"]
         # A resampler may hold the last of each second back.
         while self.heard_s >= len(self.delays_s) + 0.99:
             self.delays_s.append(time.monotonic() - self.started_at - len(self.delays_s) - 1)
@@ -48,76 +78,102 @@ def wire(message):
     return Frame(Opcode.TEXT, msgspec.json.encode(message)).serialize(mask=True)
 
 
+def session_update(work):
+    # Speech is detected, but starts and stops no reply, so the echo goes on.
+    detection = work.detection and {
+        "type": work.detection,
+        "create_response": False,
+        "interrupt_response": False,
+    }
+    heard = {"turn_detection": detection, "format": {"type": "audio/pcm", "rate": work.rate}}
+    return {"type": "session.update", "session": {"audio": {"input": heard}}}
+
+
+def frame_times(work, ticks):
+    """Each frame's tick, its size, and its phase of the pan."""
+    fps = len(work.frames)
+    for number in range(ticks // TICKS_PER_S * fps):
+        yield number * TICKS_PER_S // fps, work.frames[number % fps], number / fps / LOOP_S % 1
+
+
 @cache
-def websocket_ticks(video, fps, silent):
-    sound = bytes(LOOP_S * 48_000) if silent else resample(talk(), 16_000, 24_000)
-    ticks = [wire({"type": "input_audio_buffer.append", "audio": chunk}) for chunk in pieces(sound, 960)]
-    for number in range(LOOP_S * fps if video else 0):
-        picture = wire({"type": "input_video_frame.append", "image": jpeg(video, number / fps / LOOP_S)})
-        ticks[number * TICKS_PER_S // fps] = picture + ticks[number * TICKS_PER_S // fps]
+def websocket_ticks(work):
+    ticks = []
+    for chunk in pieces(resample(work.sound(), 16_000, work.rate), work.rate * work.chunk_ms // 500):
+        ticks += [b""] * (work.chunk_ms // 20 - 1) + [
+            wire({"type": "input_audio_buffer.append", "audio": chunk})
+        ]
+    for tick, size, phase in frame_times(work, len(ticks)):
+        tick += work.chunk_ms // 20 - 1
+        ticks[tick] = wire({"type": "input_video_frame.append", "image": jpeg(size, phase)}) + ticks[tick]
     return ticks
 
 
 @asynccontextmanager
-async def websocket_caller(server, video=None, fps=5, detection=None, silent=False):
-    ticks = websocket_ticks(video, fps, silent)
-    async with connect(
-        f"{server.url}/v1/realtime", compression=None, ping_interval=None, close_timeout=0
-    ) as socket:
+async def websocket_caller(server, work):
+    ticks = websocket_ticks(work)
+    url = f"{server.url}/v1/realtime?detects={bool(work.detection):d}&rate={work.rate}"
+    async with connect(url, compression=None, ping_interval=None, close_timeout=0) as socket:
         caller = Caller(
             lambda tick: socket.transport.is_closing() or socket.transport.write(ticks[tick % len(ticks)])
         )
-        socket.transport.write(
-            wire({"type": "session.update", "session": {"audio": {"input": {"turn_detection": detection}}}})
-        )
+        socket.transport.write(wire(session_update(work)))
 
         async def listen():
             with suppress(ConnectionClosed):
                 while True:
-                    event = msgspec.json.decode(await socket.recv(decode=False))
-                    if event["type"] == "response.output_audio.delta":
-                        caller.heard((len(event["delta"]) * 3 // 4 - event["delta"][-2:].count("=")) / 48_000)
+                    caller.note(msgspec.json.decode(await socket.recv(decode=False)))
 
         async with in_background(listen()):
             yield caller
 
 
 @cache
-def webrtc_ticks(video, fps):
-    ticks = [[packet] for packet in Packetiser().packets(AudioStep(0, talk()))]
-    if video:
+def webrtc_ticks(work):
+    ticks = [[packet] for packet in Packetiser().packets(AudioStep(0, work.sound()))]
+    if fps := len(work.frames):
         vp8 = av.CodecContext.create("libvpx", "w")
-        vp8.width, vp8.height = SIZES[video]
+        vp8.width, vp8.height = SIZES[work.frames[0]]
         vp8.pix_fmt, vp8.time_base, vp8.framerate = "yuv420p", Fraction(1, fps), Fraction(fps)
-        vp8.bit_rate, vp8.gop_size = 600_000, LOOP_S * fps
+        vp8.bit_rate, vp8.gop_size = 1000 * work.kbits, len(ticks)
         vp8.options = {"deadline": "realtime", "lag-in-frames": "0", "cpu-used": "-6"}
-        for number in range(LOOP_S * fps):
-            picture = av.VideoFrame.from_image(frame(video, number / fps / LOOP_S))
+        for number, (tick, size, phase) in enumerate(frame_times(work, len(ticks))):
+            picture = av.VideoFrame.from_image(frame(size, phase))
             picture.pts = number
-            ticks[number * TICKS_PER_S // fps] += [
-                Rtp("video", number / fps, bytes(p)) for p in vp8.encode(picture)
-            ]
+            ticks[tick] += [Rtp("video", number / fps, bytes(p)) for p in vp8.encode(picture)]
     return ticks
 
 
 @asynccontextmanager
-async def webrtc_caller(server, video=None, fps=30):
-    ticks = webrtc_ticks(video, fps)
-    async with httpx.AsyncClient(timeout=30) as http, webrtc_transport(server.http, None, http) as line:
+async def webrtc_caller(server, work):
+    ticks = webrtc_ticks(work)
+    async with (
+        httpx.AsyncClient(timeout=30, headers={"detects": f"{bool(work.detection):d}"}) as http,
+        webrtc_transport(server.http, None, http) as line,
+    ):
 
         def send(tick):
             lap, place = divmod(tick, len(ticks))
             for packet in ticks[place]:
-                line.push(packet._replace(time_s=packet.time_s + lap * LOOP_S))
+                line.push(packet._replace(time_s=packet.time_s + lap * len(ticks) / TICKS_PER_S))
 
         async def listen():
             while event := await line.receive():
-                if event["type"] == "response.output_audio.delta":
-                    caller.heard(len(event["delta"]) * 3 / 4 / 48_000)
+                caller.note(event)
 
         caller = Caller(send)
+        await line.send(session_update(work))
         async with in_background(listen()):
             yield caller
+
+
+def kbits(work):
+    """What a caller sends, without the transport's own headers."""
+    ticks = webrtc_ticks(work) if work.webrtc else websocket_ticks(work)
+    size = (
+        sum(len(packet.payload) for tick in ticks for packet in tick) if work.webrtc else sum(map(len, ticks))
+    )
+    return 8 * size * TICKS_PER_S / len(ticks) / 1000
 
 
 async def stream(callers, seconds):
@@ -136,11 +192,16 @@ async def stream(callers, seconds):
                 caller.send(tick - first_tick)
 
 
-async def measure(server, openers, seconds=10):
+async def measure(server, works, seconds=12):
     """`cpu_ms` is per call and second. Audio is late if it comes back over a second after its unit's end."""
     async with AsyncExitStack() as stack:
         idle_mb = megabytes(server)
-        callers = [await stack.enter_async_context(opener(server)) for opener in openers]
+        callers = [
+            await stack.enter_async_context(
+                (webrtc_caller if work.webrtc else websocket_caller)(server, work)
+            )
+            for work in works
+        ]
         await asyncio.sleep(1)
         async with in_background(stream(callers, WARM_UP_S + seconds + 3)):
             await asyncio.sleep(WARM_UP_S)
@@ -158,4 +219,9 @@ async def measure(server, openers, seconds=10):
         late=sum(delay > 1 for each in delays for delay in each),
         delivered=all(len(caller.delays_s) >= due for caller in callers),
         client_share=client_share,
+        counts=sum((caller.counts for caller in callers), Counter()),
     )
+
+
+def p99_ms(delays_s):
+    return 1000 * np.percentile(np.concatenate(delays_s), 99)

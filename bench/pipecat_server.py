@@ -1,9 +1,13 @@
-"""Pipecat as a pass-through, at its cheapest: no voice detection, RTVI or turn tracking, and no deflate.
+"""Pipecat as a pass-through, at its cheapest: no RTVI or turn tracking, and no deflate.
+
+Where a call has them, it runs its own Silero and decodes the frames. It tiles nothing and has no worker.
 
 It runs in the peers' environment and speaks just enough of the gateway's routes for the same client.
 """
 
 import asyncio
+import collections
+import io
 import sys
 
 import aioice.ice
@@ -12,10 +16,18 @@ import pybase64
 import uvicorn
 from fastapi import FastAPI, Request, Response, WebSocket
 from loguru import logger
+from PIL import Image
 from pipecat.audio.utils import create_stream_resampler
-from pipecat.frames.frames import InputAudioRawFrame, InputImageRawFrame, OutputAudioRawFrame
+from pipecat.audio.vad.silero import SileroVADAnalyzer
+from pipecat.frames.frames import (
+    InputAudioRawFrame,
+    InputImageRawFrame,
+    OutputAudioRawFrame,
+    VADUserStartedSpeakingFrame,
+)
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
+from pipecat.processors.audio.vad_processor import VADProcessor
 from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.serializers.base_serializer import FrameSerializer
 from pipecat.transports.base_transport import TransportParams
@@ -25,12 +37,13 @@ from pipecat.transports.websocket.fastapi import FastAPIWebsocketParams, FastAPI
 from pipecat.workers.runner import WorkerRunner
 
 AUDIO = {"audio_in_enabled": True, "audio_out_enabled": True, "audio_out_10ms_chunks": 10}
-app, calls, frames_seen = FastAPI(), set(), [0]
+app, calls, seen = FastAPI(), set(), collections.Counter()
 
 
 class Appends(FrameSerializer):
-    def __init__(self):
+    def __init__(self, rate):
         super().__init__()
+        self._rate = rate
         self._resampler = create_stream_resampler()
 
     async def serialize(self, frame):
@@ -39,8 +52,12 @@ class Appends(FrameSerializer):
         return msgspec.json.encode({"type": "response.output_audio.delta", "delta": frame.audio}).decode()
 
     async def deserialize(self, data):
-        audio = pybase64.b64decode(msgspec.json.decode(data).get("audio", ""))
-        audio = audio and await self._resampler.resample(audio, 24_000, 16_000)
+        message = msgspec.json.decode(data)
+        if "image" in message:
+            picture = Image.open(io.BytesIO(pybase64.b64decode(message["image"])))
+            return InputImageRawFrame(picture.tobytes(), picture.size, "RGB")
+        audio = pybase64.b64decode(message.get("audio", ""))
+        audio = audio and await self._resampler.resample(audio, self._rate, 16_000)
         return InputAudioRawFrame(audio, 16_000, 1) if audio else None
 
 
@@ -50,14 +67,16 @@ class PassThrough(FrameProcessor):
         if isinstance(frame, InputAudioRawFrame):
             await self.push_frame(OutputAudioRawFrame(frame.audio, frame.sample_rate, 1))
         elif isinstance(frame, InputImageRawFrame):
-            frames_seen[0] += 1
+            seen["frames"] += 1
         else:
+            seen["turns"] += isinstance(frame, VADUserStartedSpeakingFrame)
             await self.push_frame(frame, direction)
 
 
-async def run(transport):
+async def run(transport, detects):
+    detector = [VADProcessor(vad_analyzer=SileroVADAnalyzer())] if detects else []
     worker = PipelineWorker(
-        Pipeline([transport.input(), PassThrough(), transport.output()]),
+        Pipeline([transport.input(), *detector, PassThrough(), transport.output()]),
         params=PipelineParams(audio_in_sample_rate=16_000, audio_out_sample_rate=24_000),
         enable_rtvi=False,
         enable_turn_tracking=False,
@@ -72,9 +91,10 @@ async def run(transport):
 
 
 @app.websocket("/v1/realtime")
-async def websocket(socket: WebSocket):
+async def websocket(socket: WebSocket, rate: int, detects: bool):
     await socket.accept()
-    await run(FastAPIWebsocketTransport(socket, FastAPIWebsocketParams(serializer=Appends(), **AUDIO)))
+    settings = FastAPIWebsocketParams(serializer=Appends(rate), **AUDIO)
+    await run(FastAPIWebsocketTransport(socket, settings), detects)
 
 
 @app.post("/v1/realtime/calls")
@@ -87,13 +107,13 @@ async def webrtc(request: Request):
     async def watch(*_):
         await transport.capture_participant_video(framerate=5)
 
-    calls.add(asyncio.create_task(run(transport)))
+    calls.add(asyncio.create_task(run(transport, request.headers["detects"] == "1")))
     return Response(connection.get_answer()["sdp"], 201)
 
 
-@app.get("/frames")
-async def frames():
-    return frames_seen[0]
+@app.get("/seen")
+async def counts():
+    return seen
 
 
 logger.remove()

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from bench.media import PEERS
+from tests.support.release import unpack_release
 from tests.support.servers import command, free_port
 from tests.support.stores import wait_for_port
 
@@ -46,9 +48,29 @@ def ours(*flags):
 
 
 @contextmanager
+def released():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        command(
+            folder, "serve", "--worker", "echo", preexec_fn=on_server_core, **unpack_release(folder)
+        ) as server,
+        client_core(),
+    ):
+        yield server
+
+
 def pipecat():
+    return _script(PEERS / "bin/python", "pipecat_server.py")
+
+
+def floor():
+    return _script(sys.executable, "floor_server.py")
+
+
+@contextmanager
+def _script(python, name):
     port = free_port()
-    arguments = [PEERS / "bin/python", "-I", Path(__file__).with_name("pipecat_server.py"), str(port)]
+    arguments = [python, "-I", Path(__file__).with_name(name), str(port)]
     with subprocess.Popen(arguments, preexec_fn=on_server_core, stderr=subprocess.DEVNULL) as server:
         try:
             wait_for_port(port, 60)

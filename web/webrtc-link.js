@@ -123,7 +123,9 @@ export class WebRtcLink {
     const pixels = Math.min(width * height, this.#camera.base_pixels ?? Infinity);
     const maxFramerate = this.#camera.frames_per_s + 1;
     const maxBitrate = Math.round(BITS_PER_PIXEL * pixels * Math.max(6, maxFramerate));
-    return { maxFramerate, maxBitrate, scaleResolutionDownBy: Math.sqrt(width * height / pixels) };
+    // Odd sizes take the gateway twice as long to convert.
+    const sentWidth = pixels < width * height ? Math.max(32, Math.sqrt(pixels * width / height) & ~31) : width;
+    return { maxFramerate, maxBitrate, scaleResolutionDownBy: Math.max(1, width / sentWidth) };
   }
 
   /** @param {MediaStream} stream */

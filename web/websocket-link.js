@@ -26,6 +26,8 @@ const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
 // As long as the gateway keeps the slot.
 const RESUME_FOR_MS = 30000;
 const DEAD_AFTER_S = 6;
+/** These requests do no harm if they arrive twice. @type {Record<string, string>} */
+const CONFIRMATIONS = { "session.update": "session.updated", "conversation.item.truncate": "conversation.item.truncated" };
 
 /** @param {Int16Array<ArrayBuffer>} samples */
 function toBase64(samples) {
@@ -58,6 +60,8 @@ export class WebSocketLink {
   #giveUpAt = 0;
   #lastItemId = "";
   #stoppedItemId = "";
+  /** By the event that will confirm it, the newest request that must not be lost with a socket. @type {Map<string, object>} */
+  #unconfirmed = new Map();
   /** @type {number | null} */
   #playbackMs = null;
 
@@ -95,6 +99,7 @@ export class WebSocketLink {
   /** @param {any} event */
   send(event) {
     if (/^input_audio_buffer\.(commit|clear)$/.test(event.type)) this.#inStep = false;
+    if (event.type in CONFIRMATIONS) this.#unconfirmed.set(CONFIRMATIONS[event.type], event);
     if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
   }
 
@@ -171,6 +176,8 @@ export class WebSocketLink {
     if (event.resume_token) this.#resume = { session_id: event.session.id, resume_token: event.resume_token };
     if (event.ticket_id || event.resume_token) [this.#ticketId, this.#attempts] = [event.ticket_id ?? "", 0];
     if (event.type === "session.updated" || event.type === "session.resumed") this.#live = true;
+    this.#unconfirmed.delete(event.type);
+    if (event.type === "session.resumed") for (const request of [...this.#unconfirmed.values()]) this.send(request);
     if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) {
       [this.#resume, this.#ticketId] = [null, ""];
       if (this.#attempts) return;

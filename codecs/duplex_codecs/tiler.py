@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duplex_codecs.pictures import Picture, Pixels, Size, encode_jpeg
+from duplex_codecs.pictures import Picture, Pixels, Size, VideoPicture, encode_jpeg
 
 SEAM = 6
 FULL_SIZE_QUALITY = 95
@@ -57,7 +57,10 @@ def composite(pictures: Sequence[Picture], budget: int) -> bytes:
 
 def tile(pictures: Sequence[Picture], budget: int) -> Pixels:
     full = _arrange([picture.size for picture in pictures])
-    grid = _shrunk(full, most=2 * budget or MAX_CANVAS_PIXELS, enough=budget or MAX_CANVAS_PIXELS)
+    # A JPEG decoder shrinks crudely, so it leaves the model pixels to spare. Video needs none.
+    is_video = all(isinstance(picture, VideoPicture) for picture in pictures)
+    most, enough = (budget * 5 // 4, budget * 9 // 10) if is_video else (2 * budget, budget)
+    grid = _shrunk(full, most or MAX_CANVAS_PIXELS, enough or MAX_CANVAS_PIXELS)
     width, height = grid.cell
     canvas = np.zeros((grid.size[1], grid.size[0], 3), np.uint8)
     for index, picture in enumerate(pictures):

@@ -45,7 +45,7 @@ class CallRegistry:
         self._archive = archive
         self._tasks = tasks
         vad_model = settings.vad_model or packaged_model()
-        self._make_meter = Silero(vad_model).meter if vad_model else None
+        self._make_meter = Silero(vad_model).gated_meter if vad_model else None
         self._turn_model = TurnModel(settings.turn_model)
         if any(parse_spec(text).target == "cascade" for text in settings.workers):
             self._turn_model.want()  # The page will use it, and the cascade's models come from the hub too.

@@ -1,10 +1,6 @@
 """The native link between this release, the first one, and a later one."""
 
 import asyncio
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -17,23 +13,13 @@ from gateway.protocols import native
 from tests.support.clients import client
 from tests.support.media import level
 from tests.support.models import Answerer
+from tests.support.release import unpack_release
 from tests.support.servers import command, gateway, worker
-
-FIRST_RELEASE = "19367c7"
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """Options that make `command` run the first release's code."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(
-        ["git", "archive", FIRST_RELEASE, "gateway", "duplex", "codecs", "web"], cwd=ROOT
-    )
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    env = os.environ | {"PYTHONPATH": f"{folder}:{folder}/codecs"}
-    subprocess.run([sys.executable, "-c", "import gateway.switchboard"], env=env, cwd=folder, check=True)
-    return {"env": env, "cwd": folder}
+    return unpack_release(tmp_path_factory.mktemp("released"))
 
 
 async def test_a_released_worker_serves_this_gateway(released, tmp_path):

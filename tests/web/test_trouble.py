@@ -163,6 +163,23 @@ async def test_a_cut_while_in_line_is_noticed_and_the_caller_does_not_queue_behi
         assert len(set(server.registry.calls) - before) == 1 and len(server.registry.calls) == 2
 
 
+async def test_an_interrupt_and_instructions_that_a_dead_socket_swallowed_take_effect(browser):
+    async with (
+        gateway_for(Storyteller()) as server,
+        Relay(server.address) as relay,
+        browser(relay.http) as page,
+    ):
+        await start(page)
+        await page.get_by_label("Type a message").fill("A story")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#captions .assistant")).to_contain_text("w3")
+        relay.go_silent(only=b"Upgrade: websocket")
+        await page.keyboard.press("Escape")
+        await page.get_by_label("Instructions").fill("Be brief.")
+        await expect(page.locator("#applied")).to_have_text("applied")
+        await expect(page.locator("#captions .interrupted")).not_to_contain_text("w12")
+
+
 async def test_a_cut_of_webrtc_is_noticed_and_so_is_its_end(browser, monkeypatch):
     async with gateway_for(Answerer()) as server, browser(server.http) as page:
         await start(page, "WebRTC")

@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 
 from websockets.asyncio.client import connect
 
@@ -14,7 +15,7 @@ from bench.calls import (
     p99_ms,
 )
 from bench.media import talk
-from bench.servers import on_server_core, ours, pipecat
+from bench.servers import on_server_core, ours, pipecat, released
 from duplex import Open, Unit
 from duplex.contract import Done
 from gateway.protocols import native as wire
@@ -40,8 +41,7 @@ async def capacity():
             for start, count in zip((ours, pipecat), guesses, strict=True)
         ]
         print(f"{name} on one core with none late: {mine} against {theirs}, {mine / theirs:.1f}x")
-    for share in (2, 4):
-        await delay(mine // share)
+    await delay(mine // 2)
 
 
 async def straight_to_worker(url, count, seconds):
@@ -68,11 +68,10 @@ async def delay(count):
     with (
         tempfile.TemporaryDirectory() as folder,
         command(folder, "worker", "--model", "echo", preexec_fn=on_server_core) as worker,
-        ours("--worker", worker.url) as server,
     ):
         direct = p99_ms(await straight_to_worker(worker.url, count, 20))
-        through = p99_ms((await measure(server, [AUDIO] * count, 20)).delays_s)
-    print(
-        f"p99 at {count} calls: {through:.1f} ms through the gateway, {direct:.1f} ms straight, "
-        f"{(through - direct) / 10:.2f}% of a unit added"
-    )
+        print(f"p99 at {count} calls: {direct:.1f} ms straight to the worker")
+        for name, start in [("ours", partial(ours, "--worker")), ("released", released)] * 2:
+            with start(worker.url) as server:
+                through = p99_ms((await measure(server, [AUDIO] * count, 20)).delays_s)
+            print(f"  {name}: {through:.1f} ms, {(through - direct) / 10:.2f}% of a unit added")

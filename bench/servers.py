@@ -48,11 +48,11 @@ def ours(*flags):
 
 
 @contextmanager
-def released():
+def released(worker="echo"):
     with (
         tempfile.TemporaryDirectory() as folder,
         command(
-            folder, "serve", "--worker", "echo", preexec_fn=on_server_core, **unpack_release(folder)
+            folder, "serve", "--worker", worker, preexec_fn=on_server_core, **unpack_release(folder)
         ) as server,
         client_core(),
     ):

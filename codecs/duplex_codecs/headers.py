@@ -18,6 +18,7 @@ MAX_STRAY_BYTES = 4096
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BASELINE_MARKERS = (0xC0, 0xC1)
 _START_OF_SCAN, _APP1 = 0xDA, 0xE1
+_WEBP_ANIMATION = 2
 
 
 class Header(NamedTuple):
@@ -27,6 +28,7 @@ class Header(NamedTuple):
     # A baseline JPEG is decoded row by row, at a fraction of its size. Any other picture is held whole.
     is_baseline: bool = False
     is_cmyk: bool = False
+    is_animated: bool = False
 
 
 def read_header(data: bytes) -> Header:
@@ -35,9 +37,9 @@ def read_header(data: bytes) -> Header:
             return _jpeg(data)
         if data.startswith(b"\x89P"):
             _count_chunks(data)
-            return _described("PNG", PngImagePlugin.PngImageFile(io.BytesIO(data)))
+            return _described("PNG", PngImagePlugin.PngImageFile(io.BytesIO(data)), data)
         if data.startswith(b"RI"):
-            return _described("WebP", WebPImagePlugin.WebPImageFile(io.BytesIO(data)))
+            return _described("WebP", WebPImagePlugin.WebPImageFile(io.BytesIO(data)), data)
     except MediaError:
         raise
     except Exception as error:  # Pillow's parsers fail with whatever they happen to hit.
@@ -45,8 +47,9 @@ def read_header(data: bytes) -> Header:
     raise MediaError("the picture is not a JPEG, PNG or WebP")
 
 
-def _described(name: Literal["PNG", "WebP"], image: Image.Image) -> Header:
-    return Header(name, image.size, image.info.get("exif") or b"")
+def _described(name: Literal["PNG", "WebP"], image: Image.Image, data: bytes) -> Header:
+    is_animated = name == "WebP" and data.startswith(b"VP8X", 12) and bool(data[20] & _WEBP_ANIMATION)
+    return Header(name, image.size, image.info.get("exif") or b"", is_animated=is_animated)
 
 
 def _jpeg(data: bytes) -> Header:

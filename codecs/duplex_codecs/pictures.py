@@ -24,6 +24,8 @@ Pixels = NDArray[np.uint8]
 MAX_PIXELS = 64_000_000
 # These are held whole while they are decoded, WebP several times over.
 MAX_WHOLE_PIXELS = {"JPEG": 25_000_000, "PNG": 25_000_000, "WebP": 13_000_000}
+# Only Pillow reads an animated WebP, and it stops every other thread while it does.
+MAX_ANIMATED_PIXELS = 2_100_000
 MAX_SIDE = 16_384
 JPEG_QUALITY = 90
 FULL_HD = 1920 * 1088
@@ -62,6 +64,7 @@ class EncodedPicture(Picture):
         self._header = header = read_header(data)
         width, height = header.size
         most = MAX_PIXELS if header.is_baseline else MAX_WHOLE_PIXELS[header.format]
+        most = MAX_ANIMATED_PIXELS if header.is_animated else most
         if not 0 < width * height <= most or max(width, height) > MAX_SIDE:
             raise MediaError(
                 f"the picture is {width}x{height}; its kind may have {most} pixels and {MAX_SIDE} a side"
@@ -112,7 +115,10 @@ class EncodedPicture(Picture):
         return pixels
 
     def _decode_other(self, size: Size) -> Pixels:
-        image: Image.Image = _READERS[self._header.format](io.BytesIO(self.data))
+        if self._header.format == "WebP" and not self._header.is_animated:
+            image = _decode_webp(self.data, size)
+        else:
+            image = _READERS[self._header.format](io.BytesIO(self.data))
         image.draft("RGB", size)
         if image.mode == "I;16":
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -162,6 +168,15 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
     if (pixels.shape[1], pixels.shape[0]) == size:
         return pixels
     return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+
+
+def _decode_webp(data: bytes, size: Size) -> Image.Image:
+    """With FFmpeg, because Pillow's WebP decoder keeps the interpreter's lock."""
+    codec = av.CodecContext.create("webp", "r")
+    assert isinstance(codec, av.VideoCodecContext)
+    codec.thread_count, codec.options = 1, {"max_pixels": str(2 * MAX_WHOLE_PIXELS["WebP"])}
+    frame, *_ = codec.decode(av.Packet(data))
+    return Image.fromarray(frame.reformat(*size, "rgba", interpolation="AREA", threads=1).to_ndarray())
 
 
 def _turned(size: Size, orientation: int) -> Size:

@@ -180,3 +180,13 @@ def test_a_lost_opus_packet_is_restored_from_the_next_or_else_guessed():
         assert rms(got) > rms(wanted) / 3
         errors.append(np.std(samples(got) - samples(wanted)) / rms(wanted))
     assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lossless": True}, {"save_all": True, "append_images": [awkward.quadrants()]}]
+)
+def test_every_kind_of_webp_shows_its_colour_on_white(options):
+    image = Image.new("RGBA", (320, 240), (200, 30, 90, 255))
+    image.paste((0, 0, 0, 0), (160, 0, 320, 240))
+    pixels = EncodedPicture(encoded(image, "WEBP", **options)).pixels((80, 60))
+    assert near(pixels[30, 10].tolist(), (200, 30, 90), 5) and near(pixels[30, 70].tolist(), (255,) * 3, 1)

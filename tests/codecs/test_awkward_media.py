@@ -182,11 +182,14 @@ def test_a_lost_opus_packet_is_restored_from_the_next_or_else_guessed():
     assert errors[1] < errors[0] / 2
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"lossless": True}, {"save_all": True, "append_images": [awkward.quadrants()]}]
-)
-def test_every_kind_of_webp_shows_its_colour_on_white(options):
+@pytest.mark.parametrize("kind", ["lossy", "lossless", "animated"])
+def test_every_kind_of_webp_shows_its_colour_on_white(kind):
     image = Image.new("RGBA", (320, 240), (200, 30, 90, 255))
     image.paste((0, 0, 0, 0), (160, 0, 320, 240))
+    options = {
+        "lossless": kind == "lossless",
+        "save_all": kind == "animated",
+        "append_images": [image.rotate(20)],
+    }
     pixels = EncodedPicture(encoded(image, "WEBP", **options)).pixels((80, 60))
     assert near(pixels[30, 10].tolist(), (200, 30, 90), 5) and near(pixels[30, 70].tolist(), (255,) * 3, 1)

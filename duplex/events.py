@@ -95,7 +95,7 @@ class Close(Struct, frozen=True):
 
 
 class Tick(Struct, frozen=True):
-    """Sent about once a second, so that deadlines pass in a quiet call too."""
+    is_reading: bool = False  # A file of the client's is being read, and its settings may be behind that.
 
 
 class TurnJudged(Struct, frozen=True):

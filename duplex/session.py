@@ -158,7 +158,7 @@ class Session:
             case ev.WorkerLost():
                 self._worker_lost(event.cause)
             case ev.Tick():
-                self._tick()
+                self._tick(event)
 
     # What `UserInput` reports and asks.
 
@@ -324,7 +324,7 @@ class Session:
 
     # Deadlines, and the end.
 
-    def _tick(self) -> None:
+    def _tick(self, tick: ev.Tick) -> None:
         now, limits, dispatcher, reply = (
             self._call.now,
             self._call.limits,
@@ -351,7 +351,7 @@ class Session:
             if self._user.microphone_is_off and dispatcher.idle:
                 self._user.turns.end_speech()
             self._replies.tick()
-            if now - dispatcher.connected_at > OPEN_WITHIN_S:
+            if now - dispatcher.connected_at > OPEN_WITHIN_S and not tick.is_reading:
                 dispatcher.open()
 
     def _fail(self, code: str, message: str) -> None:

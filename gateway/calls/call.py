@@ -196,7 +196,7 @@ class Call:
         while True:
             await asyncio.sleep(TICK_S)
             if self._session:
-                self._handle(ev.Tick())
+                self._handle(ev.Tick(is_reading=self.media.files_in_hand > 0))
 
     def _while_waiting(self, update: fx.ClientUpdate) -> None:
         self._placed.set()

@@ -46,6 +46,7 @@ _heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)
 class MediaWork:
     def __init__(self, image_budget: int | None) -> None:
         self.reports: UnitReports = "none"
+        self.files_in_hand = 0
         self._operators_budget = image_budget
         self._one_heavy_job = asyncio.Lock()
         self.reset_for(Capabilities())
@@ -96,6 +97,7 @@ class MediaWork:
 
     async def prepared(self, event: ev.ClientEvent) -> ev.ClientEvent:
         """The event with the files in it read. Raises `Refusal` if one cannot be."""
+        self.files_in_hand += 1
         try:
             match event:
                 case ev.Frame():
@@ -112,6 +114,8 @@ class MediaWork:
         except MediaError as error:
             param = "image" if isinstance(event, ev.Frame) else "item.content"
             raise Refusal("invalid_image", str(error), param) from error
+        finally:
+            self.files_in_hand -= 1
         return event
 
     async def _opened(self, data: Any) -> EncodedPicture:

@@ -1,7 +1,9 @@
 """Where the work on a client's input runs, and what bounds it."""
 
 import asyncio
+import json
 import threading
+import time
 
 import pytest
 
@@ -20,7 +22,7 @@ from tests.support.servers import gateway_for, until
 
 
 async def test_a_voice_and_an_unusual_header_are_read_off_the_event_loop(monkeypatch):
-    threads = []
+    threads, comments, voice = [], awkward.many_comments(), b64(awkward.long_mp3())
     for module, name in ((inline, "decode_sound"), (pictures, "read_header")):
         real = getattr(module, name)
         monkeypatch.setattr(
@@ -31,8 +33,8 @@ async def test_a_voice_and_an_unusual_header_are_read_off_the_event_loop(monkeyp
         client(server) as call,
     ):
         await call.frame(solid("red", format="PNG"))
-        await call.frame(awkward.many_comments())
-        await call.configure(gateway={"reference_audio": b64(awkward.long_mp3())})
+        await call.frame(comments)
+        await call.configure(gateway={"reference_audio": voice})
         await until(lambda: model.openings)
     assert len(threads) == 3 and threading.main_thread() not in threads and call.errors() == ["invalid_image"]
     assert len(model.openings[0].persona.reference_audio) == pytest.approx(59 * 32_000, rel=0.01)
@@ -86,3 +88,21 @@ def test_a_caller_in_line_holds_only_its_last_voice():
         )
     held = [event.persona for event, _ in pending.release()]
     assert held[:-1] == [{"speed": 2}] * 98 and held[-1]["reference_audio"][0] == 98
+
+
+async def test_a_model_is_not_opened_without_a_voice_that_is_still_being_read(monkeypatch):
+    monkeypatch.setattr("gateway.calls.call.TICK_S", 0.01)
+    monkeypatch.setattr("duplex.session.OPEN_WITHIN_S", 0.5)
+    real = inline.decode_sound
+    monkeypatch.setattr(inline, "decode_sound", lambda *given: time.sleep(1) or real(*given))
+    update = {
+        "type": "session.update",
+        "session": {"gateway": {"reference_audio": b64(awkward.wav_at(16_000))}},
+    }
+    async with (
+        gateway_for(model := Witness(features=frozenset({"reference_audio"}))) as server,
+        client(server) as call,
+    ):
+        await call.socket.send(json.dumps(update))
+        await until(lambda: model.openings)
+    assert model.openings[0].persona.reference_audio

@@ -70,7 +70,8 @@ def sound(k):
 
 
 def colour(k):
-    return k % 16 * 16, k // 16 * 6, 128
+    """Far from the last one, or the chat link would leave it out as unchanged."""
+    return k * 80 % 256, k // 16 * 6, 128
 
 
 def frames(k):

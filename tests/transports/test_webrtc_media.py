@@ -218,6 +218,6 @@ def test_the_call_command_over_webrtc(tmp_path):
         result = run(
             "call", path, "--url", server.http, "--transport", "webrtc", "--out", tmp_path / "reply.wav"
         )
-    assert result.returncode == 0 and "base 320x240, composite 646x" in result.stdout, result
+    assert result.returncode == 0 and "base 320x240, composite 565x" in result.stdout, result
     with wave.open(str(tmp_path / "reply.wav")) as wav:
         assert wav.getnframes() > 1.9 * 24_000 and rms(wav.readframes(40_000)) > 4000

@@ -16,8 +16,12 @@ class Hardware(NamedTuple):
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
-    def compress(self, module: torch.nn.Module, skip: str | None = None) -> None:
-        """On a CPU with no bfloat16, give linear layers 8-bit weights, except those named `skip`."""
+    def compress(self, module: torch.nn.Module) -> None:
+        """On a CPU with no bfloat16, give linear layers 8-bit weights.
+
+        Layers named fc2 are left as they are. With 8 bits there, Whisper-tiny gets three times as many words
+        wrong, and SmolVLM's answers get visibly worse.
+        """
         engines = torch.backends.quantized.supported_engines
         if not self.is_cpu or self.dtype != torch.float32 or "x86" not in engines:
             return
@@ -27,7 +31,7 @@ class Hardware(NamedTuple):
             layers = {
                 name: quantization.per_channel_dynamic_qconfig
                 for name, layer in module.named_modules()
-                if isinstance(layer, torch.nn.Linear) and name.rpartition(".")[2] != skip
+                if isinstance(layer, torch.nn.Linear) and not name.endswith(".fc2")
             }
             quantization.quantize_dynamic(module, layers, inplace=True)  # type: ignore[no-untyped-call]
 

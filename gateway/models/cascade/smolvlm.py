@@ -45,8 +45,8 @@ class SmolVlm:
             raise UserError(f"{name} is not a SmolVLM; serve it elsewhere and give --llm-url")
         self.model.to(hardware.device)
         self.hardware = hardware
-        # With 8 bits in the language layers, or in fc2, answers get visibly worse.
-        hardware.compress(self.model.model.vision_model, skip="fc2")
+        # With 8 bits in the language layers, answers get visibly worse.
+        hardware.compress(self.model.model.vision_model)
         side = self.model.config.vision_config.image_size
         self._side = CPU_SIDE if hardware.is_cpu and side == 512 else side
         self.stop_tokens = {

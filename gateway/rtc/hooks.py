@@ -14,6 +14,7 @@ from aioice.candidate import Candidate, candidate_foundation, candidate_priority
 from aiortc import RTCPeerConnection, RTCRtpCodecParameters, RTCRtpReceiver
 from aiortc.codecs import CODECS
 from aiortc.jitterbuffer import JitterFrame
+from aiortc.rate import AimdRateControl, BandwidthUsage
 from aiortc.rtcrtpreceiver import StreamStatistics
 from aiortc.rtp import RtpPacket
 
@@ -23,6 +24,8 @@ SERVER_WAIT_S = 1
 RECEIVE_BUFFER_BYTES = 1 << 20
 MAX_UNREAD_DATAGRAMS = 2000
 KEYFRAME_RETRY_S = 1.0
+# In bits a second. The first is what browsers start a call with.
+ASSUMED_BITRATE, ASSUMED_BITRATE_WHEN_CONGESTED = 300_000, 100_000
 
 
 def bind(
@@ -122,6 +125,23 @@ def take_packets(receiver: RTCRtpReceiver, take: Callable[[RtpPacket], None]) ->
         take(packet)
 
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]
+
+
+class _RateControl(AimdRateControl):
+    def update(
+        self, bandwidth_usage: BandwidthUsage, estimated_throughput: int | None, now_ms: int
+    ) -> int | None:
+        is_congested = bandwidth_usage == BandwidthUsage.OVERUSING
+        least = ASSUMED_BITRATE_WHEN_CONGESTED if is_congested else ASSUMED_BITRATE
+        return super().update(bandwidth_usage, max(estimated_throughput or 0, least), now_ms)
+
+
+def leave_room_for_motion(receiver: RTCRtpReceiver) -> None:
+    """aiortc takes what a stream uses for what its link can carry, and tells the sender so.
+
+    A still scene uses very little, so a browser would drop the very frames in which something appears.
+    """
+    receiver._RTCRtpReceiver__remote_bitrate_estimator.rate_control = _RateControl()  # type: ignore[attr-defined]
 
 
 class _FrameSink:

@@ -81,6 +81,19 @@ async def test_by_keyboard_a_reply_plays_stays_text_and_is_silenced(browser, tra
     assert model.prompts[0].persona.instructions == "Be kind."
 
 
+async def test_a_still_scene_does_not_lower_the_bitrate_that_webrtc_may_use(browser):
+    model = Witness()
+    spy = """RTCPeerConnection = class extends RTCPeerConnection {
+        constructor(options) { super(options); window.connection = this; }
+    };"""
+    async with gateway_for(model) as server, browser(server.http, script=spy) as page:
+        await start(page, "WebRTC")
+        await until(lambda: sum(bool(unit.base) for unit in model.units) > 6)  # Estimates begin after 3 s.
+        stats = await page.evaluate("async () => [...(await connection.getStats()).values()]")
+    # It is about 330,000 unless a busy machine looks like congestion, and 30,000 without our hook.
+    assert max(entry.get("availableOutgoingBitrate", 0) for entry in stats) > 80_000
+
+
 @both_transports
 async def test_the_controls_change_what_the_model_gets(browser, transport):
     model = Witness()

@@ -39,6 +39,7 @@ class Camera:
         self._waiting: list[_Encoded] = []
         self._arrived = asyncio.Event()
         self._feedback = hooks.take_frames(receiver, self._add, partial(stats.transferred, "from_client"))
+        hooks.leave_room_for_motion(receiver)
 
     async def watch(self, see: Callable[[VideoPicture, float], None]) -> None:
         while True:

@@ -1,26 +1,20 @@
-"""The least that a Python server can do: picows receives each message, and msgspec reads its audio."""
+"""The least that a server on the gateway's libraries can do: receive each message, and read its audio."""
 
 import sys
 
 import msgspec
-import picows
-import uvloop
+import uvicorn
 
 
 class Append(msgspec.Struct):
     audio: bytes = b""
 
 
-class Listener(picows.WSListener):
-    def on_ws_frame(self, transport, frame):
-        if frame.msg_type == picows.WSMsgType.TEXT:
-            decoder.decode(frame.get_payload_as_memoryview())
-
-
-async def main():
-    server = await picows.ws_create_server(lambda _: Listener(), "127.0.0.1", int(sys.argv[1]))
-    await server.serve_forever()
+async def app(scope, receive, send):
+    await send({"type": "websocket.accept"})
+    while (message := await receive())["type"] != "websocket.disconnect":
+        decoder.decode(message.get("text") or "{}")
 
 
 decoder = msgspec.json.Decoder(Append)
-uvloop.run(main())
+uvicorn.run(app, port=int(sys.argv[1]), ws="websockets-sansio", ws_per_message_deflate=False, lifespan="off")

@@ -14,6 +14,8 @@ from duplex_codecs.errors import MediaError
 MAX_JPEG_SEGMENTS = 500
 MAX_JPEG_SCANS = 40
 MAX_PNG_CHUNKS = 10_000
+# Pillow unpacks up to a megabyte of each colour profile and compressed text.
+MAX_PNG_PACKED_CHUNKS = 32
 MAX_STRAY_BYTES = 4096
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BASELINE_MARKERS = (0xC0, 0xC1)
@@ -77,9 +79,18 @@ def _jpeg(data: bytes) -> Header:
 
 
 def _count_chunks(data: bytes) -> None:
-    at = 8
+    at, packed = 8, 0
     for _ in range(MAX_PNG_CHUNKS):
         if at >= len(data) or data.startswith(b"IEND", at + 4):
             return
+        if (packed := packed + _is_packed(data, at)) > MAX_PNG_PACKED_CHUNKS:
+            raise MediaError(f"the PNG has over {MAX_PNG_PACKED_CHUNKS} chunks of compressed side data")
         at += 12 + int.from_bytes(data[at : at + 4])
     raise MediaError(f"the PNG has over {MAX_PNG_CHUNKS} chunks")
+
+
+def _is_packed(data: bytes, at: int) -> bool:
+    if not data.startswith(b"iTXt", at + 4):
+        return data.startswith((b"iCCP", b"zTXt"), at + 4)
+    # The flag for compression follows a keyword of at most 79 bytes.
+    return not data[at + 8 : at + 89].partition(b"\0")[2].startswith(b"\0")

@@ -3,13 +3,21 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from duplex.effects import JudgeTurn
 from duplex.events import TurnJudged
 from gateway.models.smart_turn import SmartTurn
 
 log = logging.getLogger(__name__)
+
+# After this long, a verdict would no longer shorten the wait for the end of the turn.
+LATE_S = 1.0
+
+# With a thread of its own, many pauses at once delay only other verdicts. Each call has at most one job here.
+_thread = ThreadPoolExecutor(1, "turn-model")
 
 
 class TurnModel:
@@ -42,15 +50,21 @@ class TurnJudge:
 
     def __init__(self, model: TurnModel) -> None:
         self.model = model
-        self._waiting: asyncio.Queue[JudgeTurn] = asyncio.Queue(1)
+        self._waiting: asyncio.Queue[tuple[JudgeTurn, float]] = asyncio.Queue(1)
 
     def ask(self, request: JudgeTurn) -> None:
         if self._waiting.full():
             self._waiting.get_nowait()
-        self._waiting.put_nowait(request)
+        self._waiting.put_nowait((request, time.monotonic() + LATE_S))
 
     async def run(self, answer: Callable[[TurnJudged], None]) -> None:
+        loop = asyncio.get_running_loop()
         while True:
-            request, model = await self._waiting.get(), self.model.loaded
-            probability = await asyncio.to_thread(model.probability, request.pcm) if model else None
-            answer(TurnJudged(request.end, probability))
+            request, late_at = await self._waiting.get()
+            answer(
+                TurnJudged(request.end, await loop.run_in_executor(_thread, self._judge, request, late_at))
+            )
+
+    def _judge(self, request: JudgeTurn, late_at: float) -> float | None:
+        model, is_wanted = self.model.loaded, self._waiting.empty() and time.monotonic() < late_at
+        return model.probability(request.pcm) if model and is_wanted else None

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 # While a caller waits, the store is asked this often whether another gateway has freed a slot.
 POLL_S = 0.2
 PROBE_S = 0.5
+# A caller hears of their place in line at most this often.
+PLACE_NEWS_S = 1.0
 
 
 class Pool:
@@ -96,7 +98,8 @@ class Pool:
                 async with self._store_lock:
                     if self.store_reachable:
                         await self.store.release(lease.ticket.id)
-            self._changed.set()
+            if lease.ticket.worker:  # A free slot cannot wait for the next poll. A free place in line can.
+                self._changed.set()
 
     async def _sync(self) -> None:
         async with self._store_lock:
@@ -153,12 +156,16 @@ class Lease:
         self._pool = pool
         self._model = model
         self._status: TicketStatus | None = None
+        self._told_at = 0.0
         self._moved = asyncio.Event()
         self._granted_at: float | None = None
 
     def update(self, status: TicketStatus) -> None:
-        if status != self._status:
-            self._status = status
+        """The pool calls this at every poll, so news of the line that is held back now is given later."""
+        told, now = self._status, time.monotonic()
+        is_due = told and status.position != told.position and now - self._told_at >= PLACE_NEWS_S
+        if is_due or not told or (status.worker, status.refusal) != (told.worker, told.refusal):
+            self._status, self._told_at = status, now
             self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
             self._moved.set()
 

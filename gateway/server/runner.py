@@ -7,12 +7,14 @@ from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 
+from gateway.base.settings import MAX_MESSAGE_BYTES
 from gateway.server.app import Gateway
-from gateway.server.connections import BoundedHttpProtocol
+from gateway.server.connections import BoundedHttpProtocol, BoundedWebSocketProtocol
 from gateway.server.tls import Certificate
 
 # Clients such as httpx reuse a connection for 5 s. Closing it at the same moment would lose their request.
 KEEP_ALIVE_S = 15
+PING_S = 10.0
 
 
 class _Server(uvicorn.Server):
@@ -29,7 +31,11 @@ async def serving(
         gateway.app,
         lifespan="off",
         http=BoundedHttpProtocol,
-        ws="websockets-sansio",  # Only so that uvicorn notices an upgrade. Our HTTP protocol then takes it.
+        ws=BoundedWebSocketProtocol,
+        ws_per_message_deflate=False,  # It adds half to the cost of a call, and gains little on base64.
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_ping_interval=PING_S,
+        ws_ping_timeout=3 * PING_S,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=1,
         log_config=None,

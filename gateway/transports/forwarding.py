@@ -20,7 +20,7 @@ from gateway.base.tasks import race
 from gateway.pool.pool import Pool
 from gateway.pool.store import StoreError
 from gateway.transports.credentials import token_of
-from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, receive, send
+from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, controls, receive, send
 
 FORWARDED = "x-duplex-forwarded"
 TIMEOUT_S = 3
@@ -72,6 +72,7 @@ class Forwarder:
             )
         except (OSError, WebSocketException) as error:
             raise Refusal("session_resume_expired", "the gateway that had this call is gone") from error
+        controls(near).admit()
         async with far:
             with suppress(WebSocketDisconnect, ConnectionClosed, TimeoutError):
                 await race(_inward(near, far, first), _outward(far, near))
@@ -82,6 +83,7 @@ async def _inward(near: WebSocket, far: ClientConnection, text: str | bytes | No
         text = await receive(near) if text is None else text
         while text is not None:
             await far.send(text)  # The owner's pace slows the client; pings bound the wait.
+            del text  # It may be large, and the next may be long in coming.
             text = await receive(near)
         return
     await asyncio.sleep(WRITE_TIMEOUT_S)  # The owner's last events are still on their way out.

@@ -42,6 +42,7 @@ async def children(specs: Sequence[WorkerSpec]) -> AsyncIterator[list[WorkerSpec
 async def _supervise(spec: WorkerSpec, socket: Path) -> None:
     command = [
         sys.executable,
+        "-P",  # Otherwise a gateway.py in the current folder would be run in our place.
         "-m",
         "gateway",
         "worker",

@@ -49,7 +49,8 @@ def load_model(name: str, options: Mapping[str, str], device: str | None = None)
         name = _BUILT_IN[name]
     elif ":" not in name:
         raise UserError(f"--model {name}: give {', '.join(_BUILT_IN)} or package.module:Class")
-    sys.path.append(str(Path.cwd()))
+    else:
+        sys.path.insert(0, str(Path.cwd()))
     try:
         kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

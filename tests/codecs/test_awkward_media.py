@@ -41,8 +41,9 @@ def is_clean(picture):
         (awkward.many_chunks(), "chunks"),
         (awkward.tiny_webp(8000), "8000x8000"),
         (encoded(Image.new("1", (6000, 6000)), "PNG"), "6000x6000"),
+        *((awkward.packed_side_data(kind, 1000), "compressed") for kind in (b"iCCP", b"zTXt", b"iTXt")),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_costly_picture_is_refused_from_its_header(data, cause):
     with pytest.raises(MediaError, match=cause):
@@ -56,8 +57,9 @@ def test_a_costly_picture_is_refused_from_its_header(data, cause):
         awkward.clean_jpeg().replace(b"JFIF\0\1", b"JFIF\0\2", 1),
         awkward.clean_jpeg() + b"\xff\xda a motion photo's video" * 100,
         encoded(awkward.quadrants(), progressive=True),
+        awkward.packed_side_data(b"zTXt", 5),
     ],
-    ids=["stray bytes", "revision", "trailer", "progressive"],
+    ids=["stray bytes", "revision", "trailer", "progressive", "compressed texts"],
 )
 def test_a_jpeg_that_browsers_show_is_read(data):
     assert is_clean(EncodedPicture(fit(EncodedPicture(data), 0)))

@@ -11,7 +11,7 @@ from websockets.asyncio.client import connect
 from duplex import Capabilities, Model
 from gateway.links import sockets
 from gateway.models.echo import Echo
-from gateway.server import connections, websocket
+from gateway.server import connections, runner
 from gateway.transports.websocket import sockets as client_sockets
 from gateway.worker import server as worker_server
 from tests.support.clients import client
@@ -147,7 +147,7 @@ async def test_a_hung_model_is_given_no_new_calls_and_its_call_moves_on(monkeypa
 
 
 async def test_a_client_that_is_slowed_down_is_not_taken_for_dead(monkeypatch):
-    monkeypatch.setattr(websocket, "PING_S", 0.05)
+    monkeypatch.setattr(runner, "PING_S", 0.05)
     async with gateway_for(Echo(delay_ms=30)) as server, client(server) as call:
         await call.configure()
         await call.append(noise(60), 32_000)

@@ -72,3 +72,11 @@ def long_mp3():
 
 def update_with(settings):
     return json.dumps({"type": "session.update", "session": {f"k{i:08}": 1 for i in range(settings)}})
+
+
+def packed_side_data(kind, count):
+    """A PNG with chunks that each unpack to a megabyte."""
+    head = {b"iCCP": b"name\0\0", b"zTXt": b"name\0\0", b"iTXt": b"name\0\1\0\0\0"}[kind]
+    body, data = kind + head + zlib.compress(b"a" * 1_000_000), encoded(quadrants(), "PNG")
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    return data[:33] + chunk * count + data[33:]

@@ -88,12 +88,12 @@ def run(*arguments, timeout=120, **options):
 
 
 @contextmanager
-def command(folder, *arguments, timeout_s=60, **options):
+def command(folder, *arguments, timeout_s=60, program=COMMAND, **options):
     """`serve` or `worker` on a free port, once it says that it is ready."""
     log = Path(folder) / f"{arguments[0]}-{time.monotonic_ns()}.log"
     with log.open("w") as file:
         port = [] if "--port" in arguments else ["--port", "0"]
-        process = subprocess.Popen([COMMAND, *map(str, arguments), *port], stderr=file, **options)
+        process = subprocess.Popen([program, *map(str, arguments), *port], stderr=file, **options)
     try:
         deadline = time.monotonic() + timeout_s
         while not (ready := re.search(r"ready: (\w+://([\d.]+:\d+))", log.read_text())):

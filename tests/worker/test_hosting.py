@@ -154,3 +154,12 @@ async def test_every_hook_may_be_async():
         await call.finish()
         await until(lambda: "close" in calls)
     assert (call.errors(), call.text(), calls) == ([], "heard", ["open", "listen", "close"])
+
+
+async def test_a_users_own_gateway_py_is_not_run_as_the_worker(tmp_path):
+    (tmp_path / "gateway.py").write_text("open('was_run', 'w')")
+    with command(tmp_path, "serve", "--worker", "echo", cwd=tmp_path) as server:
+        async with client(server) as call:
+            await call.type("Hello")
+            assert said(await call.next("response.done")) == "You wrote: Hello"
+    assert not (tmp_path / "was_run").exists()

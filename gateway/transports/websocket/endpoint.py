@@ -16,7 +16,7 @@ from gateway.transports.forwarding import Forwarder
 from gateway.transports.reader import check_size, count_values
 from gateway.transports.websocket.resumable import ResumableSocket
 from gateway.transports.websocket.side_channel import serve_side_channel
-from gateway.transports.websocket.sockets import claim, receive, send_last
+from gateway.transports.websocket.sockets import controls, receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
 
@@ -50,7 +50,7 @@ class WebSocketEndpoint:
         self, socket: WebSocket, dialect: Dialect, permit: Permit, first: str | bytes | None
     ) -> None:
         call, opening = await start_call(self._registry, dialect, permit)
-        claim(socket)
+        controls(socket).claim()
         resumable = ResumableSocket(call, dialect, lambda: self._registry.pool.has_line(call.group))
         if resumable.journal:
             self._resumable[call.id] = resumable
@@ -75,7 +75,7 @@ class WebSocketEndpoint:
     async def _resume(
         self, socket: WebSocket, request: ResumeRequest, permit: Permit, first: str | bytes
     ) -> None:
-        claim(socket)
+        controls(socket).claim()
         resumable = self._resumable.get(request.call_id)
         if resumable is None and (owner := await self._forwarder.owner(socket, request.call_id)):
             await self._forwarder.socket(owner, socket, first)
@@ -94,7 +94,7 @@ class WebSocketEndpoint:
         # Every browser has a secret of the same key, so a secret would open other people's calls.
         if permit.secret_id:
             raise Refusal("invalid_api_key", "a side channel needs the API key itself, not a client secret")
-        claim(socket)
+        controls(socket).claim()
         call = self._registry.calls.get(call_id)
         if call is None and (owner := await self._forwarder.owner(socket, call_id)):
             await self._forwarder.socket(owner, socket, None)

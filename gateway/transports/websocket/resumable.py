@@ -103,23 +103,26 @@ class ResumableSocket:
     async def _read(self, socket: WebSocket, first: str | bytes | None) -> None:
         if first is not None:
             await self.reader.take(first)
-        fast_path = sockets.extension(socket)
+        controls = sockets.controls(socket)
         try:
             while True:
-                fast_path["absorb"] = self.reader.absorb
+                controls.absorb = self.reader.absorb
                 text = await receive(socket)
-                fast_path["absorb"] = None  # Nothing may overtake this message.
+                controls.absorb = None  # Nothing may overtake this message.
                 if text is None or self._replaced.is_set():
                     return
                 async with self._reading:
                     await self.reader.take(text)
+                del text  # It may be large, and the next may be long in coming.
         finally:
-            fast_path["absorb"] = None
+            controls.absorb = None
 
     async def _write(self, socket: WebSocket, backlog: list[str]) -> None:
         await send(socket, backlog)
         while True:
             update = await self.call.outbox.get()
+            if self.call.admitted:
+                sockets.controls(socket).admit()
             # All are numbered before any is sent, so that a cut between them loses none.
             texts = [self._numbered(message) for message in self.dialect.encode(update)]
             if isinstance(update, fx.Ended):

@@ -12,7 +12,7 @@ from gateway.calls.call import Call
 from gateway.calls.outbox import Outbox
 from gateway.dialects.base import Dialect
 from gateway.transports.reader import MessageReader
-from gateway.transports.websocket.sockets import as_text, receive, send
+from gateway.transports.websocket.sockets import as_text, controls, receive, send
 
 
 class _SideReader(MessageReader):
@@ -39,6 +39,7 @@ async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) ->
     async def read(reader: MessageReader) -> None:
         while (text := await receive(socket)) is not None:
             await reader.take(text)
+            del text  # It may be large, and the next may be long in coming.
 
     async def write(outbox: Outbox) -> None:
         while not isinstance(update := await outbox.get(), fx.Ended):
@@ -46,5 +47,6 @@ async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) ->
         await send(socket, map(as_text, dialect.encode(update)), dialect.close_frame(update.reason))
 
     current_call.set(call.id)
+    controls(socket).admit()
     with call.side_channels.join() as outbox, suppress(WebSocketDisconnect, TimeoutError):
         await race(read(_SideReader(call, dialect, outbox)), write(outbox))

@@ -1,9 +1,9 @@
 """Reading and writing a client's socket, with a deadline on every write."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -11,21 +11,25 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from gateway.dialects.base import Message
 
 WRITE_TIMEOUT_S = 10
-# An ASGI extension of our own server, with two functions. It first gives each message to `absorb`, because
-# most only add a little sound to a buffer and need not wake a task. `claim` says that a socket has a call.
+# The ASGI extension under which our own server offers `Controls`.
 EXTENSION = "duplex-gateway"
 
 _encode = msgspec.json.Encoder().encode
 
 
-def extension(socket: WebSocket) -> dict[str, Any]:
-    found: dict[str, Any] = socket.scope.get("extensions", {}).get(EXTENSION, {})
+@dataclass(slots=True)
+class Controls:
+    """What the gateway's own server can do for a socket. Under any other server these do nothing."""
+
+    claim: Callable[[], None] = lambda: None  # The socket has a call, so it may stay open.
+    admit: Callable[[], None] = lambda: None  # The call has a slot, so it may use more memory.
+    # Gets each message first, because most only add a little sound to a buffer and need not wake a task.
+    absorb: Callable[[bytes], bool] | None = None
+
+
+def controls(socket: WebSocket) -> Controls:
+    found: Controls = socket.scope.get("extensions", {}).get(EXTENSION, {}).get("controls") or Controls()
     return found
-
-
-def claim(socket: WebSocket) -> None:
-    if claimed := extension(socket).get("claim"):
-        claimed()
 
 
 def as_text(message: Message) -> str:

@@ -1,4 +1,4 @@
-"""CPU and memory per call, beside Pipecat and the first release."""
+"""CPU and memory per call, beside Pipecat and the last release."""
 
 from functools import partial
 
@@ -53,9 +53,9 @@ async def main_job():
         ("WebSocket", 12, (PAGE, FULL_FRAMES)),
         ("WebRTC", 5, (WEBRTC_PAGE, WEBRTC_FULL_FRAMES)),
     ):
-        runs = [(start, work) for work in works for start in (ours, pipecat)]
-        runs.append((released, works[1]))  # Its page sent full frames.
-        await compare(f"{title}: audio, camera and voice detection", count, *runs)
+        for work in works:
+            runs = [(start, work) for start in (ours, pipecat, released)]
+            await compare(f"{title}: audio, camera and voice detection", count, *runs)
 
 
 async def audio():

@@ -4,9 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from duplex.contract import Persona
+from duplex.contract import Capabilities, Persona
 
 Eagerness = Literal["low", "medium", "high"]
+# Who wrote an item or asked for a reply. A backend speaks through a side channel or a client secret.
+Origin = Literal["caller", "backend", "model"]
 
 
 class VoiceDetection(Struct, frozen=True):
@@ -26,12 +28,41 @@ TurnDetection = VoiceDetection | Literal["auto"] | None
 UnitReports = Literal["none", "timings", "thumbnails", "pictures"]
 
 
+class AutoTools(Struct, frozen=True):
+    """The session runs the tool loop: a reply's calls are issued together, and an interrupt cancels them."""
+
+    non_blocking: frozenset[str] = frozenset()  # The conversation goes on while these tools run.
+
+
 class SessionConfig(Struct, frozen=True):
     persona: Persona = Persona()
     turn_detection: VoiceDetection | None = None
     speaks: bool = True
     unit_reports: UnitReports = "none"
     max_ahead_ms: int | None = None  # How far ahead of playback speech may be sent.
+    auto_tools: AutoTools | None = None
+    model: str | None = None  # The client's name for it.
+
+
+class Profile(Struct, frozen=True):
+    """How the session treats a model. It is worked out once, when the worker is ready."""
+
+    speaks_by_itself: bool = True  # Otherwise every reply is prompted.
+    pads_units: bool = True
+    cuts_at_turn_end: bool = False
+    resends_turn: bool = False  # A new worker gets the whole unanswered turn, and not just the last units.
+    rolls_over_in_silence: bool = True
+
+    @classmethod
+    def of(cls, model: Capabilities) -> "Profile":
+        return cls(
+            speaks_by_itself=model.duplex,
+            pads_units=not model.short_units,
+            # A duplex model counts units as time, so it gets no padded unit in the middle of a call.
+            cuts_at_turn_end=model.short_units or not model.duplex,
+            resends_turn=not model.duplex,
+            rolls_over_in_silence=model.duplex,
+        )
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -46,3 +77,5 @@ class Limits(Struct, frozen=True, kw_only=True):
     idle_timeout_s: float = 300
     max_duration_s: float | None = None
     close_timeout_s: float = 15
+    busy_timeout_s: float = 90  # For a closing call whose model says that it is still busy.
+    tool_timeout_s: float = 120

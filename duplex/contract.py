@@ -141,6 +141,7 @@ class Cue(Message, frozen=True):
     end: int
     history: tuple[Turn, ...] = ()
     epoch: int = 0
+    skipped: tuple[tuple[int, int], ...] = ()  # Spans within it that hold the audio of other items.
 
 
 class Prompt(Message, frozen=True):
@@ -173,6 +174,7 @@ class Output(Message, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     warning: str = ""  # for the client
     speak_up: str = ""  # The model wants a prompt with this note at the next quiet moment.
+    busy: bool = False  # It is still working on what it has heard, and may yet speak up about it.
 
     @property
     def has_content(self) -> bool:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duplex.config import SessionConfig
+from duplex.config import Origin, SessionConfig
 from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, ToolCall, Turn
 from duplex.input.slicer import Slice
 
 
-class ClientUpdate(Struct, frozen=True):
+class ClientUpdate(Struct, frozen=True, tag=True):
     """Anything that a dialect may tell the client."""
 
 
@@ -64,14 +64,17 @@ class InputCleared(ClientUpdate, frozen=True):
 class ItemAdded(ClientUpdate, frozen=True):
     turn: Turn
     previous_id: str | None
+    origin: Origin = "caller"
 
 
 class ItemDeleted(ClientUpdate, frozen=True):
     item_id: str
+    origin: Origin = "caller"
 
 
 class ItemRetrieved(ClientUpdate, frozen=True):
     turn: Turn
+    origin: Origin = "caller"
 
 
 class TranscriptGrew(ClientUpdate, frozen=True):
@@ -93,6 +96,7 @@ class ReplyRef(Struct, frozen=True):
     speaks: bool = True
     metadata: dict[str, str] | None = None
     in_conversation: bool = True
+    origin: Origin = "caller"
 
     @property
     def is_background(self) -> bool:
@@ -140,6 +144,16 @@ class ToolCallEnded(ClientUpdate, frozen=True):
     complete: bool
 
 
+class ToolsIssued(ClientUpdate, frozen=True):
+    """The conversation now waits for the results of these calls."""
+
+    calls: tuple[ToolCall, ...]
+
+
+class ToolsCancelled(ClientUpdate, frozen=True):
+    call_ids: tuple[str, ...]
+
+
 class Speech(ClientUpdate, frozen=True):
     reply: ReplyRef
     pcm: bytes
@@ -148,6 +162,10 @@ class Speech(ClientUpdate, frozen=True):
     metadata: dict[str, Any] = {}
     underrun: bool = False
     last: bool = False
+
+    @property
+    def duration_s(self) -> float:
+        return len(self.pcm) / 2 / self.rate
 
     def in_pieces(self, longest_s: float) -> Iterator["Speech"]:
         """The first piece has the text."""
@@ -175,8 +193,19 @@ class ReplyEnded(ClientUpdate, frozen=True):
     output_tokens: int = 0
 
 
-class PlayedOut(ClientUpdate, frozen=True):
-    """All that the model has said has been played, and it is saying no more."""
+class TurnOver(ClientUpdate, frozen=True):
+    """All that the model has said has been played or cut off, and it is saying no more."""
+
+    interrupted: bool
+    heard: tuple[Turn, ...]
+
+
+class Recap(ClientUpdate, frozen=True):
+    """Where the call stands, for a client that has come back to it."""
+
+    heard: tuple[Turn, ...]
+    open_calls: tuple[ToolCall, ...]
+    cancelled_calls: tuple[str, ...]
 
 
 class Ducked(ClientUpdate, frozen=True):
@@ -266,5 +295,33 @@ class Reconnect(Struct, frozen=True):
     same_slot: bool
 
 
+# These keep their order, so they may wait behind speech. Any other update overtakes them.
+ReplyUpdate = (
+    ReplyStarted
+    | MessageStarted
+    | Speech
+    | Attached
+    | ToolCallStarted
+    | ToolArguments
+    | ToolCallEnded
+    | ToolsIssued
+    | ReplyEnded
+)
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
 Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn
+
+
+def size_of(update: ClientUpdate) -> int:
+    """Roughly, in bytes, for the bounds of the queues that hold it."""
+    match update:
+        case Speech():
+            return 256 + len(update.pcm)
+        case ToolArguments():
+            return 256 + len(update.text)
+        case ItemAdded() | ItemRetrieved():
+            return 256 + len(update.turn.text)
+        case UnitReport():
+            return 256 + len(update.base or b"") + len(update.composite or b"")
+        case Attached(attachments=found):
+            return 256 + sum(map(len, [found.get("image", b""), *found.get("video", ())]))
+    return 256

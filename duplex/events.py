@@ -2,15 +2,27 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from duplex.config import TurnDetection, UnitReports
+from duplex.config import AutoTools, Origin, TurnDetection, UnitReports
 from duplex.contract import Answer, Capabilities, Turn
+from duplex.effects import Speech
+from duplex.errors import Refusal
+
+MAX_TOOLS_BYTES = 256 << 10
 
 
 class Audio(Struct, frozen=True):
     pcm: bytes  # whole PCM16 samples at 16 kHz
-    of_item: bool = False  # part of a ready-made turn, which a `Commit` follows
+
+
+class AudioItem(Struct, frozen=True):
+    """A ready-made spoken turn, whatever its pauses. The call decodes a client's sound to PCM16 at 16 kHz."""
+
+    pcm: Any
+    item_id: str | None = None
+    origin: Origin = "caller"
 
 
 class Frame(Struct, frozen=True):
@@ -22,19 +34,31 @@ class Frame(Struct, frozen=True):
     byte_count: int = 0
 
 
-class Configure(Struct, frozen=True):
+class _ChangesPersona(Struct, frozen=True):
+    """What no model could take is refused when the event is made. The session refuses no settings."""
+
     persona: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if len(msgspec.json.encode(self.persona.get("tools"))) > MAX_TOOLS_BYTES:
+            raise Refusal("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
+
+
+class Configure(_ChangesPersona, frozen=True):
     turn_detection: TurnDetection | UnsetType = UNSET
     speaks: bool | UnsetType = UNSET
     unit_reports: UnitReports | UnsetType = UNSET
     max_ahead_ms: int | UnsetType | None = UNSET
-    is_preset: bool = False  # The client has not sent it, so it gets no answer.
+    auto_tools: AutoTools | UnsetType | None = UNSET
+    model: str | UnsetType = UNSET
+    # A "patch" changes what it names, and a "replacement" also resets the rest. A "preset" comes from a
+    # client secret: it gets no answer, and later replacements start from it.
+    kind: Literal["patch", "replacement", "preset"] = "patch"
 
 
 class Commit(Struct, frozen=True):
     """With `answered`, the turn gets its reply as if voice detection had ended it."""
 
-    item_id: str | None = None
     answered: bool = False
 
 
@@ -46,9 +70,15 @@ class ClearInput(Struct, frozen=True):
     pass
 
 
+# Whether the model goes on unasked after a tool's result. It cuts in only for a tool that did not block.
+AfterResult = Literal["wait", "speak", "cut_in"]
+
+
 class AddItem(Struct, frozen=True):
     turn: Turn
     after: str | None = None
+    then: AfterResult = "wait"
+    origin: Origin = "caller"
 
 
 class DeleteItem(Struct, frozen=True):
@@ -59,8 +89,7 @@ class RetrieveItem(Struct, frozen=True):
     item_id: str
 
 
-class Respond(Struct, frozen=True):
-    persona: dict[str, Any] = {}
+class Respond(_ChangesPersona, frozen=True):
     speaks: bool | None = None
     metadata: dict[str, str] | None = None
     # What the model gets in place of the conversation: turns, and ids of the conversation's items.
@@ -68,6 +97,8 @@ class Respond(Struct, frozen=True):
     in_conversation: bool = True
     waits: bool = False  # If a reply is being written, it comes next instead of being refused.
     note: str = ""  # The model itself has asked for this reply.
+    only_for_news: bool = False  # It is ignored unless the client has written something since it last asked.
+    origin: Origin = "caller"
 
 
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
@@ -90,8 +121,29 @@ class Heartbeat(Struct, frozen=True):
     """The client is still there."""
 
 
+class Rejoined(Struct, frozen=True):
+    """The client is back, and may have missed some updates."""
+
+
 class Close(Struct, frozen=True):
     reason: str = "client_closed"
+
+
+class End(Struct, frozen=True):
+    """The call ends at once. With a `failure`, that is the gateway's fault, and the client is told of it."""
+
+    reason: str
+    failure: str | None = None
+
+
+class Sent(Struct, frozen=True):
+    """The transport has taken this speech."""
+
+    speech: Speech
+
+
+class Wake(Struct, frozen=True):
+    """The time that `Session.wake_at` asked for has come."""
 
 
 class Tick(Struct, frozen=True):
@@ -115,6 +167,7 @@ class WorkerLost(Struct, frozen=True):
 
 ClientEvent = (
     Audio
+    | AudioItem
     | Frame
     | Configure
     | Commit
@@ -127,6 +180,7 @@ ClientEvent = (
     | Interrupt
     | Played
     | Heartbeat
+    | Rejoined
     | Close
 )
-Event = ClientEvent | Answer | Tick | TurnJudged | WorkerReady | WorkerLost
+Event = ClientEvent | Answer | End | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost

@@ -7,15 +7,13 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duplex.config import SessionConfig, VoiceDetection
-from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona
+from duplex.config import Profile, SessionConfig, VoiceDetection
+from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona, Tool
 from duplex.effects import Unsupported
-from duplex.errors import Refusal
 from duplex.events import Configure
 
 # The share of a model's context that instructions may take. More would leave it no room to listen.
 INSTRUCTIONS_SHARE = 0.5
-MAX_TOOLS_BYTES = 256 << 10
 _FEATURES = {"language": "transcription", "tool_choice": "tools"}
 NO_DETECTOR = (
     "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
@@ -25,17 +23,17 @@ NO_DETECTOR = (
 def configured(
     config: SessionConfig, change: Configure, capabilities: Capabilities, can_detect: bool
 ) -> tuple[SessionConfig, list[Unsupported]]:
-    persona, refused = changed_persona(config.persona, change.persona, capabilities)
-    detection = config.turn_detection if change.turn_detection is UNSET else change.turn_detection
-    if detection == "auto":
-        detection = None if capabilities.duplex else VoiceDetection()
-    if detection is not None and not can_detect:
-        refused.append(Unsupported("turn_detection", NO_DETECTOR))
-        detection = None
-    speaks = config.speaks if change.speaks is UNSET else change.speaks
-    reports = config.unit_reports if change.unit_reports is UNSET else change.unit_reports
-    ahead_ms = config.max_ahead_ms if change.max_ahead_ms is UNSET else change.max_ahead_ms
-    return SessionConfig(persona, detection, speaks, reports, ahead_ms), refused
+    """What the model or the gateway cannot honour is left out, and listed."""
+    persona, left_out = changed_persona(config.persona, change.persona, capabilities)
+    given = {
+        name: value for name in config.__struct_fields__ if (value := getattr(change, name)) is not UNSET
+    }
+    if given.get("turn_detection") == "auto":
+        given["turn_detection"] = None if Profile.of(capabilities).speaks_by_itself else VoiceDetection()
+    if given.get("turn_detection") and not can_detect:
+        left_out.append(Unsupported("turn_detection", NO_DETECTOR))
+        given["turn_detection"] = None
+    return replace(config, **given | {"persona": persona}), left_out
 
 
 def changed_persona(
@@ -47,8 +45,8 @@ def changed_persona(
         if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
             refused += [Unsupported(key, lacks(capabilities, key)) for key in value if key not in known]
             value = {key: setting for key, setting in value.items() if key in known}
-        if name == "tools" and len(msgspec.json.encode(value)) > MAX_TOOLS_BYTES:
-            raise Refusal("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
+        if name == "tools" and value:  # In a request that was saved with its call, they are plain data.
+            value = msgspec.convert(value, tuple[Tool, ...])
         if name == "language" and value:
             value = value.replace("_", "-").partition("-")[0].lower()  # The language of a BCP 47 tag.
         if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):

@@ -1,10 +1,10 @@
 """Requests on their way to a worker, kept until it has no more need of them."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from duplex.config import Limits
@@ -19,8 +19,7 @@ READ_AHEAD = 4
 MAX_WAITING = 2000
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, tag=True, eq=False):
     """A unit, and when it would have been complete had the client sent it in real time."""
 
     unit: Slice
@@ -37,14 +36,20 @@ class Entry:
         self.unit = lighter
 
 
+@dataclass(eq=False)
 class Backlog:
-    def __init__(self, limits: Limits) -> None:
-        self.waiting: deque[Entry | Cue | Prompt] = deque()
-        self.in_flight: deque[Entry] = deque()
-        self._limits = limits
-        # A turn-based model has acknowledged these, but another worker would need them to finish the turn.
-        self._kept: deque[Entry | Cue] = deque(maxlen=MAX_WAITING)
-        self._due_at = -math.inf
+    waiting: list[Entry | Cue | Prompt] = field(default_factory=list)
+    in_flight: list[Entry] = field(default_factory=list)
+    # A turn-based model has acknowledged these, but another worker would need them to finish the turn.
+    _kept: list[Entry | Cue] = field(default_factory=list)
+    _due_at: float = -math.inf
+
+    def __post_init__(self) -> None:
+        # A unit that is both kept and in flight is one object, but two once it has been saved and restored.
+        same = {entry.unit.index: entry for entry in self.in_flight}
+        self._kept = [
+            same.get(each.unit.index, each) if isinstance(each, Entry) else each for each in self._kept
+        ]
 
     def add(self, request: Slice | Cue | Prompt, now: float) -> None:
         if isinstance(request, Slice):
@@ -67,10 +72,10 @@ class Backlog:
         oldest = next(self._unanswered(), None)
         return now - oldest.due_at if oldest else 0.0
 
-    def shed(self, now: float) -> int:
+    def shed(self, now: float, limits: Limits) -> int:
         """Drop frames of waiting units as far as the lag demands: 0 none, 1 composites, 2 all."""
         lag_s = self.lag_s(now)
-        level = (lag_s > self._limits.shed_composites_s) + (lag_s > self._limits.shed_frames_s)
+        level = (lag_s > limits.shed_composites_s) + (lag_s > limits.shed_frames_s)
         for entry in self.waiting if level else ():
             # A unit with no audio is a snapshot, which may be the only picture of the user's question.
             if isinstance(entry, Entry) and entry.unit.pcm:
@@ -78,23 +83,24 @@ class Backlog:
         return level
 
     def take(self, now: float, keep: bool) -> Entry | Cue | Prompt:
-        request = self.waiting.popleft()
+        request = self.waiting.pop(0)
         if isinstance(request, Entry):
             request.sent_at = now
             self.in_flight.append(request)
         if keep and not isinstance(request, Prompt):
             self._kept.append(request)
+            del self._kept[:-MAX_WAITING]
         return request
 
     def acknowledge(self, index: int) -> Iterator[Entry]:
         while self.in_flight and self.in_flight[0].unit.index <= index:
-            yield self.in_flight.popleft()
+            yield self.in_flight.pop(0)
 
     def forget(self, before: int) -> None:
         """Let go of acknowledged audio before that sample, and of all pictures but the newest."""
         busy = self.in_flight[0] if self.in_flight else None
         while self._kept and self._kept[0] is not busy and _end(self._kept[0]) <= before:
-            self._kept.popleft()
+            del self._kept[0]
         seen = [
             entry
             for entry in self._kept
@@ -113,18 +119,15 @@ class Backlog:
         return max((cue.start for cue in self._kept if isinstance(cue, Cue)), default=0)
 
     def keep_from(self, index: int) -> None:
-        self._kept = deque(
-            (entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index),
-            MAX_WAITING,
-        )
+        self._kept = [entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index]
 
     def drop_prompts(self) -> None:
-        self.waiting = deque(request for request in self.waiting if not isinstance(request, Prompt))
+        self.waiting = [request for request in self.waiting if not isinstance(request, Prompt)]
 
-    def rewind(self) -> None:
+    def rewind(self, prompt: Prompt | None) -> None:
         """Queue again what a new worker needs: a turn-based model's open turn, or the unanswered units."""
-        again = list(self._kept) or [entry for entry in self.in_flight if not entry.spoke]
-        self.waiting.extendleft(reversed(again))
+        again = self._kept or [entry for entry in self.in_flight if not entry.spoke]
+        self.waiting = [*again, *filter(None, [prompt]), *self.waiting]
         self.in_flight.clear()
         self._kept.clear()
 

@@ -1,6 +1,6 @@
 """Tells, by loudness alone, when the user has said nothing for a while."""
 
-from collections import deque
+from dataclasses import dataclass, field
 
 from duplex.input.echo_guard import AUDIBLE, loudness
 
@@ -11,12 +11,12 @@ REMEMBERED_UNITS = 30
 ABOVE_NOISE = 1.5
 
 
+@dataclass(eq=False)
 class SilenceTracker:
-    def __init__(self) -> None:
-        self._levels: deque[float] = deque(maxlen=REMEMBERED_UNITS)
+    _levels: list[float] = field(default_factory=list)
 
     def add(self, pcm: bytes) -> None:
-        self._levels.append(loudness(pcm))
+        self._levels = [*self._levels[1 - REMEMBERED_UNITS :], loudness(pcm)]
 
     def is_quiet_through(self, pcm: bytes) -> bool:
         """Whether the last few units were quiet, and this next one is too."""

@@ -4,7 +4,7 @@ While speech plays, the microphone must be louder than the leak to count. The le
 goes on, so with headphones or good echo cancellation even a quiet voice gets through.
 """
 
-from collections import deque
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,8 @@ AUDIBLE = 300
 # Leaks are measured per window of voice detection. The newest may be the start of the user's own speech, so
 # they say nothing about the leak.
 UNTRUSTED_WINDOWS = 10
-FEWEST_WINDOWS = 30
+FEWEST_WINDOWS, MOST_WINDOWS = 30, 100
+MAX_LEVELS = int(300 / STEP_S)
 
 
 def loudness(pcm: bytes) -> float:
@@ -24,10 +25,10 @@ def loudness(pcm: bytes) -> float:
     return float(np.sqrt(samples @ samples / max(1, len(samples))))
 
 
+@dataclass(eq=False)
 class EchoGuard:
-    def __init__(self) -> None:
-        self._levels: deque[tuple[float, float]] = deque(maxlen=int(300 / STEP_S))
-        self._leaks: deque[float] = deque(maxlen=100)
+    _levels: list[tuple[float, float]] = field(default_factory=list)
+    _leaks: list[float] = field(default_factory=list)
 
     def will_play(self, pcm: bytes, rate: int, starts_at: float) -> None:
         samples = np.frombuffer(pcm, "<i2").astype(np.float32)
@@ -36,6 +37,7 @@ class EchoGuard:
         self._levels.extend(
             (starts_at + index * step / rate, level) for index, level in enumerate(levels.tolist())
         )
+        del self._levels[:-MAX_LEVELS]
 
     def silence(self, now: float) -> None:
         while self._levels and self._levels[-1][0] > now:
@@ -43,7 +45,7 @@ class EchoGuard:
 
     def is_echo(self, window: bytes, heard_at: float) -> bool:
         while self._levels and self._levels[0][0] < heard_at - LONGEST_DELAY_S:
-            self._levels.popleft()
+            del self._levels[0]
         played = 0.0
         for at, level in self._levels:
             if at > heard_at:
@@ -52,7 +54,7 @@ class EchoGuard:
         if played < AUDIBLE:
             return False
         leak = loudness(window) / played
-        self._leaks.append(leak)
-        trusted = list(self._leaks)[:-UNTRUSTED_WINDOWS]
+        self._leaks = [*self._leaks[1 - MOST_WINDOWS :], leak]
+        trusted = self._leaks[:-UNTRUSTED_WINDOWS]
         expected = MARGIN * max(trusted) if len(trusted) >= FEWEST_WINDOWS else LOUDEST_LEAK
         return leak < min(expected, LOUDEST_LEAK)

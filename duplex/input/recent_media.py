@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from duplex import Unit
+from duplex import Cue, Unit
 from duplex.input.turns import MAX_TURN_SAMPLES
 from duplex.timeline import RATE
 
@@ -20,7 +20,11 @@ class RecentMedia:
         while unit.start - self._units[0].start > KEPT_SAMPLES:
             self._units.popleft()
 
-    def audio(self, start: int, end: int) -> bytes:
+    def audio(self, cue: Cue) -> bytes:
+        edges = [cue.start, *(edge for span in cue.skipped for edge in span), cue.end]
+        return b"".join(map(self._between, edges[::2], edges[1::2]))
+
+    def _between(self, start: int, end: int) -> bytes:
         """By position, so that padding and cleared stretches do not shift anything."""
         pcm = bytearray(2 * (end - start))
         for unit in self._units:

@@ -1,6 +1,7 @@
 """Cuts a stream of samples and frames into units. It chooses frames and never decodes one."""
 
 from bisect import bisect_right, insort
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -46,16 +47,16 @@ def _time(frame: _Held) -> int:
     return frame.at
 
 
+@dataclass(eq=False, repr=False)
 class Slicer:
     """Feed it PCM16 at 16 kHz and frames of any type. Any chunking gives the same units."""
 
-    def __init__(self, stack_frames: int = 5) -> None:
-        self.stack_frames = stack_frames
-        self._index = 0
-        self._start = 0
-        self._pcm = bytearray()
-        self._frames: list[_Held] = []
-        self._last_sent_at = -UNIT_SAMPLES
+    stack_frames: int = 5
+    next_index: int = field(default=0, init=False)
+    _start: int = field(default=0, init=False)
+    _pcm: bytearray = field(default_factory=bytearray, init=False)
+    _frames: list[_Held] = field(default_factory=list, init=False)
+    _last_sent_at: int = field(default=-UNIT_SAMPLES, init=False)
 
     @property
     def position(self) -> int:
@@ -96,7 +97,7 @@ class Slicer:
     def snapshot(self) -> list[Slice]:
         """After a cut: a unit with no audio that carries the newest frame, if that is unsent."""
         newest = self._take_newest()
-        return [Slice(self._next_index(), self._start, self._start, b"", newest.picture)] if newest else []
+        return [Slice(self._take_index(), self._start, self._start, b"", newest.picture)] if newest else []
 
     def filler(self) -> Slice:
         """A silent unit that takes no time on the client's timeline.
@@ -105,7 +106,7 @@ class Slicer:
         """
         newest, silence = self._take_newest(), bytes(2 * UNIT_SAMPLES)
         picture = newest.picture if newest else None
-        return Slice(self._next_index(), self._start, self._start, silence, picture, filler=True)
+        return Slice(self._take_index(), self._start, self._start, silence, picture, filler=True)
 
     def clear(self) -> None:
         self._start = self.position
@@ -121,10 +122,10 @@ class Slicer:
         chosen = [self._frames[place] for place in places]
         self._start = end
         if not chosen:
-            return Slice(self._next_index(), start, end, pcm)
+            return Slice(self._take_index(), start, end, pcm)
         self._mark_sent(places[-1])
         base, cells = chosen[0], tuple(frame.picture for frame in chosen[1:])
-        return Slice(self._next_index(), start, end, pcm, base.picture, cells, base.composite)
+        return Slice(self._take_index(), start, end, pcm, base.picture, cells, base.composite)
 
     def _choose(self, start: int, end: int) -> list[int]:
         """The base and the cells, as indexes in `_frames`: the last frame at each sampling time."""
@@ -166,6 +167,6 @@ class Slicer:
             if sampling_step(frame) == sampling_step(successor) and not may_be_base and not outranks:
                 del self._frames[place]
 
-    def _next_index(self) -> int:
-        self._index += 1
-        return self._index - 1
+    def _take_index(self) -> int:
+        self.next_index += 1
+        return self.next_index - 1

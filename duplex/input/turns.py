@@ -1,6 +1,7 @@
 """Finds where the user's turns start, pause and end, from a voice meter's probabilities."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from duplex.config import VoiceDetection
@@ -21,25 +22,27 @@ VoiceMeter = Callable[[bytes], Sequence[float]]
 class Edge(NamedTuple):
     """A change in the user's speech, detected at sample `at`. The speech so far spans `start` to `end`."""
 
-    kind: Literal["started", "paused", "stopped"]
+    kind: Literal["started", "paused", "resumed", "stopped"]
     at: int
     start: int
     end: int
 
 
+@dataclass(eq=False)
 class TurnDetector:
-    def __init__(self, options: VoiceDetection, meter: VoiceMeter, position: int) -> None:
-        self.options = options
-        self._meter = meter
-        self._position = position
-        self._spare = b""
-        self.reset(position)
+    options: VoiceDetection
+    _position: int
+    _spare: bytes = b""
+    _earliest: int = 0
+    _start: int | None = None
+    _voiced: int = 0
+    _silent: int = 0
+    _wait_ms: float | None = None
 
     def reset(self, position: int) -> None:
         self._earliest = position
-        self._start: int | None = None
+        self._start = self._wait_ms = None
         self._voiced = self._silent = 0
-        self._wait_ms: float | None = None
 
     @property
     def pause_end(self) -> int | None:
@@ -60,8 +63,11 @@ class TurnDetector:
         return self.stop(position) if self._silent >= self._wait_samples else None
 
     def skip(self, samples: int) -> None:
+        """Audio that is not the microphone's has taken this much of the timeline."""
         self._position += len(self._spare) // 2 + samples
         self._spare = b""
+        if self._start is None:
+            self.reset(self._position)
 
     @property
     def missing(self) -> int:
@@ -74,12 +80,12 @@ class TurnDetector:
                 needed = min(needed, PAUSE_SAMPLES - self._silent)
         return max(VAD_WINDOW, needed) - len(self._spare) // 2
 
-    def feed(self, pcm: bytes, is_echo: Callable[[bytes, int], bool]) -> Iterator[Edge]:
+    def feed(self, pcm: bytes, meter: VoiceMeter, is_echo: Callable[[bytes, int], bool]) -> Iterator[Edge]:
         """`is_echo` is asked about each window, with the number of samples that follow it."""
         pcm = self._spare + pcm
         whole = len(pcm) - len(pcm) % (2 * VAD_WINDOW)
         self._spare = pcm[whole:]
-        for index, probability in enumerate(self._meter(pcm[:whole]) if whole else ()):
+        for index, probability in enumerate(meter(pcm[:whole]) if whole else ()):
             self._position += VAD_WINDOW
             end = 2 * VAD_WINDOW * (index + 1)
             if self._start is not None:
@@ -106,10 +112,13 @@ class TurnDetector:
         return Edge("started", self._position, self._start, self._position)
 
     def _in_speech(self, start: int, voiced: bool) -> Edge | None:
+        has_resumed = voiced and self._silent >= PAUSE_SAMPLES
         self._silent, self._wait_ms = (0, None) if voiced else (self._silent + VAD_WINDOW, self._wait_ms)
         end = self._position - max(0, self._silent - PAUSE_SAMPLES)
         silence_over = not voiced and self._silent >= self._wait_samples
         if silence_over or self._position - start >= MAX_TURN_SAMPLES - VAD_WINDOW:
             self.reset(end)
             return Edge("stopped", self._position, start, end)
+        if has_resumed:
+            return Edge("resumed", self._position, start, end)
         return Edge("paused", self._position, start, end) if self._silent == PAUSE_SAMPLES else None

@@ -1,1 +1,1 @@
-"""A reply's life and its playback, with one policy for duplex models and one for turn-based ones."""
+"""A reply's start, its life and its playback."""

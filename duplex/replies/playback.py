@@ -1,28 +1,21 @@
-"""The model's side of a call: its replies, and how much of each has been played."""
+"""The playback position: how much of each reply has been written, sent and played.
+
+Speech waits here until the client may have it. With `max_ahead_ms` that is only a short time before it is
+played, because on a slow link whatever has been sent stands between the client and the news of an interrupt.
+"""
 
 import math
-from collections import deque
+from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from duplex import effects as fx
 from duplex.contract import CHARACTERS_PER_TOKEN, Output, Turn
-from duplex.conversation import Conversation
-from duplex.effects import (
-    Attached,
-    Effect,
-    MessageStarted,
-    PlaybackNoted,
-    PlayedOut,
-    ReplyEnded,
-    ReplyRef,
-    ReplyStarted,
-    ReplyStatus,
-    Silenced,
-    Speech,
-)
 from duplex.errors import Refusal
-from duplex.events import Played, Respond
+from duplex.events import Played
 from duplex.input.echo_guard import EchoGuard
+from duplex.part import Part
 from duplex.replies.reply import Reply
-from duplex.replies.tool_calls import ToolCalls
 
 REMEMBERED_REPLIES = 32
 # Clients buffer about this much speech, so a shorter gap between deltas is not heard.
@@ -30,108 +23,169 @@ UNDERRUN_S = 0.2
 # A client's idea of a reply's length differs from ours by its rounding.
 ROUNDING_S = 0.005
 # Many WebSocket clients refuse a message of over 1 MiB.
-LONGEST_DELTA_S = 2
+LONGEST_DELTA_S, PACED_DELTA_S = 2, 0.2
+# No more speech is released while the transport has yet to take this much.
+MAX_UNTAKEN_S = 30
+# About ten minutes of speech. Past an eighth of it, a client that is not reading is no longer read either.
+MAX_HELD_BYTES = 32 << 20
 
 
-class Playback:
-    """Owns the call's epoch. Each interrupt raises it, and output of an older epoch is dropped."""
+@dataclass(eq=False)
+class Playback(Part):
+    epoch: int = 0  # Each interrupt raises it, and output of an older one is dropped.
+    echo_guard: EchoGuard | None = None
+    # From a reply's start until all has been played and no tool call holds the model's turn open.
+    in_turn: bool = False
+    _replies: list[Reply] = field(default_factory=list)
+    _held: list[fx.ReplyUpdate] = field(default_factory=list)
+    _held_bytes: int = 0
 
-    def __init__(self, conversation: Conversation, out: list[Effect]) -> None:
-        self.epoch = 0
-        self.active: Reply | None = None
-        self.echo_guard: EchoGuard | None = None
-        self._conversation = conversation
-        self._out = out
-        self._is_playing = False
-        self._replies: deque[Reply] = deque(maxlen=REMEMBERED_REPLIES)
+    @property
+    def active(self) -> Reply | None:
+        """The reply that is being written."""
+        return self._replies[-1] if self._replies and self._replies[-1].is_being_written else None
 
-    def next_epoch(self) -> int:
-        self.epoch += 1
-        return self.epoch
+    @property
+    def audible(self) -> list[Reply]:
+        """The replies that are being written, sent or played. Writing ends long before playing does."""
+        now = self._call.now
+        return [reply for reply in self._replies if reply.is_being_written or reply.is_playing(now)]
 
     @property
     def ends_at(self) -> float:
         """When all that has been sent will have been played."""
         return max((reply.ends_at for reply in self._replies), default=-math.inf)
 
-    def audible(self, now: float) -> list[Reply]:
-        """The replies that are being written or played. Writing ends long before playing does."""
-        return [reply for reply in self._replies if reply is self.active or reply.ends_at > now]
-
-    def is_being_heard(self, now: float) -> bool:
+    @property
+    def is_being_heard(self) -> bool:
         """Whether the user has heard the start of a reply, and more of it is to come."""
-        return any(reply.played_s(now) > 0 for reply in self.audible(now))
+        return any(reply.played_s(self._call.now) > 0 for reply in self.audible)
 
-    def begin(self, request: Respond, now: float, input_tokens: int, may_call_tools: bool) -> Reply:
-        reply_id, speaks = self._conversation.new_id("resp"), bool(request.speaks)
-        ref = ReplyRef(reply_id, self.epoch, speaks, request.metadata, request.in_conversation)
-        self.active = reply = Reply(ref, ToolCalls(ref, self._conversation, self._out), now)
-        reply.usage["input_tokens"] = input_tokens
+    @property
+    def holds_speech(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._held_bytes > MAX_HELD_BYTES // 8 and not self._ahead_s
+
+    @property
+    def overflowed(self) -> bool:
+        return self._held_bytes > MAX_HELD_BYTES
+
+    @property
+    def unannounced_items(self) -> set[str]:
+        messages = {each.reply.item_id for each in self._held if isinstance(each, fx.MessageStarted)}
+        return messages | {each.item.id for each in self._held if isinstance(each, fx.ToolCallStarted)}
+
+    @property
+    def under_way(self) -> list[fx.ReplyStarted]:
+        """The start of the reply that observers have been told of, and whose ending they have not."""
+        later = [each for each in self._held if isinstance(each, fx.ReplyStarted | fx.ReplyEnded)]
+        if later:
+            return [fx.ReplyStarted(later[0].reply)] if isinstance(later[0], fx.ReplyEnded) else []
+        return [fx.ReplyStarted(self.active.ref)] if self.active else []
+
+    @property
+    def wake_at(self) -> float:
+        """When the passing of time alone will release speech or end the turn."""
+        due_at = (
+            self._next_speech_at()
+            if self._held
+            else self.ends_at
+            if self.in_turn and not self.active
+            else math.inf
+        )
+        return due_at if due_at > self._call.now else math.inf
+
+    def find(self, reply_id: str) -> Reply | None:
+        return next((reply for reply in reversed(self._replies) if reply.ref.id == reply_id), None)
+
+    # Writing.
+
+    def begin(self, ref: fx.ReplyRef, input_tokens: int, may_call_tools: bool) -> Reply:
+        reply = Reply(ref, self._call.now, {"input_tokens": input_tokens})
+        while len(self._replies) >= REMEMBERED_REPLIES and not self._replies[0].is_playing(self._call.now):
+            del self._replies[0]
         self._replies.append(reply)
-        self._is_playing = True
-        self._out.append(ReplyStarted(ref))
+        self.in_turn |= not ref.is_background
+        self._send(fx.ReplyStarted(ref))
         if not may_call_tools:
             self._begin_message(reply)
         return reply
 
-    def say(self, reply: Reply, output: Output, now: float) -> None:
+    def write(self, reply: Reply, output: Output) -> None:
+        now, pcm = self._call.now, output.pcm if reply.ref.speaks else b""
         reply.usage |= {name: count for name, count in output.metadata.get("usage", {}).items() if count}
+        reply.has_content |= output.has_content
         if output.pcm or output.text or output.attachments:
             self._begin_message(reply)
-        pcm = output.pcm if reply.ref.speaks else b""
-        starts_at = max(now, self.ends_at)
-        underrun = bool(pcm and reply.sent_s and now > reply.ends_at + UNDERRUN_S)
-        reply.add(output.text, len(pcm) / 2 / output.rate, starts_at)
+        underrun = bool(pcm and reply.written_s and not reply.is_playing(now - UNDERRUN_S))
+        reply.write(output.text, len(pcm) / 2 / output.rate)
         reply.progressed_at = now
-        if pcm and self.echo_guard:
-            self.echo_guard.will_play(pcm, output.rate, starts_at)
         if pcm or output.text:
-            speech = Speech(
+            speech = fx.Speech(
                 reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
             )
-            self._out.extend(speech.in_pieces(LONGEST_DELTA_S))
+            self._send(*speech.in_pieces(LONGEST_DELTA_S))
         # Token counts alone are left for the end of the reply.
         is_only_metadata = output.metadata.keys() - {"usage"} and not pcm and not output.text
         if output.attachments or is_only_metadata:
-            self._out.append(Attached(reply.ref, output.attachments, output.metadata))
-        for piece in output.tool_calls:
-            reply.tool_calls.add(piece)
+            self._send(fx.Attached(reply.ref, output.attachments, output.metadata))
 
-    def end(self, status: ReplyStatus = "completed", reason: str | None = None) -> None:
-        if reply := self.active:
-            self.active = None
-            reply.tool_calls.end(complete=status == "completed")
-            if not reply.tool_calls.count:
-                self._begin_message(reply)
-            self._remember(reply)
-            written = -(-(len(reply.text) + reply.tool_calls.characters) // CHARACTERS_PER_TOKEN)
-            tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
-            self._out.append(ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
+    def send_ahead(self, reply: Reply, update: fx.ReplyUpdate) -> None:
+        """A tool need not wait until the reply's own speech has been played."""
+        speech = (
+            at
+            for at, each in enumerate(self._held)
+            if isinstance(each, fx.Speech) and each.reply == reply.ref
+        )
+        self._held.insert(next(speech, len(self._held)), update)
+        self._held_bytes += fx.size_of(update)
+        self.release()
 
-    def check_played_out(self, now: float) -> None:
-        if self._is_playing and not self.active and now >= self.ends_at:
-            self._is_playing = False
-            self._out.append(PlayedOut())
+    def end(self, reply: Reply, status: fx.ReplyStatus, reason: str | None) -> None:
+        if not reply.tool_count:
+            self._begin_message(reply)
+        reply.is_being_written = False
+        self.remember(reply)
+        written = -(-(len(reply.text) + reply.tool_characters) // CHARACTERS_PER_TOKEN)
+        tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
+        self._send(fx.ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
 
-    def interrupt(self, reason: str, now: float) -> None:
-        self.next_epoch()
-        if self.active:
-            self.active.break_off()
-        self.silence(now)
-        self.end("cancelled", reason)
+    def remember(self, reply: Reply) -> None:
+        self._call.conversation.update(reply.ref.item_id, text=reply.text)
 
-    def silence(self, now: float) -> None:
-        audible = [reply for reply in self.audible(now) if not reply.ref.is_background]
-        for reply in audible:
-            if not reply.is_cut:
-                reply.cut(reply.played_s(now))
-            self._remember(reply)
-        if self.echo_guard:
-            self.echo_guard.silence(now)
-        self._is_playing = False
-        self._out.append(Silenced(audible[-1].ref.id if audible else None, self.epoch))
+    # Sending.
 
-    def played(self, event: Played, now: float) -> Reply | None:
+    def release(self) -> None:
+        """Hand on what the client may have now."""
+        while self._held:
+            update = self._held[0]
+            rest: list[fx.Speech] = []
+            if isinstance(update, fx.Speech) and update.pcm:
+                if self._call.now < self._next_speech_at():
+                    return
+                if self._ahead_s:
+                    update, *rest = update.in_pieces(PACED_DELTA_S)
+                if reply := self.find(update.reply.id):
+                    reply.untaken_s += update.duration_s
+            self._held_bytes += sum(map(fx.size_of, rest)) - fx.size_of(self._held[0])
+            self._held[:1] = rest
+            self._call.effects.append(update)
+
+    def sent(self, speech: fx.Speech) -> None:
+        """The transport has taken this. Only now does its time begin to run."""
+        reply, now = self.find(speech.reply.id), self._call.now
+        if reply and not reply.is_cut:
+            starts_at = max(now, self.ends_at)
+            reply.send(speech.duration_s, starts_at)
+            if self.echo_guard:
+                self.echo_guard.will_play(speech.pcm, speech.rate, starts_at)
+
+    # Playing.
+
+    def played(self, event: Played) -> Reply | None:
         """Returns the reply that was truncated, if one was."""
         named = (reply for reply in reversed(self._replies) if event.item_id in (None, reply.ref.item_id))
         reply, played_s = next(named, None), event.ms / 1000
@@ -144,28 +198,84 @@ class Playback:
                 )
             return None
         if not event.truncate:
-            reply.report(played_s, now)
-        elif played_s > reply.sent_s + ROUNDING_S:
-            message = f"the item has only {int(reply.sent_s * 1000)} ms of audio, not {int(event.ms)}"
+            reply.report(played_s, self._call.now)
+        elif played_s > reply.written_s + ROUNDING_S:
+            message = f"the item has only {int(reply.written_s * 1000)} ms of audio, not {int(event.ms)}"
             raise Refusal("invalid_value", message, "audio_end_ms")
         else:
-            reply.cut(played_s)
-            self._remember(reply)
-        self._out.append(PlaybackNoted(reply.ref, int(event.ms), event.truncate))
+            self._cut(reply, played_s, "client_cancelled")
+        self._call.effects.append(fx.PlaybackNoted(reply.ref, int(event.ms), event.truncate))
         return reply if event.truncate else None
 
-    def save_partial_text(self) -> None:
-        """Bring the conversation up to date with a reply that is still being written."""
-        if self.active:
-            self._remember(self.active)
+    def silence(self, reason: str) -> None:
+        now, audible = self._call.now, [reply for reply in self.audible if not reply.ref.is_background]
+        for reply in audible:
+            self._cut(reply, reply.played_s(now), reason)
+        if self.echo_guard:
+            self.echo_guard.silence(now)
+        self._call.effects.append(fx.Silenced(audible[-1].ref.id if audible else None, self.epoch))
+        self.release()
+
+    def drop_held_speech(self, reason: str) -> None:
+        for reply in self.audible:
+            if any(isinstance(each, fx.Speech) and each.reply == reply.ref for each in self._held):
+                self._cut(reply, reply.sent_s + reply.untaken_s, reason, "incomplete")
+        self.release()
+
+    def end_turn(self, interrupted: bool = False) -> None:
+        call = self._call
+        if not self.in_turn or any(not reply.ref.is_background for reply in self.audible):
+            return
+        if not (call.config.auto_tools and (call.tools.are_awaited or call.floor.has_result)):
+            self.in_turn = False
+            call.effects.append(fx.TurnOver(interrupted, self.heard_so_far()))
+
+    def heard_so_far(self) -> tuple[Turn, ...]:
+        """The conversation's words, without those that have yet to be played."""
+        heard = {reply.ref.item_id: reply.heard(reply.played_s(self._call.now)) for reply in self.audible}
+        turns = (item.turn for item in self._call.conversation.items if not item.turn.tool_call)
+        return tuple(
+            Turn(turn.id, turn.role, text) for turn in turns if (text := heard.get(turn.id, turn.text))
+        )
+
+    def as_heard(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        cut = {reply.ref.item_id: reply.text for reply in self._replies if reply.is_cut}
+        return tuple(
+            replace(turn, text=cut.get(turn.id, turn.text)) for turn in turns if cut.get(turn.id) != ""
+        )
+
+    def _cut(self, reply: Reply, played_s: float, reason: str, status: fx.ReplyStatus = "cancelled") -> None:
+        """An ending that waits behind the speech has been told to nobody, so it can still be put right."""
+        reply.cut(played_s)
+        self.remember(reply)
+        self._held = [
+            replace(each, status=status, reason=reason, text=reply.text)
+            if isinstance(each, fx.ReplyEnded) and each.reply == reply.ref
+            else each
+            for each in self._held
+            if not (isinstance(each, fx.Speech) and each.reply == reply.ref)
+        ]
+        self._held_bytes = sum(map(fx.size_of, self._held))
+
+    @property
+    def _ahead_s(self) -> float:
+        """A closing call is sent all that is left."""
+        return 0 if self._call.closing else (self._call.config.max_ahead_ms or 0) / 1000
+
+    def _next_speech_at(self) -> float:
+        untaken_s = sum(reply.untaken_s for reply in self._replies)
+        if untaken_s > (self._ahead_s or MAX_UNTAKEN_S):
+            return math.inf
+        return self.ends_at + untaken_s - self._ahead_s if self._ahead_s else -math.inf
+
+    def _send(self, *updates: fx.ReplyUpdate) -> None:
+        self._held += updates
+        self._held_bytes += sum(map(fx.size_of, updates))
+        self.release()
 
     def _begin_message(self, reply: Reply) -> None:
         if not reply.has_message:
             reply.has_message, ref = True, reply.ref
             item = Turn(ref.item_id, "assistant", spoken=ref.speaks)
-            self._out.append(
-                MessageStarted(ref, self._conversation.add(item) if ref.in_conversation else None)
-            )
-
-    def _remember(self, reply: Reply) -> None:
-        self._conversation.update(reply.ref.item_id, text=reply.text)
+            previous_id = self._call.conversation.store(item, "model") if ref.in_conversation else None
+            self._send(fx.MessageStarted(ref, previous_id))

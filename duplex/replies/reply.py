@@ -1,11 +1,10 @@
-"""One reply: what was said, and how much of it has been played."""
+"""One reply: what was said, and how much of it has been sent and played."""
 
 import math
-from collections import deque
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from duplex.effects import ReplyRef
-from duplex.replies.tool_calls import ToolCalls
 
 # A duplex reply may last for hours. Its oldest phrases are merged, and only the end of their text is kept.
 MAX_PHRASES = 256
@@ -20,47 +19,52 @@ class _Phrase(NamedTuple):
     text: str
 
 
+@dataclass(eq=False)
 class Reply:
     """Playback is assumed gapless from the moment audio is sent, until the client reports otherwise."""
 
-    def __init__(self, ref: ReplyRef, tool_calls: ToolCalls, now: float) -> None:
-        self.ref = ref
-        self.tool_calls = tool_calls
-        self.has_message = False
-        self.usage: dict[str, int] = {}  # In tokens.
-        self.sent_s = 0.0
-        self.ends_at = -math.inf
-        self.progressed_at = now
-        self._phrases: deque[_Phrase] = deque()
-        self._unspoken = ""
-        self._cut_s: float | None = None
+    ref: ReplyRef
+    progressed_at: float
+    usage: dict[str, int]  # In tokens.
+    is_being_written: bool = True
+    has_message: bool = False
+    has_content: bool = False
+    tool_count: int = 0
+    tool_characters: int = 0
+    written_s: float = 0.0
+    untaken_s: float = 0.0  # Handed on, and not yet taken by the transport.
+    sent_s: float = 0.0
+    ends_at: float = -math.inf  # When all that has been sent will have been played.
+    _phrases: list[_Phrase] = field(default_factory=list)
+    _unspoken: str = ""
+    _cut_s: float | None = None
 
-    def add(self, text: str, duration_s: float, starts_at: float) -> None:
+    def write(self, text: str, duration_s: float) -> None:
         # Text may run ahead of its audio, so it waits for the next audio.
         self._unspoken = (self._unspoken + text)[-MAX_TEXT:]
         if not duration_s:
             return
+        start_s, self.written_s = self.written_s, self.written_s + duration_s
         if self._unspoken or not self._phrases:
-            self._phrases.append(_Phrase(self.sent_s, self.sent_s + duration_s, self._unspoken))
+            self._phrases.append(_Phrase(start_s, self.written_s, self._unspoken))
         else:
-            self._phrases[-1] = self._phrases[-1]._replace(end_s=self.sent_s + duration_s)
+            self._phrases[-1] = self._phrases[-1]._replace(end_s=self.written_s)
         if len(self._phrases) > MAX_PHRASES:
-            first, second = self._phrases.popleft(), self._phrases.popleft()
-            self._phrases.appendleft(
-                _Phrase(first.start_s, second.end_s, (first.text + second.text)[-MAX_TEXT:])
-            )
+            first, second = self._phrases[:2]
+            self._phrases[:2] = [_Phrase(first.start_s, second.end_s, (first.text + second.text)[-MAX_TEXT:])]
         self._unspoken = ""
+
+    def send(self, duration_s: float, starts_at: float) -> None:
+        self.untaken_s = max(0.0, self.untaken_s - duration_s)
         self.sent_s += duration_s
         self.ends_at = starts_at + duration_s
 
-    def break_off(self) -> None:
-        """The rest of the audio will never come."""
-        if self._phrases:
-            start_s, end_s, text = self._phrases[-1]
-            if len(text) > FASTEST_SPEECH * (end_s - start_s):
-                self._phrases[-1] = _Phrase(start_s, start_s + len(text) / USUAL_SPEECH, text)
+    def is_playing(self, now: float) -> bool:
+        return self.ends_at > now or (self.written_s - self.sent_s > 1e-6 and self._cut_s is None)
 
     def played_s(self, now: float) -> float:
+        if self._cut_s is not None:
+            return self._cut_s
         return max(0.0, self.sent_s - max(0.0, self.ends_at - now))
 
     @property
@@ -73,14 +77,21 @@ class Reply:
 
     def cut(self, played_s: float) -> None:
         """Nothing after `played_s` was heard. A later, exact report may move the cut either way."""
-        self._cut_s = played_s
-        self.ends_at = -math.inf
+        if self.is_being_written and self._phrases:  # The rest of the last phrase's audio will never come.
+            start_s, end_s, text = self._phrases[-1]
+            if len(text) > FASTEST_SPEECH * (end_s - start_s):
+                self._phrases[-1] = _Phrase(start_s, start_s + len(text) / USUAL_SPEECH, text)
+        self._cut_s = min(played_s, self.sent_s + self.untaken_s)
+        self.ends_at, self.untaken_s = -math.inf, 0.0
 
     @property
     def text(self) -> str:
-        if self._cut_s is None or not self.ref.speaks:
+        return self.heard(self._cut_s)
+
+    def heard(self, played_s: float | None) -> str:
+        if played_s is None or not self.ref.speaks:
             return "".join(phrase.text for phrase in self._phrases) + self._unspoken
-        return "".join(_heard(phrase, self._cut_s) for phrase in self._phrases).rstrip()
+        return "".join(_heard(phrase, played_s) for phrase in self._phrases).rstrip()
 
 
 def _heard(phrase: _Phrase, played_s: float) -> str:

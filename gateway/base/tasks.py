@@ -1,8 +1,10 @@
 """Ways to run things together, each with an owner."""
 
 import asyncio
+import math
 import signal
-from collections.abc import AsyncIterator, Coroutine
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -40,6 +42,32 @@ async def race(*jobs: Job) -> None:
     for task in sorted(tasks, key=lambda task: task not in first):
         if not task.cancelled():
             task.result()
+
+
+class Alarm:
+    """Rings at a time that may change at any moment."""
+
+    def __init__(self) -> None:
+        self._at = math.inf
+        self._changed = asyncio.Event()
+
+    def set(self, at: float) -> None:
+        if at < self._at:  # For a later time, it is cheaper to ring too early.
+            self._at = at
+            self._changed.set()
+
+    async def run(self, ring: Callable[[], None]) -> None:
+        while True:
+            self._changed.clear()
+            try:
+                # The event loop rounds times to the millisecond.
+                async with asyncio.timeout(
+                    None if self._at == math.inf else self._at - time.monotonic() + 0.001
+                ):
+                    await self._changed.wait()
+            except TimeoutError:
+                self._at = math.inf
+                ring()
 
 
 def signals() -> "asyncio.Queue[signal.Signals]":

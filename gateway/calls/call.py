@@ -7,24 +7,28 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.config import Origin
+from duplex.contract import Done, Output
 from duplex.errors import Refusal
-from duplex.input.pending import PendingInput
 from duplex.session import Session
 from duplex.timeline import RATE
 from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
-from gateway.base.tasks import race
-from gateway.calls.lock import SettingsLock
+from gateway.base.tasks import Alarm, race
+from gateway.calls.intake import Intake, PendingInput
+from gateway.calls.lock import Lock
 from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
 from gateway.calls.side_channels import SideChannels
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge
 from gateway.calls.worker_connection import Listeners, WorkerConnection
+from gateway.protocols.inline import Sound
 from gateway.recording.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -39,7 +43,7 @@ def new_call_id() -> str:
 
 
 class Call:
-    """A transport gives it events with `submit` and sends on what appears in `outbox`, up to `Ended`."""
+    """A transport gives it events with `submit` and sends on what `next_update` returns, up to `Ended`."""
 
     def __init__(
         self,
@@ -53,9 +57,10 @@ class Call:
         self.id = worker.lease.ticket.id
         self.key_id = worker.lease.ticket.key
         self.secret_id: str | None = None
-        self.lock: SettingsLock | None = None
+        self.lock: Lock | None = None
         self.stats = stats
         self.closing = False
+        self.intake = Intake()
         self.outbox = Outbox()
         self.side_channels = SideChannels()
         self.ended = asyncio.Event()
@@ -66,7 +71,7 @@ class Call:
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
         self._pending = PendingInput()
-        self._missing_samples = 0
+        self._alarm = Alarm()
         self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # The call has a worker, or a place in line.
         self._progress = asyncio.Event()
@@ -85,43 +90,55 @@ class Call:
         if self._refusal:
             raise self._refusal
 
-    def missing_samples(self) -> int:
-        return min(self._missing_samples, RECORDED_PIECE) if self._recorder else self._missing_samples
+    def introduction(self) -> list[fx.ClientUpdate]:
+        return self._session.introduction() if self._session else []
 
-    async def submit(self, event: ev.ClientEvent, event_id: str | None = None, trusted: bool = False) -> None:
-        """Waits only to slow down a client that is faster than real time. `trusted` passes any lock."""
+    async def submit(
+        self, event: ev.ClientEvent | Sound, event_id: str | None = None, origin: Origin = "caller"
+    ) -> None:
+        """Waits only to slow down a client that is faster than real time."""
         await self._placed.wait()
         try:
-            if self.lock and not trusted:
-                event = self.lock.allowed_part(event, self.notify)
-            if not isinstance(event, ev.Audio):
-                event = await self.media.prepared(event)
+            if isinstance(event, Sound):
+                for pcm in self.intake.feed(event):
+                    self.hear(pcm)
+                    await self._until_not_saturated()
+            else:
+                self.submit_nowait(await self.media.prepared(event), event_id, origin)
+                await self._until_not_saturated()
         except Refusal as refusal:
-            self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
+            self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id), origin)
             if isinstance(event, ev.Frame) and event.composite:  # Its base frame may be whole.
                 with suppress(Refusal):
                     self.submit_nowait(await self.media.prepared(replace(event, composite=None)))
-            return
-        self.submit_nowait(event, event_id)
-        while self._saturated():
-            self._progress.clear()
-            await self._progress.wait()  # The tick sets it too.
 
-    def submit_nowait(self, event: ev.ClientEvent, event_id: str | None = None) -> None:
+    def submit_nowait(
+        self, event: ev.ClientEvent, event_id: str | None = None, origin: Origin = "caller"
+    ) -> None:
         """`submit` for a live source, which cannot be slowed."""
-        self.closing |= isinstance(event, ev.Close)
-        if self._session:
-            self._handle(self._pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id)
-        elif isinstance(event, ev.Close):
-            self.end(event.reason)
-        else:
-            for update in self._pending.hold(event, event_id):
-                self.notify(update)
+        self.hear(self.intake.drain())
+        self._take(event, event_id, origin)
 
-    def notify(self, update: fx.ClientUpdate) -> None:
+    def hear(self, pcm: bytes) -> None:
+        if pcm:
+            self._take(ev.Audio(pcm), None, "caller")
+
+    async def next_update(self) -> fx.ClientUpdate:
+        update = await self.outbox.get()
+        if isinstance(update, fx.Speech) and update.pcm:
+            self._handle(ev.Sent(update))
+        return update
+
+    def notify(self, update: fx.ClientUpdate, asked_by: Origin = "caller") -> None:
         if self.ended.is_set():
             return
-        self.outbox.put(self.lock.visible_part(update) if self.lock else update)
+        visible: fx.ClientUpdate | None = update
+        if self.lock and asked_by == "backend" and isinstance(update, fx.Problem) and not update.ours:
+            visible = None
+        elif self.lock and self._session:
+            visible = self.lock.visible_part(update, self._session.conversation)
+        if visible:
+            self.outbox.put(visible)
         self.side_channels.share(update)
         self.stats.observe(update)
         if self._recorder and self._session:
@@ -134,21 +151,27 @@ class Call:
             self.outbox.clear()
             self.fail("slow_client")
 
-    def end(self, reason: str) -> None:
-        self.notify(fx.Ended(reason))
+    def end(self, reason: str, failure: str | None = None) -> None:
+        if self._session and not self.ended.is_set():
+            self._handle(ev.End(reason, failure))
+        if failure:  # Unless the session has just said these.
+            self.notify(fx.Problem(reason, failure, ours=True))
+        self.notify(fx.Ended(reason, bool(failure)))
 
     def fail(self, code: str, detail: str | None = None) -> None:
-        message = detail or reason_for(code).message
-        self._refusal = Refusal(code, message)
-        self.notify(fx.Problem(code, message, ours=True))
-        self.notify(fx.Ended(code, failed=True))
+        self._refusal = Refusal(code, detail or reason_for(code).message)
+        self.end(code, self._refusal.message)
 
     async def run(self) -> None:
         current_call.set(self.id)
         try:
             listeners = Listeners(self._from_worker, self.notify, self._while_waiting, self.fail)
             await race(
-                self.ended.wait(), self._tick(), self._judge.run(self._handle), self._worker.run(listeners)
+                self.ended.wait(),
+                self._tick(),
+                self._alarm.run(lambda: self._handle(ev.Wake())),
+                self._judge.run(self._from_worker),
+                self._worker.run(listeners),
             )
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
@@ -162,19 +185,59 @@ class Call:
                 self._recorder.close()
             await self._worker.lease.release()
 
-    def _saturated(self) -> bool:
-        behind = self._session is not None and self._session.saturated(time.monotonic())
-        return (behind or self.outbox.crowded) and not self.ended.is_set()
+    async def _until_not_saturated(self) -> None:
+        while not self.ended.is_set() and (
+            self.outbox.crowded or (self._session and self._session.saturated(time.monotonic()))
+        ):
+            self._progress.clear()
+            await self._progress.wait()  # The tick sets it too.
 
-    def _handle(self, event: ev.Event, event_id: str | None = None) -> None:
+    def _take(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
+        self.closing |= isinstance(event, ev.Close)
+        if self._session:
+            self._from_client(
+                self._pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id, origin
+            )
+        elif isinstance(event, ev.Close):
+            self.end(event.reason)
+        else:
+            for update in self._pending.hold(event, event_id, origin):
+                self.notify(update, origin)
+
+    def _from_client(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
         assert self._session
+        if isinstance(event, ev.AddItem | ev.AudioItem | ev.Respond):
+            event = replace(event, origin=origin)
+        elif (
+            isinstance(event, ev.Configure)
+            and event.model
+            and (stays := self._worker.lease.cannot_move(event.model))
+        ):
+            self.notify(stays)
+            event = replace(event, model=UNSET)
+        try:
+            if self.lock and origin == "caller":
+                event = self.lock.allowed_part(event, self._session.conversation, self.notify)
+        except Refusal as refusal:
+            self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
+            return
+        self._handle(event, event_id, origin)
+        if isinstance(event, ev.Configure):
+            config = self._session.config
+            self.media.reports = config.unit_reports
+            if config.turn_detection and config.turn_detection.eagerness:
+                self._judge.model.want()
+
+    def _handle(self, event: ev.Event, event_id: str | None = None, origin: Origin = "caller") -> None:
+        assert self._session
+        session = self._session
         if self._recorder and not self.ended.is_set():
             self._recorder.received(event)
-        for effect in self._session.handle(event, time.monotonic(), event_id):
-            if isinstance(effect, fx.UnitReport):
-                self.notify(self.media.add_to(effect))
-            elif isinstance(effect, fx.ClientUpdate):
-                self.notify(effect)
+        for effect in session.handle(event, time.monotonic(), event_id):
+            if isinstance(effect, fx.ClientUpdate):
+                self.notify(
+                    self.media.add_to(effect) if isinstance(effect, fx.UnitReport) else effect, origin
+                )
             elif isinstance(effect, fx.Reconnect):
                 self._worker.reconnect(effect)
             elif isinstance(effect, fx.JudgeTurn):
@@ -184,12 +247,8 @@ class Call:
                     self._recorder.observe(effect)
             else:
                 self._worker.send(effect)
-        if isinstance(event, ev.Configure):
-            config = self._session.config
-            self.media.reports = config.unit_reports
-            if config.turn_detection and config.turn_detection.eagerness:
-                self._judge.model.want()
-        self._missing_samples = self._session.missing_samples  # Kept, because every message asks for it.
+        self.intake.missing_samples = min(session.missing_samples, RECORDED_PIECE if self._recorder else RATE)
+        self._alarm.set(session.wake_at)
         self._progress.set()
 
     async def _tick(self) -> None:
@@ -205,7 +264,12 @@ class Call:
 
     def _from_worker(self, event: ev.Event) -> None:
         self._session = self._session or self._new_session()
+        # Ordinary answers are the only events whose effect does not depend on what the user has just said.
+        if not isinstance(event, Done | Output | ev.WorkerReady) or (
+            isinstance(event, Output) and event.speak_up
+        ):
+            self.hear(self.intake.drain())
         self._handle(event)
-        for held, event_id in self._pending.release():
-            self._handle(held, event_id)
+        for held in self._pending.release():
+            self._from_client(*held)
         self._placed.set()

@@ -1,47 +1,96 @@
-"""What the client of a locked secret may neither change nor read."""
+"""What the client of a locked secret may neither change nor read: settings, and what its backend wrote."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.conversation import Conversation, no_such_item
 from duplex.errors import Refusal
 
 _LOCKED = fx.Unsupported("locked", "this call's settings are locked by its client secret")
 
 
-class SettingsLock:
+class Lock(NamedTuple):
     """The whole persona is locked. Turn detection and the modality are locked if the secret sets them."""
 
-    def __init__(self, settings: ev.Configure) -> None:
-        self._settings = settings
+    locks_detection: bool
+    locks_modality: bool
 
-    def allowed_part(self, event: ev.ClientEvent, warn: Callable[[fx.Unsupported], None]) -> ev.ClientEvent:
-        allowed, locked = event, self._settings
-        if isinstance(event, ev.AddItem) and event.turn.role == "system":
-            raise Refusal("locked", "a call with locked settings takes no system message", "item.role")
-        if isinstance(event, ev.Configure):
-            allowed = replace(
-                event,
-                persona={},
-                turn_detection=event.turn_detection if locked.turn_detection is UNSET else UNSET,
-                speaks=event.speaks if locked.speaks is UNSET else UNSET,
-            )
-        elif isinstance(event, ev.Respond):
-            given = event.input and tuple(
-                each for each in event.input if getattr(each, "role", "") != "system"
-            )
-            allowed = replace(
-                event, persona={}, speaks=event.speaks if locked.speaks is UNSET else None, input=given
-            )
-        if allowed != event:
-            warn(_LOCKED)
-        return allowed
+    def allowed_part(
+        self, event: ev.ClientEvent, conversation: Conversation, warn: Callable[[fx.Unsupported], None]
+    ) -> ev.ClientEvent:
+        """Raises `Refusal` if no part of it is."""
+        match event:
+            case ev.AddItem() if event.turn.role == "system":
+                raise Refusal("locked", "a call with locked settings takes no system message", "item.role")
+            case ev.AddItem() if event.after and event.after in _hidden(conversation):
+                raise no_such_item(event.after)
+            case ev.RetrieveItem() if event.item_id in _hidden(conversation):
+                raise no_such_item(event.item_id, "retrieve")
+            case ev.DeleteItem() if event.item_id in _hidden(conversation):
+                raise no_such_item(event.item_id, "delete")
+            case ev.DeleteItem() if _has_hidden_result(conversation, event.item_id):
+                raise Refusal("locked", "the backend has answered this tool call", "item_id")
+            case ev.Configure():
+                allowed = replace(
+                    event,
+                    persona={},
+                    turn_detection=UNSET if self.locks_detection else event.turn_detection,
+                    speaks=UNSET if self.locks_modality else event.speaks,
+                )
+                if allowed != event:
+                    warn(_LOCKED)
+                return replace(allowed, kind="patch")
+            case ev.Respond():
+                hidden = _hidden(conversation) if event.input else set()
+                given = event.input and tuple(
+                    each
+                    for each in event.input
+                    if (each not in hidden if isinstance(each, str) else each.role != "system")
+                )
+                request = replace(
+                    event, persona={}, speaks=None if self.locks_modality else event.speaks, input=given
+                )
+                if request != event:
+                    warn(_LOCKED)
+                # Its own input must not rid the model of the backend's rules.
+                rules = (item.turn.id for item in conversation.items if item.turn.role == "system")
+                return request if given is None else replace(request, input=(*rules, *given))
+        return event
 
-    def visible_part(self, update: fx.ClientUpdate) -> fx.ClientUpdate:
-        if not isinstance(update, fx.Opened | fx.Updated):
-            return update
-        persona = replace(update.config.persona, instructions=None)
-        return replace(update, config=replace(update.config, persona=persona))
+    def visible_part(self, update: fx.ClientUpdate, conversation: Conversation) -> fx.ClientUpdate | None:
+        reply = getattr(update, "reply", None)
+        if getattr(update, "origin", None) == "backend" or (
+            reply and reply.origin == "backend" and reply.is_background
+        ):
+            return None
+        match update:
+            case fx.Opened() | fx.Updated():
+                persona = replace(update.config.persona, instructions=None)
+                return replace(update, config=replace(update.config, persona=persona))
+            case fx.ItemAdded() | fx.MessageStarted() | fx.ToolCallStarted():
+                return replace(
+                    update, previous_id=conversation.last_known(update.previous_id, _hidden(conversation))
+                )
+            case fx.Transcribed() if update.item_id in _hidden(conversation):
+                return None
+            case fx.ReplyStarted() if update.reply.origin == "backend":
+                return replace(update, reply=replace(update.reply, metadata=None))
+            case fx.TurnOver() | fx.Recap():
+                hidden = _hidden(conversation)
+                return replace(update, heard=tuple(turn for turn in update.heard if turn.id not in hidden))
+        return update
+
+
+def _hidden(conversation: Conversation) -> set[str]:
+    return {item.turn.id for item in conversation.items if item.origin == "backend"}
+
+
+def _has_hidden_result(conversation: Conversation, item_id: str) -> bool:
+    item = conversation.get(item_id)
+    answered = {e.turn.tool_call.id for e in conversation.items if e.origin == "backend" and e.turn.tool_call}
+    return bool(item and item.turn.tool_call and item.turn.tool_call.id in answered)

@@ -26,7 +26,7 @@ from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, fit
 from duplex_codecs.work import may_go_on
 from gateway.calls.pictures import render, thumbnail
-from gateway.protocols.inline import SoundFile, decode_reference
+from gateway.protocols.inline import SoundFile, decode_reference, decode_sounds
 
 T = TypeVar("T")
 
@@ -103,6 +103,9 @@ class MediaWork:
                 case ev.Frame():
                     composite = event.composite and await self._opened(event.composite)
                     return replace(event, picture=await self._opened(event.picture), composite=composite)
+                case ev.AudioItem():
+                    is_heavy = sum(len(sound.data) for sound in event.pcm) > 1 << 20
+                    return replace(event, pcm=await self.run(partial(decode_sounds, event.pcm), is_heavy))
                 case ev.AddItem() if event.turn.images:
                     return replace(event, turn=await self._fitted(event.turn))
                 case ev.Respond(input=tuple(given)):

@@ -15,16 +15,13 @@ MAX_SIDE_CHANNELS = 4
 class SideChannels:
     def __init__(self) -> None:
         self._outboxes: list[Outbox] = []
-        # What a backend that joins late must be told first: the session, and the reply under way.
-        self._opened: fx.Opened | None = None
-        self._reply: fx.ReplyStarted | None = None
 
     @contextmanager
-    def join(self) -> Iterator[Outbox]:
+    def join(self, introduction: list[fx.ClientUpdate]) -> Iterator[Outbox]:
         if len(self._outboxes) == MAX_SIDE_CHANNELS:
             raise Refusal("too_many_calls", f"a call may have at most {MAX_SIDE_CHANNELS} side channels")
         outbox = Outbox()
-        for update in filter(None, (self._opened, self._reply)):
+        for update in introduction:
             outbox.put(update)
         self._outboxes.append(outbox)
         try:
@@ -33,15 +30,6 @@ class SideChannels:
             self._outboxes.remove(outbox)
 
     def share(self, update: fx.ClientUpdate) -> None:
-        match update:
-            case fx.Opened():
-                self._opened = update
-            case fx.Updated() if self._opened:
-                self._opened = replace(self._opened, config=update.config)
-            case fx.ReplyStarted():
-                self._reply = update
-            case fx.ReplyEnded():
-                self._reply = None
         for outbox in self._outboxes:
             if outbox.overflowed:
                 outbox.clear()

@@ -14,14 +14,15 @@ from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
-from gateway.dialects.media import Microphone
+from gateway.protocols.inline import Sound
 from gateway.protocols.openai import MAX_ID_LENGTH
 
 Message = dict[str, Any]
-# An event goes to the session. An update goes straight to the outbox, and comes back to `encode` in its turn.
-Decoded = Iterator[ClientEvent | fx.ClientUpdate]
+# Events and sound go to the call. An update goes to the outbox, and comes back to `encode` in its turn.
+Translated = ClientEvent | Sound | fx.ClientUpdate
+Decoded = Iterator[Translated]
 
-# `absorb` skips longer messages. They are probably pictures, which it would parse only to hand back.
+# `only_sound` skips longer messages. They are probably pictures, which it would parse only to hand back.
 LONGEST_ABSORBED = 16_000
 
 
@@ -49,6 +50,7 @@ class Resumption(fx.ClientUpdate, frozen=True):
     """From the transport: this socket has taken the call over, has lost it to another, or came too late."""
 
     outcome: Literal["resumed", "replaced", "events_lost"]
+    generation: int  # How often the call has been resumed.
 
 
 class Playout(fx.ClientUpdate, frozen=True):
@@ -64,10 +66,10 @@ class _Header(msgspec.Struct):
 
 
 class Dialect(ABC):
-    """One call's translator. A dialect must give the three class variables and the two abstract methods."""
+    """One call's translator. It keeps wire ids and codec state, and nothing that a rule needs."""
 
     decoder: ClassVar[msgspec.json.Decoder[Any]]
-    input_format: ClassVar[AudioFormat]
+    input_format: AudioFormat  # A client may change it.
     output_format: ClassVar[AudioFormat]
     # How long a resumable call keeps its slot even from callers in line.
     shortest_grace_s: ClassVar[float] = 0
@@ -77,11 +79,9 @@ class Dialect(ABC):
         self.model = query.get("model")
         # If set, the transport shows the first message to `inspect_first` before it starts a call.
         self.client_speaks_first = False
-        # If set, the call outlives a dropped socket, and the transport sets the token and the count below.
+        # If set, the call outlives a dropped socket, and the transport sets the token.
         self.resumable = False
         self.resume_token: str | None = None
-        self.resume_count = 0
-        self.microphone = Microphone(self.input_format)
         self.loudspeaker = AudioEncoder(self.output_format)
 
     @abstractmethod
@@ -100,7 +100,7 @@ class Dialect(ABC):
         return None
 
     def plain_audio(self, wire: Any) -> bytes | None:
-        """The audio of a message that holds nothing else, for `absorb`."""
+        """The audio of a message that holds nothing else, if it is in `input_format`."""
         return None
 
     def add_sequence_number(self, message: Message, seq: int) -> bool:
@@ -111,7 +111,7 @@ class Dialect(ABC):
         """The WebSocket's close code and reason, for a call that has ended or was `refused` a start."""
         return POLICY_VIOLATION if refused else reason_for(code).close_code, code
 
-    def decode(self, text: str | bytes) -> Iterator[tuple[ClientEvent | fx.ClientUpdate, str | None]]:
+    def decode(self, text: str | bytes) -> Iterator[tuple[Translated, str | None]]:
         """Each event with the client's id for it. Bad input becomes a `Problem`, never an exception."""
         event_id = None
         try:
@@ -126,13 +126,13 @@ class Dialect(ABC):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             yield _unreadable(error), None
 
-    def absorb(self, text: bytes) -> bool:
-        """A fast path for audio that the session has no use for yet. If it returns False, nothing changed."""
+    def only_sound(self, text: bytes) -> Sound | None:
+        """A fast path for the commonest message. It changes nothing, so `decode` may still get it."""
         try:
             audio = len(text) < LONGEST_ABSORBED and self.plain_audio(self.decoder.decode(text))
         except (msgspec.DecodeError, UnicodeError, RecursionError, Refusal):
-            return False
-        return bool(audio and self.microphone.absorb(audio))
+            return None
+        return Sound(audio, self.input_format) if audio else None
 
 
 class QueueMessages:

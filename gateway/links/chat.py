@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from duplex import Capabilities, Cue, Prompt, Turn, Unit
 from duplex.contract import CHARACTERS_PER_TOKEN, Answer, Done, Failure, Output, Request, Stop
 from duplex.errors import Refusal
+from duplex.history import fitting
 from duplex.input.recent_media import RecentMedia
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
@@ -97,7 +98,7 @@ class ChatLink:
             await race(self._answer(prompt), self._stopped.wait())
 
     def _keep_turn(self, cue: Cue) -> None:
-        sound = to_wav(self._media.audio(cue.start, cue.end), RATE)
+        sound = to_wav(self._media.audio(cue), RATE)
         self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
         self._turn_start = cue.start
 
@@ -151,10 +152,9 @@ class ChatLink:
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         persona, backend, turns = prompt.persona, self._backend, list(prompt.history)
         system = [Turn("", "system", persona.instructions)] if persona.instructions else []
-        while (
-            len(turns) > 1 and sum(map(self._tokens, system + turns)) > PROMPT_SHARE * backend.context_tokens
-        ):
-            del turns[0]
+        turns = fitting(
+            turns, PROMPT_SHARE * backend.context_tokens - sum(map(self._tokens, system)), self._tokens
+        )
         messages = completions.messages(system + turns, self._message)
         body = completions.request_body(backend.served_model or "", messages, persona)
         for name, value in (persona.sampling or {}).items():

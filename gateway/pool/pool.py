@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from duplex.effects import ClientUpdate, Notice, Queued
+from duplex.effects import ClientUpdate, Notice, Queued, Unsupported
 from duplex.errors import Refusal
 from gateway.base.reasons import reason_for
 from gateway.base.settings import Settings
@@ -188,6 +188,14 @@ class Lease:
         assert self.ticket.worker
         self._granted_at = self._granted_at or time.monotonic()
         return pool.backend_for(self.ticket.worker)
+
+    def cannot_move(self, model: str) -> Unsupported | None:
+        """What to tell a client that asks for `model` in mid-call, unless that means its own group."""
+        with suppress(Refusal):
+            if self._pool.group_for(model) == self.ticket.group:
+                return None
+        message = f"a call cannot move to the model {model[:100]!r}; name it in the URL of a new call"
+        return Unsupported("model", message, is_error=model in self._pool.models)
 
     async def move(self) -> None:
         """Give up a worker that has failed. The call keeps its order, so it goes to the head of the line."""

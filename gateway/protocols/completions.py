@@ -142,10 +142,16 @@ def message(turn: Turn, *more_parts: dict[str, Any]) -> dict[str, Any]:
 def messages(
     turns: Sequence[Turn], as_message: Callable[[Turn], dict[str, Any]] = message
 ) -> list[dict[str, Any]]:
-    """Servers insist that each tool call is followed at once by its result, so results are moved there."""
+    """Servers insist that each tool call is followed at once by its result, so calls are moved to theirs."""
     results = {turn.tool_call.id: turn.text for turn in turns if turn.role == "tool" and turn.tool_call}
+    made = {turn.tool_call.id: turn for turn in turns if turn.role != "tool" and turn.tool_call}
     found: list[dict[str, Any]] = []
-    spoken = (turn for turn in turns if turn.role != "tool")
+    spoken: list[Turn] = []
+    for turn in turns:
+        if turn.role == "tool":
+            spoken += [made[turn.tool_call.id]] if turn.tool_call and turn.tool_call.id in made else []
+        elif not (turn.tool_call and turn.tool_call.id in results):
+            spoken.append(turn)
     for are_calls, group in groupby(spoken, lambda turn: turn.tool_call is not None):
         if not are_calls:
             found += map(as_message, group)

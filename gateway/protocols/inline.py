@@ -1,5 +1,6 @@
 """Files inside JSON, and the reference voice. Only inline data is taken: never a URL or a path."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from duplex.errors import Refusal
 from duplex.timeline import RATE
 from duplex_codecs import MediaError, pcm
 from duplex_codecs.files import decode_sound
+from duplex_codecs.stream import AudioDecoder
 
 MAX_REFERENCE_S = 60
 
@@ -30,6 +32,25 @@ def inline_bytes(text: str, param: str) -> bytes:
         return pybase64.b64decode("".join(text.split()) if "\n" in text else text, validate=True)
     except ValueError as error:
         raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
+
+
+class Sound(NamedTuple):
+    """A client's bare samples, not yet decoded."""
+
+    data: bytes
+    format: pcm.AudioFormat
+
+    @property
+    def duration_s(self) -> float:
+        return len(self.data) / pcm.SAMPLE_BYTES[self.format.encoding] / self.format.rate
+
+
+def decode_sounds(sounds: Iterable[Sound]) -> bytes:
+    """Ready-made sounds, one after another, as PCM16 at 16 kHz."""
+    try:
+        return b"".join(AudioDecoder(sound.format, RATE).feed(sound.data) for sound in sounds)
+    except MediaError as error:
+        raise Refusal("invalid_audio", str(error), "item.content") from error
 
 
 class SoundFile(NamedTuple):

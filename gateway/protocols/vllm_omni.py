@@ -33,6 +33,7 @@ class ExtraBody(Struct):
 
 
 class SessionFields(Struct):
+    model: openai.Name | None = None
     modalities: openai.Modalities | None = None
     output_modalities: openai.Modalities | None = None
     instructions: openai.Text | UnsetType | None = UNSET

@@ -19,13 +19,13 @@ class Recorder:
         self._position = 0
 
     def received(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Audio):
+        if isinstance(event, ev.Audio | ev.AudioItem):
             self._position += len(event.pcm) // 2
             self._archive.write(self._file, records.InputAudio(event.pcm), len(event.pcm))
         elif isinstance(event, ev.Frame):
             at = self._position if event.at is None else event.at
             self._archive.write(self._file, msgspec.structs.replace(event, at=at), event.byte_count)
-        elif control := _control(event):
+        if control := _control(event):
             self._archive.write(self._file, control, len(msgspec.msgpack.encode(control)))
 
     def observe(self, effect: fx.ClientUpdate | fx.Cut) -> None:
@@ -72,6 +72,8 @@ def _control(event: ev.Event) -> Control | None:
             return Control("configure", {name: value for name, value in fields.items() if value is not UNSET})
         case ev.Commit():
             return Control("commit", {"answered": event.answered})
+        case ev.AudioItem():
+            return Control("commit", {"answered": False})
         case ev.ClearInput():
             return Control("clear")
         case ev.AddItem(turn):

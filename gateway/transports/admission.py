@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from msgspec import UNSET
+
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.errors import Refusal
 from gateway.base.reasons import reason_for
 from gateway.calls.call import Call
-from gateway.calls.lock import SettingsLock
+from gateway.calls.lock import Lock
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect
 from gateway.pool.store import StoreError
+from gateway.protocols.inline import Sound
 from gateway.transports.credentials import MAX_SECRET_LIFETIME_S, Permit
 
 
@@ -23,14 +26,16 @@ async def start_call(
         dialect.model = session.get("model") or dialect.model
     else:
         session = session | (offered or {})
-    opening = list(dialect.opening(session))
+    opening = [event for event in dialect.opening(session) if not isinstance(event, Sound)]
     if permit.is_for_one_call and permit.secret_id:
         await _spend(registry, permit.secret_id)
     call = registry.start_call(dialect.call_id, dialect.model, permit.key_id)
     call.secret_id = permit.secret_id
     if permit.is_locked:
-        settings = (event for event in opening if session and isinstance(event, ev.Configure))
-        call.lock = SettingsLock(next(settings, ev.Configure()))
+        settings = next(
+            (each for each in opening if session and isinstance(each, ev.Configure)), ev.Configure()
+        )
+        call.lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
     return call, opening
 
 

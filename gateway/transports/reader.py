@@ -5,11 +5,12 @@ import time
 
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.config import Origin
 from duplex.errors import Refusal
-from duplex.timeline import RATE
 from gateway.base.settings import MAX_MESSAGE_BYTES
 from gateway.calls.call import Call
-from gateway.dialects.base import Acknowledged, Dialect
+from gateway.dialects.base import Acknowledged, Dialect, Translated
+from gateway.protocols.inline import Sound
 from gateway.transports.websocket.journal import Journal
 
 # These limits count seconds of the wall clock plus seconds of audio, so a fast replay stays within them.
@@ -67,14 +68,15 @@ class MessageReader:
             WORK_BYTES_PER_S, "Large messages and updates that come this often are read late."
         )
         self._audio_s = 0.0
-        dialect.microphone.missing_samples = call.missing_samples
 
     def absorb(self, text: bytes) -> bool:
         """Take the message if it is only sound that the session has no use for yet."""
-        absorbed = self._dialect.absorb(text)
-        if absorbed:
-            self._call.stats.transferred("from_client", len(text))
-        return absorbed
+        sound = self._dialect.only_sound(text)
+        if not (sound and self._call.intake.absorb(sound)):
+            return False
+        self._audio_s += sound.duration_s
+        self._call.stats.transferred("from_client", len(text))
+        return True
 
     async def take(self, text: str | bytes) -> None:
         call = self._call
@@ -93,16 +95,14 @@ class MessageReader:
                 await self._wait_for(self._work, UPDATE_BYTES)
             await self.route(event, event_id)
 
-    async def route(
-        self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None, trusted: bool = False
-    ) -> None:
+    async def route(self, event: Translated, event_id: str | None = None, origin: Origin = "caller") -> None:
         if isinstance(event, Acknowledged):
             self._acknowledge(event.seq, event_id)
         elif isinstance(event, fx.ClientUpdate):
             self._call.notify(event)
         elif not isinstance(event, ev.Frame) or self._within(self._frames):
-            self._audio_s += len(event.pcm) / 2 / RATE if isinstance(event, ev.Audio) else 0
-            await self._call.submit(event, event_id, trusted)
+            self._audio_s += event.duration_s if isinstance(event, Sound) else 0
+            await self._call.submit(event, event_id, origin)
 
     async def _wait_for(self, bucket: _TokenBucket, amount: int = 1) -> None:
         while not self._within(bucket, amount):

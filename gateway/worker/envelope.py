@@ -18,6 +18,7 @@ _KEYS = (
     "tool_call",
     "warning",
     "speak_up",
+    "busy",
     *_ATTACHMENTS,
     "trajectory",
 )
@@ -62,6 +63,7 @@ class Normaliser:
             self._tool_call(payload.get("tool_call")),
             _text(payload, "warning") or "",
             _text(payload, "speak_up") or "",
+            bool(payload.get("busy")),
         )
         if output.end_of_turn:
             self.new_reply()

@@ -152,9 +152,18 @@ class Host:
                 if isinstance(request, Prompt):
                     output = replace(output, end_of_turn=False)  # The reply ends when the generator does.
                 if output.epoch < self._epoch:  # An interrupt silences speech, and nothing else.
-                    output = Output(output.epoch, warning=output.warning, speak_up=output.speak_up)
+                    output = Output(
+                        output.epoch, warning=output.warning, speak_up=output.speak_up, busy=output.busy
+                    )
                 if any(
-                    (output.has_content, output.metadata, output.warning, output.speak_up, output.end_of_turn)
+                    (
+                        output.has_content,
+                        output.metadata,
+                        output.warning,
+                        output.speak_up,
+                        output.busy,
+                        output.end_of_turn,
+                    )
                 ):
                     await self._answer(output)
 

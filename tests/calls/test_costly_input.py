@@ -8,10 +8,10 @@ import time
 import pytest
 
 from duplex import events as ev
-from duplex.input.pending import PendingInput
 from duplex_codecs import MediaError, pictures
 from duplex_codecs.work import checkpoint
 from gateway.calls import media_work
+from gateway.calls.intake import PendingInput
 from gateway.calls.media_work import MediaWork
 from gateway.protocols import inline
 from tests.support import awkward
@@ -84,9 +84,9 @@ def test_a_caller_in_line_holds_only_its_last_voice():
     pending = PendingInput()
     for number in range(99):
         assert not pending.hold(
-            ev.Configure({"reference_audio": bytes([number]) * 1_900_000, "speed": 2}), None
+            ev.Configure({"reference_audio": bytes([number]) * 1_900_000, "speed": 2}), None, "caller"
         )
-    held = [event.persona for event, _ in pending.release()]
+    held = [event.persona for event, *_ in pending.release()]
     assert held[:-1] == [{"speed": 2}] * 98 and held[-1]["reference_audio"][0] == 98
 
 

@@ -120,7 +120,7 @@ async def caller(number, pool, chance, processed):
     running = asyncio.create_task(call.run())
     async with in_background(speak(), cut()):
         while not news or not isinstance(news[-1], fx.Ended):
-            news.append(await call.outbox.get())
+            news.append(await call.next_update())
     await running
     heard = [struct.unpack("<hh", each.pcm) for each in news if isinstance(each, fx.Speech)]
     everything = [(number, second) for second in range(seconds)]

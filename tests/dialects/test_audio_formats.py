@@ -46,8 +46,7 @@ async def test_a_reply_changes_format_where_the_session_says_so(echo, path):
 )
 def test_an_append_takes_the_fast_path_only_if_it_is_nothing_but_audio(name, fields, absorbed):
     dialect = DIALECTS[name]("call_test", {})
-    dialect.microphone.missing_samples = lambda: 16_000
     list(dialect.decode('{"type":"session.update","session":{}}'))
     append = {"type": "input_audio_buffer.append", "audio": b64(level(7, 0.06)), **fields}
-    assert dialect.absorb(json.dumps(append).encode()) == absorbed
-    assert bool(list(dialect.microphone.flush())) == absorbed
+    sound = dialect.only_sound(json.dumps(append).encode())
+    assert sound == ((level(7, 0.06), dialect.input_format) if absorbed else None)

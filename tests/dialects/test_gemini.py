@@ -3,13 +3,14 @@
 import asyncio
 import base64
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import httpx
 import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
+from duplex import Persona
 from gateway.client.dialects import GeminiClientDialect
 from tests.support import stand_ins
 from tests.support.clients import client
@@ -227,3 +228,118 @@ async def test_a_duplex_server_gets_base_frames_and_composites_and_the_call_is_r
     assert len(session["units"][0]["frames"]) == 2
     assert run("units", *tmp_path.glob("*.mcap"), "--out", tmp_path / "units").returncode == 0
     assert (tmp_path / "units/0000.composite.jpg").exists()
+
+
+HUGE = [{"name": f"tool{number}", "description": "x" * 30_000} for number in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ({"tools": [{"functionDeclarations": HUGE}]}, "tools"),
+        ({"generationConfig": {"topK": "NaN"}}, "top_k"),
+        ({"generationConfig": {"topK": 1e30}}, "top_k"),
+    ],
+)
+async def test_a_bad_setup_closes_with_its_cause_and_takes_no_slot(echo, setup, cause):
+    async with live(echo, ready=False, **setup) as call:
+        code, reason = await call.closed()
+    assert code == 1008 and cause in reason and not echo.registry.calls
+
+
+async def handle_of(call):
+    return {"handle": (await call.next("sessionResumptionUpdate"))["newHandle"]}
+
+
+async def test_the_setup_of_a_resume_replaces_the_first():
+    async with gateway_for(model := Agent()) as server:
+        async with live(server, sessionResumption={}, systemInstruction="Be rude.", **WEATHER) as first:
+            resumption = await handle_of(first)
+        async with live(server, sessionResumption=resumption) as second:
+            await second.send(realtime_input={"text": "Hello"})
+            await second.next("generationComplete")
+    assert model.prompts[0].persona == Persona() and first.seen[0] == second.seen[0]
+
+
+async def test_a_tool_call_that_went_into_a_dead_link_is_sent_again_and_one_that_arrived_is_not():
+    async with (
+        gateway_for(Agent(reply_s=1)) as server,
+        live(server, sessionResumption={}, **WEATHER) as first,
+    ):
+        before = await handle_of(first)
+        await first.send(realtime_input={"text": "Is it raining in Paris?"})
+        lost = await first.next("toolCall")
+        async with live(server, sessionResumption=before, **WEATHER) as second:
+            assert await second.next("toolCall") == lost
+            async with live(server, sessionResumption=await handle_of(second), **WEATHER) as third:
+                await third.send(toolResponse={"functionResponses": [{"name": "get_weather", "response": 1}]})
+                await third.next("generationComplete")
+    assert not third.all("toolCall")
+
+
+async def test_of_two_resumes_at_once_one_has_the_call_and_the_other_is_closed():
+    async def converse(resumption, connected):
+        async with connect(server.url + GeminiClientDialect.path) as socket:
+            await connected.wait()
+            await (call := Live(socket)).send(setup={"sessionResumption": resumption})
+            with suppress(ConnectionClosed):
+                await call.next("setupComplete")
+                await asyncio.wait_for(both_in.wait(), 30)
+                await call.send(realtime_input={"text": "Hello"})
+                await call.next("generationComplete")
+            return socket.close_reason or "answered"
+
+    async with gateway_for(Agent()) as server, live(server, sessionResumption={}) as first:
+        resumption, connected, both_in = await handle_of(first), asyncio.Barrier(2), asyncio.Barrier(2)
+        outcomes = await asyncio.gather(converse(resumption, connected), converse(resumption, connected))
+    assert sorted(outcomes) == ["answered", "replaced"]
+
+
+async def test_a_handle_keeps_the_role_of_a_system_turn():
+    async with gateway_for(model := Agent()) as server:
+        async with live(server, sessionResumption={}) as first:
+            await first.send(clientContent={"turns": [{"role": "system", "parts": [{"text": "Be kind."}]}]})
+            await first.send(realtime_input={"text": "Hi"})
+            await first.next("turnComplete")
+            await first.send(gatewayClose={})
+            await first.closed()
+        resumption = {"handle": first.all("sessionResumptionUpdate")[-1]["newHandle"]}
+        async with live(server, sessionResumption=resumption) as second:
+            await second.send(realtime_input={"text": "Again"})
+            await second.next("generationComplete")
+    assert [turn.role for turn in model.prompts[-1].history] == ["system", "user", "assistant", "user"]
+
+
+@pytest.mark.parametrize(
+    ("scheduling", "order"),
+    [
+        ("WHEN_IDLE", ["turnComplete", "outputTranscription"]),
+        ("INTERRUPT", ["interrupted", "turnComplete", "outputTranscription"]),
+        ("SILENT", ["turnComplete"]),
+    ],
+)
+async def test_a_non_blocking_tool_outlasts_speech_and_its_result_is_scheduled(scheduling, order):
+    class Slow(Agent):
+        def respond(self, prompt):
+            for envelope in super().respond(prompt):
+                yield envelope | ({"audio": tone(4, 24_000)} if envelope.get("text") == "Hello." else {})
+
+        def cue(self, cue):
+            yield {"transcript": "Hello"}
+
+    tools = [{"functionDeclarations": [{"name": "get_weather", "behavior": "NON_BLOCKING"}]}]
+    async with (
+        gateway_for(Slow(reply_s=1)) as server,
+        live(server, tools=tools, outputAudioTranscription={}) as call,
+    ):
+        await call.send(realtime_input={"text": "Is it raining in Paris?"})
+        (made,) = (await call.next("toolCall"))["functionCalls"]
+        await call.speak(speech("see") + silence(1))
+        await call.next("generationComplete")
+        assert not call.all("toolCallCancellation")
+        call.seen.clear()
+        result = {"id": made["id"], "response": "wet", "scheduling": scheduling}
+        await call.send(toolResponse={"functionResponses": [result]})
+        await call.next(order[-1])
+    assert call.order("interrupted", "turnComplete", "outputTranscription") == order
+    assert call.all("outputTranscription") == [{"text": 'It is "wet".'}] * (scheduling != "SILENT")

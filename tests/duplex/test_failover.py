@@ -7,7 +7,7 @@ from duplex import Cue, Open, Prompt, Slice, Turn
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output, Transcript
-from duplex.input.pending import PendingInput
+from gateway.calls.intake import PendingInput
 from tests.support.media import level, pieces, silence, tone
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
 
@@ -63,7 +63,7 @@ def test_a_replacement_that_accepts_and_says_nothing_is_given_up_too():
     for attempt in range(1, 4):
         assert not kinds(call(ev.Tick(), at=call.now + 4), fx.Reconnect)
         call(ev.Tick(), at=call.now + 2)
-        assert len(call.all(fx.Reconnect)) == attempt
+        assert len(call.all(fx.Reconnect | fx.Ended)) == attempt
         call(ev.WorkerReady(DUPLEX))
     assert call.codes() == ["worker_failed"]
 
@@ -125,8 +125,8 @@ def test_what_waits_in_line_is_bounded():
     lobby, told = PendingInput(), []
     for _ in range(500):
         for event in (ev.Audio(level(1)), ev.Frame("720p", byte_count=1 << 20), ev.Commit()):
-            told += lobby.hold(event, None)
-    assert [event for event, _ in lobby.held] == [ev.Commit()] * 100
+            told += lobby.hold(event, None, "caller")
+    assert [event for event, *_ in lobby.held] == [ev.Commit()] * 100
     assert {news.code for news in told} == {"media_skipped", "not_ready"}
 
 

@@ -49,7 +49,7 @@ def test_speech_after_a_long_quiet_is_heard_as_early_as_without_it(gain, noise):
         voice = samples(silence(8) + speech(name)) * gain
         pcm = (voice + np.random.default_rng(0).normal(0, noise, len(voice))).clip(-32768, 32767)
         plain, gated = (
-            next(TurnDetector(VoiceDetection(), meter, 0).feed(pcm.astype("<i2").tobytes(), lambda *_: False))
+            next(TurnDetector(VoiceDetection(), 0).feed(pcm.astype("<i2").tobytes(), meter, lambda *_: False))
             for meter in (silero.meter(), silero.gated_meter())
         )
         lags.append((gated.at - plain.at) // VAD_WINDOW)

@@ -52,7 +52,12 @@ def test_an_interrupt_acts_at_once_keeps_the_microphone_and_forces_one_unit_to_l
     call = Stepped()
     call.stream(level(5, 1.4))
     say(call, "a long reply", seconds=10)
-    assert [type(effect) for effect in call(ev.Interrupt())] == [fx.Silenced, fx.ReplyEnded, Stop]
+    assert [type(effect) for effect in call(ev.Interrupt())] == [
+        fx.Silenced,
+        fx.ReplyEnded,
+        Stop,
+        fx.TurnOver,
+    ]
     call.stream(level(5, 1.6))
     assert [(unit.epoch, unit.force_listen) for unit in call.all(Slice)] == [
         (0, False),

@@ -27,9 +27,7 @@ def wait(call, seconds):
 def test_an_audio_item_is_one_turn_and_voice_detection_keeps_its_place():
     call = Stepped(TURN_BASED)
     call.stream(silence(1))
-    for piece in (tone(1), silence(1), tone(1), silence(1)):
-        call(ev.Audio(piece, of_item=True))
-    call(ev.Commit("mine"))
+    call(ev.AudioItem(tone(1) + silence(1) + tone(1) + silence(1), "mine"))
     call.acknowledge()
     assert call.all(Cue) == [Cue("committed", "mine", 16_000, 80_000)]
     assert not call.all(fx.SpeechStarted | Prompt)
@@ -51,10 +49,13 @@ def test_a_close_waits_for_a_duplex_model_to_answer_what_was_asked():
 def test_a_close_waits_for_the_transcript_of_a_committed_turn():
     call = Stepped(replace(TURN_BASED, features=frozenset({"transcription"})))
     call(ev.Configure(turn_detection=None))
-    for event in (ev.Audio(tone(1)), ev.Commit("mine"), ev.Close()):
+    for event in (ev.Audio(tone(1)), ev.Commit(), ev.Close()):
         call(event)
     call.acknowledge()
-    assert [type(effect) for effect in call(Transcript("mine", "Hello"))] == [fx.Transcribed, fx.Ended]
+    assert [type(effect) for effect in call(Transcript(call.all(Cue)[-1].item_id, "Hello"))] == [
+        fx.Transcribed,
+        fx.Ended,
+    ]
 
 
 def test_a_reply_that_came_unasked_settles_one_request_and_no_more():

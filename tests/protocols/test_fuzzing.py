@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Failure, Open, Output, Prompt, Transcript, Unit
+from duplex.errors import Refusal
 from gateway.dialects.choice import DIALECTS
 from gateway.links.minicpm import MiniCpmLink
 from gateway.links.vllm_omni import VllmOmniLink
 from gateway.protocols import native as wire
+from gateway.protocols.inline import Sound, decode_sounds
 from tests.support.clients import b64
 from tests.support.media import level, solid
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
@@ -123,7 +125,10 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
     dialect, call = DIALECTS[name]("call_test", {}), Stepped(capabilities)
     for text in ['{"type":"session.init"}', *messages]:
         for event, _ in dialect.decode(text):
-            assert isinstance(event, ev.ClientEvent | fx.ClientUpdate)
+            with suppress(Refusal):
+                event = ev.Audio(decode_sounds([event])) if isinstance(event, Sound) else event
+                event = ev.AudioItem(decode_sounds(event.pcm)) if isinstance(event, ev.AudioItem) else event
+            assert isinstance(event, ev.ClientEvent | fx.ClientUpdate | Sound)
             call.effects.append(event) if isinstance(event, fx.ClientUpdate) else call(event)
         call.acknowledge()
     told = [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
@@ -131,7 +136,7 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
         event["error"] for event in json.loads(msgspec.json.encode(told)) if event.get("type") == "error"
     ]
     assert all(error["code"] and error["type"] == "invalid_request_error" for error in errors)
-    assert not call.session.ended and all(map(wire.encode, call.all(Open | Prompt)))
+    assert not call.all(fx.Ended) and all(map(wire.encode, call.all(Open | Prompt)))
 
 
 NATIVE = [

@@ -1,4 +1,4 @@
-"""The native link between this release, the first one, and a later one."""
+"""The native link between this release, the earlier ones, and a later one."""
 
 import asyncio
 
@@ -13,13 +13,13 @@ from gateway.protocols import native
 from tests.support.clients import client
 from tests.support.media import level
 from tests.support.models import Answerer
-from tests.support.release import unpack_release
+from tests.support.release import RELEASES, unpack_release
 from tests.support.servers import command, gateway, worker
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return unpack_release(tmp_path_factory.mktemp("released"))
+@pytest.fixture(scope="module", params=RELEASES)
+def released(tmp_path_factory, request):
+    return unpack_release(tmp_path_factory.mktemp("released"), request.param)
 
 
 async def test_a_released_worker_serves_this_gateway(released, tmp_path):

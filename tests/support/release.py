@@ -1,20 +1,24 @@
-"""The first release's code, for tests and benchmarks that run it beside today's."""
+"""The code of earlier releases, for tests and benchmarks that run it beside today's."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-FIRST_RELEASE = "19367c7"
+RELEASES = ("19367c7", "7f81ee0")
 ROOT = Path(__file__).parents[2]
 
 
-def unpack_release(folder):
+def unpack_release(folder, commit=RELEASES[-1]):
     """Returns the options that make `command` run it."""
     archive = subprocess.check_output(
-        ["git", "archive", FIRST_RELEASE, "gateway", "duplex", "codecs", "web"], cwd=ROOT
+        ["git", "archive", commit, "gateway", "duplex", "codecs", "web"], cwd=ROOT
     )
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    env = os.environ | {"PYTHONPATH": f"{folder}:{folder}/codecs"}
-    subprocess.run([sys.executable, "-c", "import gateway.switchboard"], env=env, cwd=folder, check=True)
+    (libraries,) = ROOT.glob(".venvs/release/lib/*/site-packages")
+    env = os.environ | {"PYTHONPATH": f"{folder}:{folder}/codecs:{libraries}"}
+    found = subprocess.check_output(
+        [sys.executable, "-Pc", "import gateway; print(gateway.__file__)"], env=env
+    )
+    assert found.decode().startswith(str(folder))
     return {"env": env, "cwd": folder}

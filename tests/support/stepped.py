@@ -22,6 +22,7 @@ class Stepped:
     def __init__(self, capabilities=DUPLEX, meter=loudness_meter, **limits):
         self.now = 0.0
         self.effects = []
+        self.takes_speech = True  # As a transport does whose client keeps up.
         self.capabilities = capabilities
         self.session = Session("call_test", Limits(**limits), self.now, meter)
         self._acknowledged = 0
@@ -31,6 +32,8 @@ class Stepped:
         self.now = self.now if at is None else at
         effects = self.session.handle(event, self.now)
         self.effects += effects
+        for speech in [effect for effect in effects if isinstance(effect, fx.Speech) and self.takes_speech]:
+            effects += self(ev.Sent(speech))
         return effects
 
     def all(self, kind):

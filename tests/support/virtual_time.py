@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+from contextlib import contextmanager
 from unittest import mock
 
 
@@ -14,10 +15,26 @@ class _Stepping(selectors.SelectSelector):
         return []
 
 
-def run_stepped(job):
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor, function, *arguments):
+        """A thread would finish at a moment that the stepped clock knows nothing of."""
+
+        async def run():
+            return function(*arguments)
+
+        return self.create_task(run())
+
+
+@contextmanager
+def stepped_runner():
     clock = _Stepping()
     with (
         mock.patch("time.monotonic", lambda: clock.now),
-        asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner,
+        asyncio.Runner(loop_factory=lambda: _Loop(clock)) as runner,
     ):
+        yield runner
+
+
+def run_stepped(job):
+    with stepped_runner() as runner:
         return runner.run(job)

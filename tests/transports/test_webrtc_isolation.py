@@ -16,7 +16,7 @@ from tests.support.servers import until
 async def test_a_bug_in_one_call_leaves_the_others_running(echo, monkeypatch, caplog):
     async with client(echo) as other, rtc_client(echo) as call:
         await other.configure()
-        monkeypatch.setattr(inbound.Inbound, "flush", lambda _: 1 / 0)
+        monkeypatch.setattr(inbound.Inbound, "_decode", lambda _: 1 / 0)
         await call.send("input_audio_buffer.clear")
         await until(lambda: "the others go on" in caplog.text and len(echo.registry.calls) == 1)
         await other.append(level(1))

@@ -19,9 +19,11 @@ from gateway.dialects.gemini.handle import Handle
 from gateway.dialects.gemini.server_messages import MessageWriter
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai.session import preset
+from gateway.protocols.inline import Sound
 from gateway.protocols.openai import MAX_RESULT_LENGTH, MAX_TEXT_LENGTH
 
 MAX_CLOSE_REASON_BYTES = 123
+_SCHEDULING: dict[str | None, ev.AfterResult] = {"SILENT": "wait", "INTERRUPT": "cut_in"}
 
 
 class Gemini(Dialect):
@@ -34,9 +36,7 @@ class Gemini(Dialect):
         super().__init__(call_id, query)
         self.client_speaks_first = True
         self._writer = MessageWriter(self)
-        self._set_up_sockets = 0
         self._takes_history = False
-        self._has_unanswered_history = False
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         return preset(self, session)
@@ -58,7 +58,7 @@ class Gemini(Dialect):
         match message.get("realtime_input") or message.get("realtimeInput"):
             case {"audio": {"data": str(data), **kind}, **more} if not more and len(message) == 1:
                 mime_type = kind.get("mime_type") or kind.get("mimeType")
-                if isinstance(mime_type, str) and _format(mime_type) == self.microphone.format:
+                if isinstance(mime_type, str) and _format(mime_type) == self.input_format:
                     return wire.Blob(data).content
         return None
 
@@ -66,14 +66,12 @@ class Gemini(Dialect):
         message = wire.parse(fields)
         if message.realtime_input:
             yield from self._realtime_input(message.realtime_input)
-            return
-        yield from self.microphone.flush()
-        if message.setup:
+        elif message.setup:
             yield from self._set_up(message.setup)
         elif message.client_content:
             yield from self._client_content(message.client_content)
         elif message.tool_response:
-            yield from self._tool_response(message.tool_response)
+            yield from map(_tool_response, message.tool_response.function_responses)
         elif message.gateway_close is not None:
             yield ev.Close()
         else:
@@ -90,14 +88,17 @@ class Gemini(Dialect):
         return number, why.encode(errors="replace")[:MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
 
     def _set_up(self, given: wire.Setup) -> Decoded:
-        if self._set_up_sockets > self.resume_count:
+        writer, handle = self._writer, _handle(given)
+        if not writer.awaits_setup:
             raise Refusal("invalid_event", "setup may be sent only once")
-        self._writer.setup, self._set_up_sockets = given, self.resume_count + 1
-        handle = _handle(given)
+        writer.setup, writer.awaits_setup = given, False
         self._takes_history = given.history_config.initial_history_in_client_content and not handle.call_id
-        if not self.resume_count:  # A new call takes the place of the one that the handle names.
+        is_resumed = handle.call_id == self.call_id
+        if not is_resumed:  # A new call takes the place of the one that the handle names.
             yield from (ev.AddItem(Turn("", said.role, said.text)) for said in handle.said)
+        writer.known_calls = list(handle.calls) if is_resumed else []
         yield from setup.settings(given)
+        yield ev.Rejoined()
 
     def _realtime_input(self, given: wire.RealtimeInput) -> Decoded:
         if given.activity_start is not None:
@@ -105,37 +106,29 @@ class Gemini(Dialect):
             yield ev.ClearInput()
         for blob in filter(None, (given.video, *given.media_chunks, given.audio)):
             if blob is given.audio or blob.mime_type.startswith("audio/"):
-                yield from self._audio(blob)
+                self.input_format = _format(blob.mime_type)
+                yield Sound(blob.content, self.input_format)
             else:
-                yield from self.microphone.flush()
                 yield frame_of(blob.content)
         if given.text is not None:
             yield from self._typed(given.text)
         if given.activity_end is not None or given.audio_stream_end:
-            yield from self.microphone.flush()
             yield ev.AudioEnded() if given.activity_end is None else ev.Commit(answered=True)
-
-    def _audio(self, blob: wire.Blob) -> Iterable[ev.Audio]:
-        source, data = _format(blob.mime_type), blob.content
-        yield from self.microphone.switch(source)
-        yield from self.microphone.feed(data)
 
     def _typed(self, text: str) -> Decoded:
         """Pipecat sends a blank to have its history answered, even if it has already asked for that."""
         if text.strip():
             yield from self._barge_in()
             yield ev.AddItem(Turn("", "user", text))
-        if text.strip() or self._has_unanswered_history:
-            yield self._respond()
+        yield ev.Respond(waits=True, only_for_news=not text.strip())
 
     def _client_content(self, given: wire.ClientContent) -> Decoded:
         if given.turn_complete:
             yield ev.Interrupt("barge_in")
         for content in given.turns:
             yield from self._items(content)
-        self._has_unanswered_history = True
         if given.turn_complete and not self._takes_history:
-            yield self._respond()
+            yield ev.Respond(waits=True)
         self._takes_history &= not given.turn_complete
 
     def _items(self, content: wire.Content) -> Decoded:
@@ -150,36 +143,17 @@ class Gemini(Dialect):
         elif text or images:
             yield ev.AddItem(Turn("", "user", text, images))
         if sounds and content.role != "model":
-            for blob in sounds:
-                yield from (ev.Audio(piece.pcm, of_item=True) for piece in self._audio(blob))
-            yield from (ev.Audio(piece.pcm, of_item=True) for piece in self.microphone.flush())
-            yield ev.Commit()
+            yield ev.AudioItem([Sound(blob.content, _format(blob.mime_type)) for blob in sounds])
         for part in content.parts:
             if call := part.function_call:
                 made = ToolCall(call.id or call.name, call.name, _json(call.args or {}))
                 yield ev.AddItem(Turn("", "assistant", tool_call=made))
             if result := part.function_response:
-                yield _result(result, result.id or result.name)
-
-    def _tool_response(self, given: wire.ToolResponse) -> Decoded:
-        """The model goes on unasked, once every call that has not been cancelled has its result."""
-        awaited, was_waiting = self._writer.awaited_calls, bool(self._writer.awaited_calls)
-        for result in given.function_responses:
-            call_id = result.id or next((key for key, name in awaited.items() if name == result.name), "")
-            yield _result(result, call_id)
-            awaited.pop(call_id, None)
-        if was_waiting and not awaited:
-            is_silent = all(result.scheduling == "SILENT" for result in given.function_responses)
-            yield fx.PlayedOut() if is_silent else self._respond()
+                yield ev.AddItem(_result(result, result.id or result.name))
 
     def _barge_in(self) -> Decoded:
-        yield from self.microphone.flush()
         if setup.interrupts(self._writer.setup):
             yield ev.Interrupt("barge_in")
-
-    def _respond(self) -> ev.Respond:
-        self._has_unanswered_history = False
-        return ev.Respond(waits=True)
 
 
 def _handle(given: wire.Setup) -> Handle:
@@ -193,8 +167,12 @@ def _format(mime_type: str) -> AudioFormat:
     return AudioFormat("pcm16", rate)
 
 
-def _result(given: wire.FunctionResponse, call_id: str) -> ev.AddItem:
-    return ev.AddItem(Turn("", "tool", _json(given.response), tool_call=ToolCall(call_id)))
+def _tool_response(given: wire.FunctionResponse) -> ev.AddItem:
+    return ev.AddItem(_result(given, given.id or ""), then=_SCHEDULING.get(given.scheduling, "speak"))
+
+
+def _result(given: wire.FunctionResponse, call_id: str) -> Turn:
+    return Turn("", "tool", _json(given.response), tool_call=ToolCall(call_id, "" if call_id else given.name))
 
 
 def _json(value: object) -> str:

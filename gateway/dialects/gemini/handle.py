@@ -5,18 +5,21 @@ limit. So it also holds the last turns, with which a new call then begins.
 """
 
 import base64
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
 from duplex.contract import Turn
+from duplex.history import clipped, fitting
+from duplex.tools import MAX_OPEN
 
 MAX_TURNS = 20
 MAX_CHARACTERS = 4000
 
 
 class Said(msgspec.Struct, array_like=True):
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "system"]
     text: Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)]
 
 
@@ -24,6 +27,8 @@ class Handle(msgspec.Struct, array_like=True):
     call_id: str = ""
     token: str = ""
     said: Annotated[list[Said], msgspec.Meta(max_length=MAX_TURNS)] = []
+    # Tool calls that came before this handle. The client has those, so a resume does not send them again.
+    calls: Annotated[list[str], msgspec.Meta(max_length=MAX_OPEN)] = []
 
     def encode(self) -> str:
         return base64.urlsafe_b64encode(msgspec.msgpack.encode(self)).decode()
@@ -37,11 +42,6 @@ class Handle(msgspec.Struct, array_like=True):
             return cls()
 
 
-def recent(turns: list[Turn]) -> list[Said]:
-    said: list[Said] = []
-    room = MAX_CHARACTERS
-    for turn in reversed(turns[-MAX_TURNS:]):
-        if turn.text and room > 0:
-            said.insert(0, Said("user" if turn.role == "user" else "assistant", turn.text[-room:]))
-            room -= len(turn.text)
-    return said
+def recent(turns: Sequence[Turn]) -> list[Said]:
+    kept = clipped(fitting(turns, MAX_TURNS, lambda _: 1)[-MAX_TURNS:], MAX_CHARACTERS)
+    return [Said(turn.role, turn.text) for turn in kept if turn.role != "tool"]

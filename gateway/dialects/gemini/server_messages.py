@@ -1,16 +1,16 @@
 """A session's updates as Gemini Live's server messages."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex.contract import ToolCall, Turn
+from duplex.tools import MAX_OPEN
 from gateway.dialects.base import Dialect, Message, QueueMessages, Resumption, unit_report, warning
-from gateway.dialects.gemini import handle, setup, wire
+from gateway.dialects.gemini import handle, wire
 from gateway.protocols.openai import error_fields
 
 log = logging.getLogger(__name__)
@@ -22,55 +22,52 @@ AUDIO_TYPE = "audio/pcm;rate=24000"
 class MessageWriter:
     def __init__(self, dialect: Dialect) -> None:
         self.setup = wire.Setup()
-        self.awaited_calls: dict[str, str] = {}  # By id, the names of the tools that the client is running.
+        self.awaits_setup = True
+        self.known_calls: list[str] = []  # The ids of the tool calls that this client has been sent.
         self.last_problem: fx.Problem | None = None
         self._dialect = dialect
         self._queue = QueueMessages(dialect.call_id)
         self._is_set_up = False
         self._problems = 0
-        self._turns: dict[str, Turn] = {}
-        self._calls: list[ToolCall] = []
-        # From the model's first output to `turnComplete`, which may span several replies with tools between.
-        self._in_turn = False
+        self._last_handle = handle.Handle()
+        self._has_called = False
         self._usage = (0, 0)
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
         if self.setup.gateway and (event := self._gateway_event(update)):
             yield {"gatewayEvent": event}
         match update:
-            case fx.Speech():
+            case fx.Speech() if not update.reply.is_background:
                 yield from self._speech(update)
-            case fx.ReplyStarted():
-                self._in_turn = True
-            case fx.ToolCallEnded(complete=True):
-                self._calls.append(update.call)
-            case fx.ReplyEnded():
+            case fx.ToolsIssued():
+                self._has_called = True
+                yield from self._audio(self._dialect.loudspeaker.finish())
+                yield from self._tool_call(update.calls)
+            case fx.ReplyEnded() if not update.reply.is_background:
                 yield from self._end_reply(update)
-            case fx.PlayedOut() if not self.awaited_calls:
-                yield from self._end_turn()
-            case fx.Silenced():
-                yield from self._interrupt()
-            case fx.SpeechStarted() if self.awaited_calls and setup.interrupts(self.setup):
-                yield from self._interrupt()
-            case fx.ItemAdded(turn) if not turn.tool_call:
-                self._remember(Turn(turn.id, turn.role, turn.text))
-            case fx.Transcribed(item_id, text) if text:
-                self._remember(Turn(item_id, "user", text))
-                if self.setup.input_audio_transcription is not None:
-                    yield _content(inputTranscription={"text": text, "finished": True})
+            case fx.ToolsCancelled():
+                yield from self._cancel(update.call_ids)
+            case fx.TurnOver():
+                yield from self._end_turn(update)
+            case fx.Transcribed(text=text) if text and self.setup.input_audio_transcription is not None:
+                yield _content(inputTranscription={"text": text, "finished": True})
             case fx.Updated() if not self._is_set_up:
-                yield from self._set_up()
+                yield self._setup_complete()
             case Resumption("resumed"):
-                yield from self._set_up()
+                self.awaits_setup = True
+                yield self._setup_complete()
+            case fx.Recap():
+                yield from self._cancel(update.cancelled_calls)
+                yield from self._new_handle(update.heard)
+                yield from self._tool_call(update.open_calls)
             case fx.Notice(code="server_draining" | "max_duration"):
                 yield {"goAway": {"timeLeft": f"{update.ends_in_s:.0f}s"}}
             case fx.Problem():
                 self._log(update)
 
-    def _set_up(self) -> Iterator[Message]:
+    def _setup_complete(self) -> Message:
         self._is_set_up = True
-        yield {"setupComplete": {"sessionId": self._dialect.call_id}}
-        yield from self._new_handle()
+        return {"setupComplete": {"sessionId": self._dialect.call_id}}
 
     def _speech(self, speech: fx.Speech) -> Iterator[Message]:
         # Each part has a message of its own, because Pipecat reads only the first.
@@ -85,49 +82,40 @@ class MessageWriter:
             part = {"inlineData": {"mimeType": AUDIO_TYPE, "data": pcm}}
             yield _content(modelTurn={"role": "model", "parts": [part]})
 
-    def _end_reply(self, reply: fx.ReplyEnded) -> Iterator[Message]:
-        tail, calls, self._calls = self._dialect.loudspeaker.finish(), self._calls, []
-        self._remember(Turn(reply.reply.id, "assistant", reply.text))
-        if reply.status == "cancelled":
-            return
-        self._usage = reply.input_tokens, self._usage[1] + reply.output_tokens
-        yield from self._audio(tail)
-        if not calls:
-            yield _content(generationComplete=True)
-            return
-        # A reply's calls go out together, so that the model goes on only when all have their results.
-        self.awaited_calls = {call.id: call.name for call in calls}
-        yield {"toolCall": {"functionCalls": [{"id": c.id, "name": c.name, "args": _args(c)} for c in calls]}}
-
-    def _interrupt(self) -> Iterator[Message]:
-        if self.awaited_calls:
-            yield {"toolCallCancellation": {"ids": list(self.awaited_calls)}}
-            self.awaited_calls = {}
-        if self._in_turn:
-            yield _content(interrupted=True)
-            yield from self._end_turn()
-
-    def _end_turn(self) -> Iterator[Message]:
-        if self._in_turn:
-            (read, written), self._usage, self._in_turn = self._usage, (0, 0), False
-            usage = {
-                "promptTokenCount": read,
-                "responseTokenCount": written,
-                "totalTokenCount": read + written,
+    def _tool_call(self, calls: Iterable[ToolCall]) -> Iterator[Message]:
+        if new := [call for call in calls if call.id not in self.known_calls]:
+            self.known_calls = [*self.known_calls, *(call.id for call in new)][-MAX_OPEN:]
+            yield {
+                "toolCall": {"functionCalls": [{"id": c.id, "name": c.name, "args": _args(c)} for c in new]}
             }
-            yield from self._new_handle()  # First, because the SDK's `receive()` ends with the turn.
-            yield _content(turnComplete=True) | {"usageMetadata": usage}
+            yield from self._new_handle()
 
-    def _remember(self, turn: Turn) -> None:
-        self._turns[turn.id] = replace(turn, text=turn.text[-handle.MAX_CHARACTERS :])
-        self._turns = {key: each for key, each in self._turns.items() if each.text or key == turn.id}
-        if len(self._turns) > handle.MAX_TURNS:
-            del self._turns[next(iter(self._turns))]
+    def _cancel(self, call_ids: Sequence[str]) -> Iterator[Message]:
+        if ids := [each for each in call_ids if each in self.known_calls]:
+            self.known_calls = [each for each in self.known_calls if each not in ids]
+            yield {"toolCallCancellation": {"ids": ids}}
 
-    def _new_handle(self) -> Iterator[Message]:
+    def _end_reply(self, reply: fx.ReplyEnded) -> Iterator[Message]:
+        tail, has_called, self._has_called = self._dialect.loudspeaker.finish(), self._has_called, False
+        if reply.status != "cancelled":
+            self._usage = reply.input_tokens, self._usage[1] + reply.output_tokens
+            yield from self._audio(tail)
+            if not has_called:
+                yield _content(generationComplete=True)
+
+    def _end_turn(self, turn: fx.TurnOver) -> Iterator[Message]:
+        (read, written), self._usage = self._usage, (0, 0)
+        usage = {"promptTokenCount": read, "responseTokenCount": written, "totalTokenCount": read + written}
+        if turn.interrupted:
+            yield _content(interrupted=True)
+        yield from self._new_handle(turn.heard)  # First, because the SDK's `receive()` ends with the turn.
+        yield _content(turnComplete=True) | {"usageMetadata": usage}
+
+    def _new_handle(self, heard: Sequence[Turn] | None = None) -> Iterator[Message]:
         if token := self._dialect.resume_token:
-            new = handle.Handle(self._dialect.call_id, token, handle.recent(list(self._turns.values())))
-            yield {"sessionResumptionUpdate": {"newHandle": new.encode(), "resumable": True}}
+            said = self._last_handle.said if heard is None else handle.recent(heard)
+            self._last_handle = handle.Handle(self._dialect.call_id, token, said, self.known_calls)
+            yield {"sessionResumptionUpdate": {"newHandle": self._last_handle.encode(), "resumable": True}}
 
     def _log(self, problem: fx.Problem) -> None:
         """The protocol has no error event."""

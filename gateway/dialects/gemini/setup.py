@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from duplex.config import TurnDetection, VoiceDetection
+from duplex.config import AutoTools, TurnDetection, VoiceDetection
 from duplex.contract import Tool
 from duplex.effects import Unsupported
 from duplex.errors import Refusal
@@ -47,6 +47,8 @@ def settings(setup: wire.Setup) -> Iterator[Unsupported | Configure]:
         _turn_detection(setup),
         speaks="AUDIO" in map(str.upper, config.response_modalities) if config.response_modalities else UNSET,
         unit_reports=(setup.gateway or wire.GatewayOptions()).unit_reports,
+        auto_tools=AutoTools(frozenset(each.name for each in declared if each.behavior == "NON_BLOCKING")),
+        kind="replacement",
     )
 
 

@@ -73,8 +73,8 @@ class GenerationConfig(Struct):
     speech_config: SpeechConfig = field(default_factory=SpeechConfig)
     temperature: Temperature | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, le=100_000)] | None = None
-    top_p: float | None = None
-    top_k: float | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    top_k: Annotated[float, Meta(ge=-1, le=1e9)] | None = None
     seed: Whole | None = None
 
 
@@ -83,6 +83,7 @@ class FunctionDeclaration(Struct):
     description: Text = ""
     parameters: dict[str, Any] | None = None
     parameters_json_schema: dict[str, Any] | None = None
+    behavior: Name | None = None
 
 
 class Tool(Struct):

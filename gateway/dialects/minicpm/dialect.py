@@ -22,7 +22,7 @@ from gateway.dialects.base import (
 )
 from gateway.dialects.media import attached_frames
 from gateway.dialects.openai.session import preset
-from gateway.protocols.inline import SoundFile
+from gateway.protocols.inline import Sound, SoundFile
 from gateway.protocols.openai import Name, SessionClose, Text, Whole, Wire, error_fields
 
 Frames = Annotated[list[str], Meta(max_length=30)]
@@ -98,7 +98,6 @@ class MiniCpm(Dialect):
                 self._earlier = isinstance(event, EarlierInit)
                 yield change
             case SessionClose():
-                yield from self.microphone.flush()
                 yield ev.Close()
             case _ if self._earlier is None:
                 raise Refusal("not_ready", "send session.init first")
@@ -120,18 +119,16 @@ class MiniCpm(Dialect):
         if given.video_frames and not self._has_video:
             yield from self._warn_once("video_frames", "a call with mode=audio takes no frames")
         elif given.video_frames:
-            yield from self.microphone.flush()
             # Two frames are a base and a composite. More are camera frames, spread evenly over the audio.
             if len(given.video_frames) > 2:
                 share = 4 * -(-len(given.audio) // 4 // len(given.video_frames))
                 for place, frame in enumerate(given.video_frames):
                     yield from attached_frames([frame])
-                    yield from self.microphone.feed(given.audio[place * share : (place + 1) * share])
-                    yield from self.microphone.flush()
-                yield from self.microphone.feed(given.audio[len(given.video_frames) * share :])
+                    yield Sound(given.audio[place * share : (place + 1) * share], self.input_format)
+                yield Sound(given.audio[len(given.video_frames) * share :], self.input_format)
                 return
             yield from attached_frames(given.video_frames)
-        yield from self.microphone.feed(given.audio)
+        yield Sound(given.audio, self.input_format)
 
     def _warn_once(self, feature: str, message: str) -> Decoded:
         if feature not in self._warned:

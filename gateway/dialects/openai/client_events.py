@@ -1,7 +1,6 @@
 """OpenAI's client events as session events. Dialects that extend OpenAI's use these too."""
 
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,10 +11,10 @@ from duplex.contract import ToolCall, Turn
 from duplex.errors import Refusal
 from duplex.timeline import to_samples
 from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
-from gateway.dialects.media import Microphone, frame_of
+from gateway.dialects.media import frame_of
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
-from gateway.protocols.inline import inline_bytes
+from gateway.protocols.inline import Sound, inline_bytes
 
 
 class _Session(msgspec.Struct):
@@ -44,7 +43,6 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
     if isinstance(event, wire.EventAck):
         yield Acknowledged(event.server_event_seq)
         return
-    yield from dialect.microphone.flush()
     match event:
         case wire.FrameAppend():
             at = None if event.timestamp_ms is None else to_samples(event.timestamp_ms)
@@ -55,7 +53,7 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
         case wire.Clear():
             yield ev.ClearInput()
         case wire.ItemCreate():
-            yield from _create_item(event, dialect.microphone)
+            yield from _create_item(event, dialect)
         case wire.ItemTruncate():
             yield ev.Played(event.item_id, event.audio_end_ms, truncate=True)
         case wire.ItemDelete():
@@ -99,14 +97,12 @@ def _input(item: wire.Item) -> Turn | str:
     return turn
 
 
-def _create_item(event: wire.ItemCreate, microphone: Microphone) -> Decoded:
+def _create_item(event: wire.ItemCreate, dialect: Dialect) -> Decoded:
     turn, audio = _turn(event.item)
     if turn.text or turn.images or not audio:
         yield ev.AddItem(replace(turn, id="") if audio else turn, event.previous_item_id)
     if audio:
-        for piece in chain(microphone.feed(audio), microphone.flush()):
-            yield ev.Audio(piece.pcm, of_item=True)
-        yield ev.Commit(event.item.id)
+        yield ev.AudioItem([Sound(audio, dialect.input_format)], event.item.id)
 
 
 def _turn(item: wire.Item) -> tuple[Turn, bytes]:

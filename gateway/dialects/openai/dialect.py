@@ -16,6 +16,7 @@ from gateway.dialects.base import (
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
+from gateway.protocols.inline import Sound
 
 # Server events that OpenAI does not have. A client that validates events takes each for an error.
 EXTENSIONS = frozenset(
@@ -39,6 +40,7 @@ class OpenAI(Dialect):
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         if session:
             self._writer.created_on_update = True
+            self.model = self.model or sessions.parsed(session, wire.SessionFields, "session").model
             yield from self.update(session)
 
     def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
@@ -49,9 +51,8 @@ class OpenAI(Dialect):
 
     def events(self, event: Any) -> Decoded:
         if isinstance(event, wire.Append):
-            yield from self.microphone.feed(event.audio)
+            yield Sound(event.audio, self.input_format)
         elif isinstance(event, wire.SessionUpdate):
-            yield from self.microphone.flush()
             yield from self.update(event.session)
         else:
             yield from client_events.translate(self, event)
@@ -61,10 +62,9 @@ class OpenAI(Dialect):
         change = sessions.to_configure(fields)
         audio = fields.audio or wire.AudioConfig()
         if audio.input and audio.input.format:
-            yield from self.microphone.switch(sessions.audio_format(audio.input.format))
+            self.input_format = sessions.audio_format(audio.input.format)
         if audio.output and audio.output.format:
             yield server_events.OutputFormat(sessions.audio_format(audio.output.format))
-        self.model = self.model or fields.model
         yield from sessions.unsupported(session, fields)
         yield change
 

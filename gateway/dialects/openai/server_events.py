@@ -94,26 +94,26 @@ class EventWriter:
             case _:
                 yield from _conversation_messages(update)
 
-    def session_event(self, kind: str) -> Message:
+    def session_event(self, kind: str, generation: int = 0) -> Message:
         dialect = self._dialect
         event: Message = {"type": kind}
         if self._opened:
-            formats = dialect.microphone.format, dialect.loudspeaker.target
+            formats = dialect.input_format, dialect.loudspeaker.target
             event["session"] = sessions.describe(self._config, *formats) | {
                 "id": dialect.call_id,
-                "model": dialect.model or self._opened.capabilities.name,
+                "model": dialect.model or self._config.model or self._opened.capabilities.name,
                 "capabilities": sessions.describe_capabilities(self._opened),
             }
         if dialect.resume_token and kind != "session.updated":
-            event |= {"resume_token": dialect.resume_token, "attachment_generation": dialect.resume_count}
+            event |= {"resume_token": dialect.resume_token, "attachment_generation": generation}
         return event
 
     def _resumption(self, update: Resumption) -> Message:
         call = {"session_id": self._dialect.call_id}
         if update.outcome == "resumed":
-            return self.session_event("session.resumed") | call
+            return self.session_event("session.resumed", update.generation) | call
         if update.outcome == "replaced":
-            return {"type": "session.replaced", **call, "attachment_generation": self._dialect.resume_count}
+            return {"type": "session.replaced", **call, "attachment_generation": update.generation}
         return {"type": "session.resync_required", **call, "reason": "journal_gap"}
 
 

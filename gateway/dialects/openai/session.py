@@ -101,6 +101,7 @@ def to_configure(fields: wire.SessionFields) -> Configure:
         "audio" in fields.output_modalities if fields.output_modalities else UNSET,
         options.unit_reports,
         options.max_ahead_ms,
+        model=fields.model or UNSET,
     )
 
 
@@ -109,7 +110,7 @@ def preset(dialect: Dialect, session: dict[str, Any] | None) -> Iterator[Configu
     if session:
         fields = parsed(session, wire.SessionFields, "session")
         dialect.model = dialect.model or fields.model
-        yield msgspec.structs.replace(to_configure(fields), is_preset=True)
+        yield msgspec.structs.replace(to_configure(fields), kind="preset")
 
 
 def audio_format(given: wire.Format) -> AudioFormat:

@@ -18,6 +18,7 @@ from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as openai_wire
 from gateway.protocols import vllm_omni as wire
+from gateway.protocols.inline import Sound
 
 _ERROR_CODES = {
     "input_audio_buffer_commit_empty": "input_audio_buffer_empty",
@@ -65,9 +66,7 @@ class VllmOmni(Dialect):
     def plain_audio(self, event: Any) -> bytes | None:
         if not (self._configured and isinstance(event, wire.Append)) or _is_wav(event.format):
             return None
-        same_format = (
-            _format(event.format, event.sample_rate_hz, self.microphone.format) == self.microphone.format
-        )
+        same_format = _format(event.format, event.sample_rate_hz, self.input_format) == self.input_format
         has_more = event.video_frames or event.force_listen or event.force_barge_in
         return event.audio if same_format and not has_more else None
 
@@ -81,15 +80,12 @@ class VllmOmni(Dialect):
             case wire.Append():
                 yield from self._append(event)
             case openai_wire.SessionUpdate():
-                yield from self.microphone.flush()
                 yield from self.update(event.session)
             case wire.Commit():
-                yield from self.microphone.flush()
                 asked = event.create_response if event.response_create is None else event.response_create
                 if event.final:
                     yield ev.Commit(answered=self._auto_response if asked is None else asked)
             case wire.BargeIn() | wire.InputCancel() | wire.TurnSignal(event="barge_in" | "input.cancel"):
-                yield from self.microphone.flush()
                 yield ev.Interrupt("barge_in")
                 yield ev.ClearInput()
             case wire.TurnSignal():
@@ -110,7 +106,7 @@ class VllmOmni(Dialect):
         source, target = audio.input or wire.Side(), audio.output or wire.Side()
         change = sessions.to_configure(_as_openai(fields))
         input_name = source.format or fields.input_audio_format
-        yield from self._switch_input(input_name, source.sample_rate_hz or fields.sample_rate_hz)
+        self._switch_input(input_name, source.sample_rate_hz or fields.sample_rate_hz)
         if (output_name := target.format or fields.output_audio_format) or target.sample_rate_hz:
             self._asked_output = _format(output_name, target.sample_rate_hz, self._asked_output)
             yield server_events.OutputFormat(self._asked_output, _is_wav(output_name))
@@ -131,24 +127,23 @@ class VllmOmni(Dialect):
             return sessions.voice_detection(self._asked_for)
         return "auto" if self._auto_response else None
 
-    def _switch_input(self, name: str | wire.Format | None, rate: int | None) -> Decoded:
+    def _switch_input(self, name: str | wire.Format | None, rate: int | None) -> None:
         if _is_wav(name):
             raise Refusal("unsupported_audio_format", "audio must come as bare samples, not as wav", "format")
-        yield from self.microphone.switch(_format(name, rate, self.microphone.format))
+        self.input_format = _format(name, rate, self.input_format)
 
     def _append(self, event: wire.Append) -> Decoded:
         if not event.audio and event.video_frames:
             raise Refusal("invalid_input_modality", "frames without audio go in input_video_frame.append")
-        yield from self._switch_input(event.format, event.sample_rate_hz)
+        self._switch_input(event.format, event.sample_rate_hz)
         if event.force_listen or event.force_barge_in:
             yield ev.Interrupt("barge_in")
         if event.video_frames:
-            yield from self.microphone.flush()
             yield from attached_frames(event.video_frames)
-        yield from self.microphone.feed(event.audio)
+        yield Sound(event.audio, self.input_format)
 
     def _extended_session(self, session: Message) -> Message:
-        source = self.microphone.format
+        source = self.input_format
         duplex = session["capabilities"]["duplex"]
         session["capabilities"] |= {
             "implementation_level": "model_native_duplex" if duplex else "turn_based_duplex",
@@ -259,4 +254,5 @@ def _as_openai(fields: wire.SessionFields) -> openai_wire.SessionFields:
         audio=openai_wire.AudioConfig(output=openai_wire.AudioOutput(voice=fields.voice, speed=fields.speed)),
         gateway=options,
         tools=fields.tools,
+        model=fields.model,
     )

@@ -1,4 +1,4 @@
-"""One call's picture work, on a thread of its own, so that a slow model only skips pictures."""
+"""One call's picture work, on a thread of its own, so that a slow model makes only its reports late."""
 
 import logging
 import threading
@@ -13,7 +13,8 @@ from gateway.models.cascade.stages import Chat
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING_PICTURES = 3  # Beyond this, the oldest is skipped.
+# The newest is searched first. Beyond this many, the oldest is skipped.
+MAX_WAITING_PICTURES = 30
 
 
 class Eyes:
@@ -28,6 +29,11 @@ class Eyes:
         self._last_base: bytes | None = None
         self._found: str | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether something may still come of the pictures that it has been given."""
+        return bool(self.watched and (self._is_working or self._found))
+
     def prepare(self, turns: Sequence[Turn] | None) -> None:
         """Work ahead on these turns. `None` withdraws any that still wait."""
         self._to_prepare = turns
@@ -38,11 +44,14 @@ class Eyes:
             self.watched, self._last_base, self._found = thing, None, None
             self._to_search.clear()
 
-    def look(self, unit: Unit) -> str | None:
-        """Returns the thing that is watched for, once, when an earlier look has found it."""
+    def take_found(self) -> str | None:
+        """The thing that is watched for, once, when it has been found."""
         if found := self._found:
             self.watch(None)
-        elif self.watched and unit.base:
+        return found
+
+    def look(self, unit: Unit) -> None:
+        if self.watched and unit.base and not self._found:
             # The composite has all that moves. What stays still is larger in the base frame.
             if unit.composite and shows_more(unit.composite, unit.base):
                 self._to_search.append(unit.composite)
@@ -50,7 +59,6 @@ class Eyes:
                 self._to_search.append(unit.base)
                 self._last_base = unit.base
             self._wake()
-        return found
 
     def close(self) -> None:
         self._to_prepare = None
@@ -67,7 +75,7 @@ class Eyes:
         while True:
             with self._lock:
                 turns, self._to_prepare, thing = self._to_prepare, None, self.watched
-                picture = self._to_search.popleft() if self._to_search and not turns else None
+                picture = self._to_search.pop() if self._to_search and not turns else None
                 self._is_working = bool(turns or picture)
             if not (turns or picture):
                 return

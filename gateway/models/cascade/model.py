@@ -108,8 +108,10 @@ class Cascade(Model):
     def listen(self, unit: Unit) -> Iterator[Envelope]:
         assert self._eyes
         self._media.add(unit)
-        if found := self._eyes.look(unit):
+        self._eyes.look(unit)
+        if found := self._eyes.take_found():
             yield {"speak_up": watching.report(found)}
+        yield {"busy": self._eyes.is_busy}
         seen = self._media.seen(self._turn_start) if self._history is not None else []
         if seen and (picture := seen[-1].base) and self._needs_preparing(seen[-1]):
             self._prepared, turns = seen[-1], [*(self._history or ()), Turn("", "user")]
@@ -136,7 +138,8 @@ class Cascade(Model):
         # A user who went on before hearing any answer has several turns in a row.
         asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
         seen = self._media.seen(self._turn_start if history[-1].spoken else None)
-        fixed = prompt.note or self._fixed_answer(asked, bool(seen) or any(turn.images for turn in history))
+        fixed = prompt.note or self._fixed_answer(asked, seen, any(turn.images for turn in history))
+        yield {"busy": self._eyes.is_busy}
         if fixed == "":
             return
         if language and not self._synthesiser.speaks(language) and not self._has_warned_of_language:
@@ -162,7 +165,7 @@ class Cascade(Model):
         is_due = not unit.pcm or unit.start - last.start >= REFRESH_SAMPLES
         return is_due and differs(unit.base, last.base)
 
-    def _fixed_answer(self, asked: list[Turn], has_picture: bool) -> str | None:
+    def _fixed_answer(self, asked: list[Turn], seen: list[Unit], has_image: bool) -> str | None:
         """What is said without the language model. An empty answer is silence."""
         assert self._eyes
         if not asked:
@@ -175,8 +178,10 @@ class Cascade(Model):
             return ""
         if thing := watching.requested(last.text) or watching.requested(text):
             self._eyes.watch(thing)
+            for unit in seen:  # On a slow machine, the thing may have come and gone since the user asked.
+                self._eyes.look(unit)
             return watching.acknowledgement(thing)
-        return NO_PICTURE if not has_picture and ABOUT_THE_CAMERA.search(text) else None
+        return NO_PICTURE if not (seen or has_image) and ABOUT_THE_CAMERA.search(text) else None
 
     def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
         last, prepared, self._prepared = history[-1], self._prepared, None
@@ -192,7 +197,7 @@ class Cascade(Model):
         if self._heard[0] != (cue.start, cue.end):
             started, last_language = time.monotonic(), self._heard[1].language
             try:
-                pcm = self._media.audio(cue.start, cue.end)
+                pcm = self._media.audio(cue)
                 words = self._transcriber.transcribe(pcm, self._language, last_language)
             except Refusal as refusal:  # A server's hiccup costs this turn, and not the call.
                 return {"transcript": "", "warning": f"The turn could not be transcribed: {refusal.message}"}

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer, DynamicCache
 
 from duplex import Persona, Turn
+from duplex.history import fitting
 from duplex_codecs import EncodedPicture
 from gateway.base.errors import UserError
 from gateway.models.cascade.hardware import Hardware
@@ -129,9 +130,10 @@ class SmolVlmChat:
 
     def _prompt(self, turns: Sequence[Turn]) -> list[Symbol]:
         """SmolVLM's chat format, with the last turn left open."""
-        turns = list(turns)
-        while len(turns) > 2 and sum(len(turn.text) for turn in turns) > MAX_PROMPT_CHARACTERS:
-            del turns[1 if turns[0].role == "system" else 0]
+        told = [turn for turn in turns[:1] if turn.role == "system"]
+        turns = told + fitting(
+            turns[len(told) :], MAX_PROMPT_CHARACTERS - sum(len(turn.text) for turn in told)
+        )
         images = [image for turn in turns for image in turn.images[-MAX_IMAGES:]]
         self._features = {image: self._seen(image) for image in images}
         symbols: list[Symbol] = []

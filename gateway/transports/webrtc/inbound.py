@@ -28,6 +28,7 @@ class Inbound:
         self._waiting: list[tuple[int, bytes, float]] = []
         self._waiting_s = self._heard_s = 0.0
         self._began_at = time.monotonic()
+        call.intake.take_packets = self._decode
 
     def on_audio_packet(self, packet: RtpPacket) -> None:
         """Packets wait until the session has a use for them: decoding many at once is much the cheaper."""
@@ -36,20 +37,18 @@ class Inbound:
         if self._live_timeline(now):
             self._waiting.append((packet.timestamp, packet.payload, now))
             self._waiting_s += duration_s(packet.payload)
-            if self._waiting_s * RATE >= self._call.missing_samples() or len(self._waiting) >= MAX_WAITING:
-                self.flush()
-
-    def flush(self) -> None:
-        waiting, self._waiting, self._waiting_s = self._waiting, [], 0.0
-        if timeline := self._timeline:
-            self._hear(b"".join(timeline.add(*packet) for packet in waiting))
+            if (
+                self._waiting_s * RATE >= self._call.intake.missing_samples
+                or len(self._waiting) >= MAX_WAITING
+            ):
+                self._call.hear(self._decode())
 
     async def keep_time(self) -> None:
         while True:
             await asyncio.sleep(IDLE_CHECK_S)
-            self.flush()  # Also because the slicer lets go of a frame only once the audio has passed it.
+            # The slicer lets go of a frame only once the audio has passed it.
             if timeline := self._live_timeline(now := time.monotonic()):
-                self._hear(timeline.idle(now))
+                self._call.hear(self._decode() + self._counted(timeline.idle(now)))
 
     def see(self, picture: VideoPicture, captured_at: float) -> None:
         if self._timeline:
@@ -61,9 +60,13 @@ class Inbound:
             self._timeline = AudioTimeline(RATE, OpusDecoder(RATE), now, CLOCK_RATE)
         return self._timeline
 
-    def _hear(self, pcm: bytes) -> None:
+    def _decode(self) -> bytes:
+        waiting, self._waiting, self._waiting_s = self._waiting, [], 0.0
+        timeline = self._timeline
+        return self._counted(b"".join(timeline.add(*packet) for packet in waiting)) if timeline else b""
+
+    def _counted(self, pcm: bytes) -> bytes:
         self._heard_s += len(pcm) / 2 / RATE
         if self._heard_s > MAX_SPEED * (time.monotonic() - self._began_at + 15):
             self._call.fail("rate_limit_exceeded", "WebRTC audio must come in real time")
-        elif pcm:
-            self._call.submit_nowait(ev.Audio(pcm))
+        return pcm

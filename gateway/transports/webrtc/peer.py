@@ -141,13 +141,11 @@ class Peer:
     async def _read(self) -> None:
         reader = MessageReader(self.call, self._dialect)
         while True:
-            text = await self._unread.get()
-            self._inbound.flush()
-            await reader.take(text)
+            await reader.take(await self._unread.get())
 
     async def _write(self) -> None:
         while True:
-            update = await self.call.outbox.get()
+            update = await self.call.next_update()
             self._outbound.take(update)
             if isinstance(update, fx.Speech):
                 update = replace(update, pcm=b"")

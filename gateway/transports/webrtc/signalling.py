@@ -42,7 +42,7 @@ class Signalling:
                 if isinstance(event, fx.ClientUpdate):
                     call.notify(event)
                 else:
-                    call.submit_nowait(await call.media.prepared(event))
+                    call.submit_nowait(await call.media.prepared(event), origin="backend")
         except BaseException:
             call.end("refused")
             await peer.close()

@@ -56,7 +56,7 @@ class WebSocketEndpoint:
             self._resumable[call.id] = resumable
             self._registry.spawn(self._forget(resumable))
         for event in opening:
-            await resumable.reader.route(event, trusted=True)
+            await resumable.reader.route(event, origin="backend")
         await resumable.serve(socket, first)
 
     async def _resumed(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -23,6 +23,8 @@ RESUME_GRACE_S = 30
 
 
 class ResumableSocket:
+    """Each socket gets the next generation number, and only the newest has the call."""
+
     def __init__(self, call: Call, dialect: Dialect, others_wait: Callable[[], bool]) -> None:
         self.call = call
         self.dialect = dialect
@@ -30,97 +32,98 @@ class ResumableSocket:
         dialect.resume_token = self.journal.new_token() if self.journal else None
         self.reader = MessageReader(call, dialect, self.journal)
         self._others_wait = others_wait
-        self._replaced = asyncio.Event()
-        self._attached = asyncio.Lock()
+        self._generation = 0
+        self._resumed = asyncio.Event()
         # A message that is being read belongs to the call, so a change of socket cannot cut it short.
         self._reading = asyncio.Lock()
 
     async def resume(self, socket: WebSocket, request: ResumeRequest, first: str | bytes | None) -> None:
         assert self.journal
         dialect = self.dialect
-        self._replaced.set()
-        async with self._attached:
-            self._replaced.clear()
-            dialect.resume_count += 1
-            missed = self.journal.since(request.last_seq)
-            if missed is None:
-                self.call.end("resync_required")
-                await send_last(
-                    socket, dialect.encode(Resumption("events_lost")), dialect.close_frame("resync_required")
-                )
-                return
-            dialect.resume_token = self.journal.new_token(replacing=request.token)
-            resumed = map(as_text, dialect.encode(Resumption("resumed")))
-            replaced = await self._converse(socket, [*resumed, *missed], first)
-        await self._after(socket, replaced)
+        self._generation += 1
+        self._resumed.set()
+        self._resumed.clear()
+        missed = self.journal.since(request.last_seq)
+        if missed is None:
+            self.call.end("resync_required")
+            lost = dialect.encode(Resumption("events_lost", self._generation))
+            await send_last(socket, lost, dialect.close_frame("resync_required"))
+            return
+        dialect.resume_token = self.journal.new_token(replacing=request.token)
+        resumed = map(as_text, dialect.encode(Resumption("resumed", self._generation)))
+        await self.serve(socket, first, [*resumed, *missed])
 
-    async def serve(self, socket: WebSocket, first: str | bytes | None) -> None:
-        async with self._attached:
-            replaced = await self._converse(socket, [], first)
-        await self._after(socket, replaced)
-
-    async def _converse(self, socket: WebSocket, backlog: list[str], first: str | bytes | None) -> bool:
-        """Returns whether another socket has taken over."""
+    async def serve(self, socket: WebSocket, first: str | bytes | None, backlog: Sequence[str] = ()) -> None:
+        mine = self._generation
         current_call.set(self.call.id)
         try:
-            await race(self._read(socket, first), self._write(socket, backlog), self._until_replaced())
+            await race(
+                self._read(socket, mine, first),
+                self._write(socket, mine, backlog),
+                self._until_replaced(mine),
+            )
         except WebSocketDisconnect:
             pass
         except TimeoutError:
             log.warning("the client has read nothing for %d s", sockets.WRITE_TIMEOUT_S)
-            if not (self.journal and self.journal.ever_acknowledged):
+            if mine == self._generation and not (self.journal and self.journal.ever_acknowledged):
                 self.call.end("slow_client")
         except BaseException:
             self.call.end("internal_error")
             raise
-        return self._replaced.is_set()
+        if mine == self._generation:
+            await self._wait_for_return(socket, mine)
+        else:
+            replaced = self.dialect.encode(Resumption("replaced", self._generation))
+            await send_last(socket, replaced, (1000, "replaced"))
 
-    async def _after(self, socket: WebSocket, replaced: bool) -> None:
-        generation = self.dialect.resume_count
-        if replaced:
-            await send_last(socket, self.dialect.encode(Resumption("replaced")), (1000, "replaced"))
-            return
-        if self.journal and self.call.admitted and not self.call.closing:
-            left_at = time.monotonic()
-            # A client that never acknowledged an event is unlikely to return, so it yields to the line.
-            while time.monotonic() - left_at < (
-                RESUME_GRACE_S
-                if self.journal.ever_acknowledged or not self._others_wait()
-                else self.dialect.shortest_grace_s
-            ):
-                if self.dialect.resume_count != generation or self.call.ended.is_set():
-                    return
+    async def _wait_for_return(self, socket: WebSocket, mine: int) -> None:
+        call, left_at = self.call, time.monotonic()
+        while mine == self._generation and not call.ended.is_set():
+            if not (self.journal and call.admitted and not call.closing):
+                grace_s = 0.0
+            elif self.journal.ever_acknowledged or not self._others_wait():
+                grace_s = RESUME_GRACE_S
+            else:  # A client that never acknowledged an event is unlikely to return, so it yields.
+                grace_s = self.dialect.shortest_grace_s
+            if time.monotonic() - left_at >= grace_s:
+                said_goodbye = getattr(socket.state, "close_code", None) in (1000, 1001)
+                call.end("hung_up" if said_goodbye else "connection_lost")
+            else:
                 await asyncio.sleep(0.1)
-        if self.dialect.resume_count == generation:
-            said_goodbye = getattr(socket.state, "close_code", None) in (1000, 1001)
-            self.call.end("hung_up" if said_goodbye else "connection_lost")
 
-    async def _until_replaced(self) -> None:
-        await self._replaced.wait()
+    async def _until_replaced(self, mine: int) -> None:
+        while mine == self._generation:
+            await self._resumed.wait()
         async with self._reading:
             pass
 
-    async def _read(self, socket: WebSocket, first: str | bytes | None) -> None:
-        if first is not None:
-            await self.reader.take(first)
+    async def _read(self, socket: WebSocket, mine: int, text: str | bytes | None) -> None:
         controls = sockets.controls(socket)
         try:
             while True:
+                async with self._reading:
+                    if mine != self._generation:
+                        return
+                    if text is not None:
+                        await self.reader.take(text)
+                del text  # It may be large, and the next may be long in coming.
                 controls.absorb = self.reader.absorb
                 text = await receive(socket)
                 controls.absorb = None  # Nothing may overtake this message.
-                if text is None or self._replaced.is_set():
+                if text is None:
                     return
-                async with self._reading:
-                    await self.reader.take(text)
-                del text  # It may be large, and the next may be long in coming.
         finally:
             controls.absorb = None
 
-    async def _write(self, socket: WebSocket, backlog: list[str]) -> None:
+    async def _write(self, socket: WebSocket, mine: int, backlog: Sequence[str]) -> None:
         await send(socket, backlog)
         while True:
-            update = await self.call.outbox.get()
+            await self.call.outbox.wait()
+            if mine != self._generation:
+                await self._until_replaced(mine)
+                return
+            update = await self.call.next_update()
             if self.call.admitted:
                 sockets.controls(socket).admit()
             # All are numbered before any is sent, so that a cut between them loses none.

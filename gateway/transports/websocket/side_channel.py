@@ -5,12 +5,13 @@ from contextlib import suppress
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from duplex import effects as fx
-from duplex import events as ev
+from duplex.config import Origin
 from gateway.base.logs import current_call
 from gateway.base.tasks import race
 from gateway.calls.call import Call
 from gateway.calls.outbox import Outbox
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Translated
+from gateway.protocols.inline import Sound
 from gateway.transports.reader import MessageReader
 from gateway.transports.websocket.sockets import as_text, controls, receive, send
 
@@ -22,15 +23,13 @@ class _SideReader(MessageReader):
         super().__init__(call, dialect)
         self._outbox = outbox
 
-    async def route(
-        self, event: ev.ClientEvent | fx.ClientUpdate, event_id: str | None = None, trusted: bool = True
-    ) -> None:
-        if isinstance(event, ev.Audio) and not event.of_item:
+    async def route(self, event: Translated, event_id: str | None = None, origin: Origin = "backend") -> None:
+        if isinstance(event, Sound):
             event = fx.Problem("invalid_event", "a side channel takes no microphone audio", event_id=event_id)
         if isinstance(event, fx.Unsupported):
             self._call.stats.observe(event)
         if not isinstance(event, fx.ClientUpdate):
-            await super().route(event, event_id, trusted)
+            await super().route(event, event_id, origin)
         elif not self._outbox.crowded:
             self._outbox.put(event)
 
@@ -48,5 +47,5 @@ async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) ->
 
     current_call.set(call.id)
     controls(socket).admit()
-    with call.side_channels.join() as outbox, suppress(WebSocketDisconnect, TimeoutError):
+    with call.side_channels.join(call.introduction()) as outbox, suppress(WebSocketDisconnect, TimeoutError):
         await race(read(_SideReader(call, dialect, outbox)), write(outbox))

@@ -1,0 +1,158 @@
+"""Who speaks next: one queue of the model's reasons to speak, and one test of whether the call is quiet."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from duplex import effects as fx
+from duplex.contract import Turn
+from duplex.errors import Refusal
+from duplex.events import Respond
+from duplex.part import Part
+from duplex.replies import policies
+from duplex.timeline import RATE
+
+MAX_REASONS = 16
+# A client asks for a reply just after it has added an item or committed. Nothing unasked starts in between.
+ASKING_S = 1.0
+# A report that is interrupted before this much of it has been played is given again, up to so many times.
+HEARD_S, REPORT_TRIES = 1.0, 3
+SILENCE_NOTE = "(The user has said nothing for a while.)"
+
+# A "late_result" is that of a tool for which the conversation did not wait.
+Why = Literal["turn", "request", "result", "late_result", "report", "idle"]
+
+
+class Reason(Struct):
+    why: Why
+    request: Respond = Respond()
+    has_news: bool = False  # The client has written something since it last asked.
+    # A report stays in the queue until it has been heard.
+    reply_id: str | None = None
+    tries: int = 0
+
+
+@dataclass(eq=False)
+class Floor(Part):
+    # A duplex model cannot be told to answer speech. Its next reply counts as the answer, or else its last.
+    reply_is_owed: bool = False
+    answered_early: bool = False
+    _reasons: list[Reason] = field(default_factory=list)
+    _has_news: bool = False
+    _client_acted_at: float = -ASKING_S
+    _quiet_since: float = 0.0
+
+    @property
+    def is_quiet(self) -> bool:
+        call = self._call
+        return call.turn.state == "quiet" and not (
+            call.playback.audible or call.tools.are_awaited or self.owes_client
+        )
+
+    @property
+    def owes_client(self) -> bool:
+        return self.reply_is_owed or any(reason.why in ("turn", "request") for reason in self._reasons)
+
+    @property
+    def has_result(self) -> bool:
+        return any(reason.why == "result" for reason in self._reasons)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._reasons)
+
+    def client_acted(self, has_written: bool = False) -> None:
+        self._client_acted_at = self._call.now
+        self._has_news |= has_written
+
+    def request(self, request: Respond) -> None:
+        reply = self._call.playback.active
+        if not request.in_conversation and self._call.profile.speaks_by_itself:
+            message = "a duplex model has one stream of speech, so it cannot respond outside the conversation"
+            raise Refusal("unsupported_feature", message, "response.conversation")
+        collides = reply and reply.ref.in_conversation and request.in_conversation and not request.waits
+        if reply and ((collides and self._model_is_busy) or len(self._reasons) >= MAX_REASONS):
+            message = f"Conversation already has an active response in progress: {reply.ref.id}"
+            raise Refusal("conversation_already_has_active_response", message)
+        if self._has_news or not request.only_for_news:
+            self._reasons.append(Reason("request", request, self._has_news))
+            self._has_news &= not request.in_conversation
+
+    def add(self, why: Why, request: Respond | None = None) -> None:
+        """It takes the place of an earlier reason of its kind. A turn goes first."""
+        self._reasons = [reason for reason in self._reasons if reason.why != why]
+        reason = Reason(why, request or Respond(), has_news=why in ("result", "late_result"))
+        self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
+
+    def interrupted(self) -> None:
+        """What the user has cut in on is no longer wanted. A request that needs an answer still gets one."""
+        self.reply_is_owed = False
+        self._reasons = [r for r in self._reasons if r.why not in ("turn", "result") and not r.request.waits]
+
+    def serve(self) -> None:
+        """Start a reply for the first reason that may be served now."""
+        self._check_idle()
+        self._reasons = [reason for reason in self._reasons if not self._is_done(reason)]
+        while (
+            self._reasons
+            and not self._model_is_busy
+            and (reason := next(filter(self._may_start, self._reasons), None))
+        ):
+            if reason.why != "report":
+                self._reasons.remove(reason)
+            if reason.request.in_conversation and reason.request.input is None and reason.why != "report":
+                # This reply has the whole conversation before it, so it answers these too.
+                self._reasons = [r for r in self._reasons if r.why not in ("turn", "result", "late_result")]
+                self._has_news &= reason.why == "request"
+            policies.start(self._call, reason.request, reason.has_news, reason.why not in ("turn", "report"))
+            if active := self._call.playback.active:
+                reason.reply_id, reason.tries = active.ref.id, reason.tries + 1
+
+    @property
+    def _model_is_busy(self) -> bool:
+        call = self._call
+        return call.dispatcher.has_prompt or (
+            bool(call.playback.active) and not call.profile.speaks_by_itself
+        )
+
+    def _may_start(self, reason: Reason) -> bool:
+        call = self._call
+        if reason.why in ("turn", "request", "idle"):
+            return True
+        if reason.reply_id or call.tools.are_awaited:
+            return False
+        # A closing call has no user to wait for.
+        is_free = bool(call.closing) or (
+            self.is_quiet and (reason.why != "report" or not self._client_is_asking)
+        )
+        return is_free or reason.why == "result"
+
+    @property
+    def _client_is_asking(self) -> bool:
+        return self._call.now < self._client_acted_at + ASKING_S
+
+    def _is_done(self, reason: Reason) -> bool:
+        reply = self._call.playback.find(reason.reply_id) if reason.reply_id else None
+        if reply is None:
+            return reason.reply_id is not None
+        if reply.played_s(self._call.now) >= HEARD_S:
+            return True
+        if reply.is_cut:
+            reason.reply_id = None
+            return reason.tries == REPORT_TRIES
+        return reply not in self._call.playback.audible
+
+    def _check_idle(self) -> None:
+        call, detection = self._call, self._call.config.turn_detection
+        if not (detection and detection.idle_ms and self.is_quiet) or self._reasons or call.closing:
+            self._quiet_since = call.now
+            return
+        quiet_s = call.now - max(self._quiet_since, self._client_acted_at, call.playback.ends_at)
+        if 1000 * quiet_s >= detection.idle_ms:
+            conversation, position, self._quiet_since = call.conversation, call.user.position, call.now
+            history, item = conversation.history(), Turn(conversation.new_id("item"), "user", spoken=True)
+            call.effects.append(fx.IdleTimeout(item.id, max(0, position - round(quiet_s * RATE)), position))
+            conversation.add(item)
+            # The item is silence, to which a model would have nothing to say.
+            self.add("idle", Respond(input=(*history, Turn(item.id, "user", SILENCE_NOTE))))

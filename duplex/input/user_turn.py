@@ -1,0 +1,293 @@
+"""The user's turn: when speech becomes one, and when it is over.
+
+With `semantic_vad`, speech over a reply is undecided until its words are known. The reply is played softly
+meanwhile, and goes on if the user has only said "yeah".
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+from duplex import effects as fx
+from duplex.config import Origin, VoiceDetection
+from duplex.contract import Cue, Transcript, Turn
+from duplex.errors import Refusal
+from duplex.input.echo_guard import AUDIBLE, loudness
+from duplex.input.semantic import Pause
+from duplex.input.turns import MAX_TURN_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.input.words import is_backchannel
+from duplex.part import Part
+from duplex.replies import lifecycle
+from duplex.timeline import RATE
+
+JUDGED_BYTES = 2 * 8 * RATE  # As much as the turn model takes.
+# Undecided speech is transcribed this often even if it does not pause, and is a turn once it is this long.
+TRANSCRIBE_EVERY = RATE * 4 // 5
+LONGEST_UNDECIDED = 3 * RATE
+# Voice detection notices speech late and dates the turn's start back, but never by more than this.
+LONGEST_REACH_BACK = 3 * RATE
+# A client may stream all the time and commit only now and then, so a hold ends after this long without sound.
+HOLD_S = 5
+MAX_UNANSWERED = 8
+
+# "held" is push-to-talk: there is no voice detection, and the client has yet to commit what it has sent.
+State = Literal["quiet", "undecided", "speaking", "paused", "held"]
+
+
+class Committed(Struct):
+    """Its audio is kept while another worker could need it."""
+
+    cue: Cue
+    awaits_transcript: bool
+    awaits_reply: bool = True
+
+
+@dataclass(eq=False)
+class UserTurn(Part):
+    state: State = "quiet"
+    detector: TurnDetector | None = None
+    _start: int = 0
+    _item_id: str = ""  # Of the item that detected speech will become.
+    _skipped: list[tuple[int, int]] = field(default_factory=list)
+    _held_until: float = 0.0
+    _pause: Pause | None = None
+    _transcribed_to: int = 0
+    _words_shown: int = 0
+    _recent: bytearray = field(default_factory=bytearray)
+    _committed: list[Committed] = field(default_factory=list)
+
+    @property
+    def is_detected(self) -> bool:
+        return self.state in ("undecided", "speaking", "paused")
+
+    @property
+    def awaits_transcript(self) -> bool:
+        return any(each.awaits_transcript for each in self._committed)
+
+    @property
+    def needed_from(self) -> int:
+        """The earliest sample that a new worker would need."""
+        reach = LONGEST_REACH_BACK if self.detector and not self.is_detected else MAX_TURN_SAMPLES
+        unfinished = (
+            each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply
+        )
+        return min([max(self._start, self._call.user.position - reach), *unfinished])
+
+    def detect(self, options: VoiceDetection | None) -> None:
+        if options and self.detector:
+            self.detector.options = options
+        elif options or self.detector:
+            position = self._call.user.position
+            self.detector = TurnDetector(options, position, _earliest=position) if options else None
+            self._become("quiet")
+
+    # The microphone.
+
+    def edges(self, pcm: bytes) -> Iterator[Edge]:
+        """The caller passes on the audio up to each edge, and then gives the edge to `on_edge`."""
+        call = self._call
+        if self.detector:
+            return self.detector.feed(pcm, self._meter, self._is_echo)
+        if not call.profile.speaks_by_itself and (
+            call.user.position == self._start or loudness(pcm) > AUDIBLE
+        ):
+            self.state, self._held_until = "held", call.now + HOLD_S
+        return iter(())
+
+    def remember(self, pcm: bytes) -> None:
+        if self.detector and self.detector.options.eagerness:
+            self._recent += pcm
+            del self._recent[:-JUDGED_BYTES]
+
+    def on_edge(self, edge: Edge | None) -> None:
+        if not (edge and self.detector):
+            return
+        call, options = self._call, self.detector.options
+        if edge.kind == "started":
+            self._item_id, self._start, self._words_shown, self._skipped = (
+                call.conversation.new_id("item"),
+                edge.start,
+                0,
+                [],
+            )
+            if options.eagerness and options.interrupts and self._gets_words and call.playback.is_being_heard:
+                self._transcribed_to = edge.at
+                self._become("undecided")
+            else:
+                self._begin(edge.end)
+        elif edge.kind == "paused":
+            self.state = "paused" if self.state == "speaking" else self.state
+            self._cue_pause(edge.end)
+            if options.eagerness:
+                self._pause = Pause(edge.end, awaits_words=self._gets_words)
+                call.effects.append(
+                    fx.JudgeTurn(bytes(self._recent[2 * (edge.start - edge.end) :]), edge.end)
+                )
+        elif edge.kind == "resumed":  # What was known of the pause is stale.
+            self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
+        else:
+            if self.state == "undecided":  # No words came in time, and a missed "stop" is the worse mistake.
+                self._begin(edge.end)
+            call.effects.append(fx.SpeechStopped(self._item_id, edge.at))
+            if call.profile.cuts_at_turn_end:
+                call.user.flush()
+            self._commit_microphone(edge.end)
+            if options.responds and not call.profile.speaks_by_itself:
+                call.floor.add("turn")
+
+    def check_undecided(self) -> None:
+        position = self._call.user.position
+        if self.state != "undecided" or self._pause:
+            return
+        if position - self._start > LONGEST_UNDECIDED:
+            self._begin(position)
+        elif position - self._transcribed_to >= TRANSCRIBE_EVERY:
+            self._transcribed_to = position
+            self._cue_pause(position)
+
+    def end_speech(self) -> None:
+        self.on_edge(self.detector.stop(self._call.user.position) if self.detector else None)
+
+    def check_hold(self) -> None:
+        if self.state == "held" and self._call.now > self._held_until:
+            self.state = "quiet"
+
+    # What the client asks for.
+
+    def commit(self) -> None:
+        user = self._call.user
+        if user.position == self._start:
+            raise Refusal("input_audio_buffer_commit_empty", "there is no audio to commit")
+        user.flush()
+        self._commit_microphone(user.position)
+        self.clear()
+
+    def commit_item(self, item_id: str, origin: Origin, start: int, end: int) -> None:
+        """An audio item has been put on the timeline, perhaps in the middle of the microphone's turn."""
+        if self.detector:
+            self.detector.skip(end - start)
+        if self._start == start or (self.detector and not self.is_detected):
+            self._start = end
+        else:
+            self._skipped = [*self._skipped[1 - MAX_UNANSWERED :], (start, end)]
+        self._commit(item_id, origin, start, end)
+
+    def clear(self) -> None:
+        self._start, self._skipped = self._call.user.position, []
+        self._become("quiet")
+        if self.detector:
+            self.detector.reset(self._start)
+
+    # What the worker and the turn model answer.
+
+    def add_words(self, transcript: Transcript) -> None:
+        if transcript.item_id != self._item_id or not self.is_detected:
+            return
+        call = self._call
+        pause = self._pause if self._pause and self._pause.end == transcript.partial_to else None
+        if self.state == "undecided":
+            # Once the reply is over, a "yeah" answers it.
+            if is_backchannel(transcript.text) and (not transcript.text or call.playback.is_being_heard):
+                if pause:
+                    self.clear()
+                return
+            self._begin(call.user.position)
+        # Only words beyond those already shown are news, because a delta cannot take any back.
+        words = transcript.text.split()
+        if new := words[self._words_shown :]:
+            call.effects.append(
+                fx.TranscriptGrew(self._item_id, " " * bool(self._words_shown) + " ".join(new))
+            )
+            self._words_shown = len(words)
+        if pause:
+            pause.words, pause.awaits_words = transcript.text, False
+            self._weigh(pause)
+
+    def add_judgement(self, end: int, probability: float | None) -> None:
+        if (pause := self._pause) and pause.end == end:
+            pause.probability, pause.awaits_model = probability, False
+            self._weigh(pause)
+
+    def add_transcript(self, transcript: Transcript) -> None:
+        call, samples = self._call, 0
+        for each in self._committed:
+            if each.cue.item_id == transcript.item_id:
+                each.awaits_transcript, samples = False, each.cue.end - each.cue.start
+        if (item := call.conversation.get(transcript.item_id)) and not item.turn.text:
+            call.conversation.update(transcript.item_id, text=transcript.text)
+            call.effects.append(fx.Transcribed(transcript.item_id, transcript.text, samples))
+
+    def answered(self, item_ids: set[str]) -> None:
+        for each in self._committed:
+            each.awaits_reply &= each.cue.item_id not in item_ids
+
+    @cached_property
+    def _meter(self) -> VoiceMeter:
+        """It is not saved, so a restored call starts a new one."""
+        assert self._call.make_meter
+        return self._call.make_meter()
+
+    @property
+    def _gets_words(self) -> bool:
+        return not self._call.profile.pads_units and "partial_transcripts" in self._call.capabilities.features
+
+    def _is_echo(self, window: bytes, samples_ago: int) -> bool:
+        guard = self._call.playback.echo_guard
+        return guard is not None and guard.is_echo(window, self._call.now - samples_ago / RATE)
+
+    def _become(self, state: State) -> None:
+        if (state == "undecided") != (self.state == "undecided"):
+            self._call.effects.append(fx.Ducked(soft=state == "undecided"))
+        self.state, self._pause = state, None if state == "quiet" else self._pause
+
+    def _begin(self, end: int) -> None:
+        call = self._call
+        call.effects.append(fx.SpeechStarted(self._item_id, self._start))
+        if (
+            self.detector
+            and self.detector.options.interrupts
+            and (call.playback.in_turn or call.playback.audible)
+        ):
+            lifecycle.interrupt(call, "turn_detected")
+        self._become("paused" if self._pause else "speaking")
+        call.dispatcher.add(Cue("started", self._item_id, self._start, end, call.conversation.history()))
+        call.user.send_snapshot()
+
+    def _cue_pause(self, end: int) -> None:
+        if not self._call.profile.pads_units:
+            self._call.user.flush()
+            self._call.dispatcher.add(
+                Cue("paused", self._item_id, self._start, end, skipped=tuple(self._skipped))
+            )
+
+    def _weigh(self, pause: Pause) -> None:
+        if self.detector and (eagerness := self.detector.options.eagerness):
+            self.on_edge(self.detector.wait(pause.wait_ms(eagerness), self._call.user.position))
+
+    def _commit_microphone(self, end: int) -> None:
+        item_id = self._item_id if self.is_detected else self._call.conversation.new_id("item")
+        start, self._start = self._start, end
+        while self._skipped and self._skipped[-1][1] >= end:
+            end = min(end, self._skipped.pop()[0])
+        self._commit(item_id, "caller", start, end, tuple(self._skipped))
+        self._skipped = []
+        self._become("quiet")
+
+    def _commit(
+        self, item_id: str, origin: Origin, start: int, end: int, skipped: tuple[tuple[int, int], ...] = ()
+    ) -> None:
+        call = self._call
+        call.conversation.add(Turn(item_id, "user", spoken=True), origin)
+        if end - start > MAX_TURN_SAMPLES and call.profile.resends_turn:
+            start = end - MAX_TURN_SAMPLES
+            skipped = tuple((max(first, start), last) for first, last in skipped if last > start)
+            message = f"Only the last {MAX_TURN_SAMPLES // RATE} s of the turn count."
+            call.effects.append(fx.Notice("turn_too_long", message))
+        cue = Cue("committed", item_id, start, end, skipped=skipped)
+        call.dispatcher.add(cue)
+        if call.profile.resends_turn:
+            transcribes = "transcription" in call.capabilities.features
+            self._committed = [*self._committed[1 - MAX_UNANSWERED :], Committed(cue, transcribes)]

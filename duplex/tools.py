@@ -1,0 +1,134 @@
+"""The open tool calls. A call is written, perhaps in pieces, then issued, then answered or cancelled."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from duplex import effects as fx
+from duplex.contract import ToolCall, Turn
+from duplex.errors import Refusal
+from duplex.history import NO_RESULT
+from duplex.part import Part
+from duplex.replies.reply import Reply
+
+MAX_CALLS = 64  # In one reply.
+MAX_OPEN = 2 * MAX_CALLS  # Beyond this, the oldest is cancelled.
+MAX_ARGUMENTS = 256_000
+
+
+class OpenCall(Struct):
+    item_id: str
+    call: ToolCall
+    blocks: bool  # The conversation waits for its result.
+    issued_at: float = 0.0
+
+
+@dataclass(eq=False)
+class Tools(Part):
+    issued: list[OpenCall] = field(default_factory=list)
+    _writing: dict[str, OpenCall] = field(default_factory=dict)  # By the model's own id for it.
+
+    @property
+    def are_awaited(self) -> bool:
+        return any(each.blocks for each in self.issued)
+
+    @property
+    def item_ids(self) -> list[str]:
+        return [each.item_id for each in (*self._writing.values(), *self.issued)]
+
+    @property
+    def cancelled(self) -> tuple[str, ...]:
+        history = self._call.conversation.history()
+        return tuple(turn.tool_call.id for turn in history if turn.tool_call and turn.text == NO_RESULT)
+
+    def write(self, reply: Reply, piece: ToolCall) -> None:
+        if piece.id not in self._writing and piece.name:
+            self._start(reply, piece)
+        if piece.id not in self._writing or not piece.arguments:
+            return
+        written = self._writing[piece.id]
+        if len(written.call.arguments) + len(piece.arguments) > MAX_ARGUMENTS:
+            raise Refusal(
+                "invalid_model_output", f"a tool call's arguments are over {MAX_ARGUMENTS} characters"
+            )
+        written.call = replace(written.call, arguments=written.call.arguments + piece.arguments)
+        reply.tool_characters += len(piece.arguments)
+        self._call.playback.send_ahead(reply, fx.ToolArguments(written.item_id, piece.arguments))
+        # The client can run it while the reply goes on, unless it wants a reply's calls together.
+        if not self._call.config.auto_tools and _is_json_object(written.call.arguments):
+            self._finish(reply, [piece.id], complete=True)
+
+    def reply_ended(self, reply: Reply, complete: bool) -> None:
+        self._finish(reply, list(self._writing), complete)
+
+    def answer(self, result: Turn) -> tuple[Turn, OpenCall | None]:
+        """The result with its call's id, and that call if it is open. A second result is refused."""
+        assert result.tool_call
+        named = result.tool_call
+        for each in self.issued:
+            if each.call.id == named.id or (not named.id and each.call.name == named.name):
+                return replace(result, tool_call=ToolCall(each.call.id)), each
+        turns = (item.turn for item in reversed(self._call.conversation.items))
+        last = next((turn for turn in turns if turn.tool_call and turn.tool_call.id == named.id), None)
+        if last and last.role == "tool":
+            raise Refusal(
+                "invalid_tool_call_id", f"the call {named.id!r} has a result already", "item.call_id"
+            )
+        return result, None
+
+    def cancel(self, calls: list[OpenCall]) -> None:
+        if calls:
+            self.issued = [each for each in self.issued if each not in calls]
+            self._call.effects.append(fx.ToolsCancelled(tuple(each.call.id for each in calls)))
+
+    def cancel_overdue(self) -> bool:
+        call = self._call
+        overdue = [e for e in self.issued if e.blocks and call.now - e.issued_at > call.limits.tool_timeout_s]
+        self.cancel(overdue)
+        for each in overdue:
+            message = f"The tool {each.call.name!r} gave no result in {call.limits.tool_timeout_s:g} s."
+            call.effects.append(fx.Notice("tool_timeout", message))
+        return bool(overdue)
+
+    def _start(self, reply: Reply, piece: ToolCall) -> None:
+        if reply.tool_count == MAX_CALLS:
+            raise Refusal("invalid_model_output", f"a reply may call at most {MAX_CALLS} tools")
+        reply.tool_count += 1
+        conversation, auto = self._call.conversation, self._call.config.auto_tools
+        # Servers number their calls anew in each reply, and clients match results by id.
+        made, item = (
+            ToolCall(conversation.new_id("call"), piece.name),
+            Turn(conversation.new_id("item"), "assistant"),
+        )
+        self._writing[piece.id] = OpenCall(
+            item.id, made, blocks=not (auto and made.name in auto.non_blocking)
+        )
+        # The item stays empty until the call is issued, so no history has a call that was never run.
+        previous_id = conversation.store(item, "model") if reply.ref.in_conversation else None
+        self._call.playback.send_ahead(
+            reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
+        )
+
+    def _finish(self, reply: Reply, keys: list[str], complete: bool) -> None:
+        call, finished = self._call, [self._writing.pop(key) for key in keys]
+        for each in finished:
+            if complete and not each.call.arguments:
+                each.call = replace(each.call, arguments="{}")
+                call.playback.send_ahead(reply, fx.ToolArguments(each.item_id, "{}"))
+            call.playback.send_ahead(reply, fx.ToolCallEnded(each.item_id, each.call, complete))
+        if finished and complete and reply.ref.in_conversation:
+            for each in finished:
+                each.issued_at = call.now
+                call.conversation.update(each.item_id, tool_call=each.call)
+            call.playback.send_ahead(reply, fx.ToolsIssued(tuple(each.call for each in finished)))
+            self.issued += finished
+            self.cancel(self.issued[:-MAX_OPEN])
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return text.rstrip().endswith("}") and isinstance(msgspec.json.decode(text), dict)
+    except (msgspec.DecodeError, RecursionError):
+        return False

@@ -1,0 +1,112 @@
+"""What a call has received and its session does not have yet.
+
+Audio is gathered until the session has a use for it, because one large conversion is much cheaper than many
+small ones. The call drains it before any other event, from whichever socket that comes.
+"""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from duplex.config import Origin
+from duplex.effects import ClientUpdate, Notice, Problem
+from duplex.errors import Refusal
+from duplex.events import Audio, ClientEvent, Configure, Frame, Heartbeat
+from duplex.timeline import RATE
+from duplex_codecs import MediaError
+from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
+from duplex_codecs.stream import AudioDecoder
+from gateway.protocols.inline import Sound
+
+SMALLEST_ABSORBED_BYTES = 160
+# What is held for a caller in line.
+MAX_AUDIO_S = 20
+MAX_PICTURE_BYTES = 8 << 20
+MAX_REQUESTS = 100
+MAX_REQUEST_BYTES = 8 << 20
+MAX_MEDIA_EVENTS = 4000
+
+
+class Intake:
+    def __init__(self) -> None:
+        self.missing_samples = 0  # The session has no use for less than this.
+        # A transport that gathers packets of its own gives them up as PCM16 through this.
+        self.take_packets: Callable[[], bytes] = bytes
+        self._decoder = AudioDecoder(AudioFormat("pcm16", RATE), RATE)
+
+    def absorb(self, sound: Sound) -> bool:
+        """Gather `sound` if the session needs no audio yet. Tiny pieces are left to the rate limiter."""
+        is_plain = len(sound.data) >= SMALLEST_ABSORBED_BYTES and sound.format == self._decoder.source
+        return is_plain and self._decoder.hold(sound.data, self.missing_samples)
+
+    def feed(self, sound: Sound) -> Iterator[bytes]:
+        """A second at a time, so that a long append neither blocks other calls nor escapes being slowed."""
+        if sound.format != self._decoder.source:
+            earlier, self._decoder = self._decoder, AudioDecoder(sound.format, RATE)
+            yield earlier.flush()
+        second = sound.format.rate * SAMPLE_BYTES[sound.format.encoding]
+        for at in range(0, len(sound.data), second):
+            try:
+                yield self._decoder.feed(sound.data[at : at + second], self.missing_samples)
+            except MediaError as error:
+                raise Refusal("invalid_audio", str(error), "audio") from error
+
+    def drain(self) -> bytes:
+        return self.take_packets() + self._decoder.flush()
+
+
+class PendingInput:
+    """What comes before the call has a worker.
+
+    A short question sent at once is kept whole. The audio of a long wait is stale, and is dropped.
+    """
+
+    def __init__(self) -> None:
+        self.held: list[tuple[ClientEvent, str | None, Origin]] = []
+        self._samples = self._picture_bytes = self._requests = self._request_bytes = 0
+        self._skipping = False
+
+    def hold(self, event: ClientEvent, event_id: str | None, origin: Origin) -> list[ClientUpdate]:
+        if isinstance(event, Heartbeat):
+            return []
+        if isinstance(event, Audio):
+            self._samples += len(event.pcm) // 2
+        elif isinstance(event, Frame):
+            self._picture_bytes += event.byte_count
+            if self._picture_bytes > MAX_PICTURE_BYTES:
+                return []
+        else:
+            size = len(msgspec.msgpack.encode(_without_voice(event)))
+            if self._requests == MAX_REQUESTS or self._request_bytes + size > MAX_REQUEST_BYTES:
+                return [Problem("not_ready", "the call is still waiting in line", event_id=event_id)]
+            self._requests, self._request_bytes = self._requests + 1, self._request_bytes + size
+            if _without_voice(event) is not event:  # Only the last reference voice will count.
+                self.held = [(_without_voice(earlier), its_id, by) for earlier, its_id, by in self.held]
+        if not (self._skipping and isinstance(event, Audio | Frame)):
+            self.held.append((event, event_id, origin))
+        if self._skipping or (self._samples <= MAX_AUDIO_S * RATE and len(self.held) <= MAX_MEDIA_EVENTS):
+            return []
+        self._skipping = True
+        self.held = [entry for entry in self.held if not isinstance(entry[0], Audio | Frame)]
+        return [
+            Notice("media_skipped", "Sound and pictures sent while waiting in line do not reach the model.")
+        ]
+
+    def release(self) -> list[tuple[ClientEvent, str | None, Origin]]:
+        held, self.held = self.held, []
+        return held
+
+    def retimed(self, frame: Frame) -> Frame:
+        """The client's timeline counts the audio that was skipped; the session's does not."""
+        return (
+            replace(frame, at=frame.at - self._samples) if self._skipping and frame.at is not None else frame
+        )
+
+
+def _without_voice(event: ClientEvent) -> ClientEvent:
+    if not (isinstance(event, Configure) and "reference_audio" in event.persona):
+        return event
+    return replace(
+        event, persona={name: value for name, value in event.persona.items() if name != "reference_audio"}
+    )

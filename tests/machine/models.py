@@ -1,0 +1,107 @@
+"""The kinds of model, and a worker that says and does only what a step tells it to."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from duplex import Capabilities, Cue, Open, Prompt, Unit
+from duplex.contract import Done, Output, Stop, Transcript
+from gateway.links.base import LinkError
+
+CONTEXT_TOKENS = 100_000
+_READS = {"instructions", "text_input", "tools"}
+
+
+def _model(*features, **fields):
+    return Capabilities(slots=2, context_tokens=CONTEXT_TOKENS, features=frozenset(features), **fields)
+
+
+# A new kind of model is one more entry.
+MODELS = {
+    "cascade": _model(*_READS, "transcription", "partial_transcripts", duplex=False, short_units=True),
+    "chat": _model(*_READS, "image_input", duplex=False, short_units=True),
+    "whole units": _model(*_READS, duplex=False),
+    "duplex": _model("instructions"),
+    "duplex that reads": _model(*_READS),
+}
+
+
+class Worker:
+    """A backend. It acknowledges and transcribes by itself, and shows every request to `judge`."""
+
+    starts_late = False
+    name = "scripted"
+
+    def __init__(self, capabilities, judge):
+        self.capabilities, self.judge = capabilities, judge
+        self.link = None
+        self.is_stalled = False
+
+    def describe(self, capabilities):
+        return self.name
+
+    async def probe(self):
+        return self.capabilities
+
+    @asynccontextmanager
+    async def connect(self):
+        self.link = link = Link(self)
+        try:
+            yield link
+        finally:
+            self.link = None if self.link is link else self.link
+
+    def stall(self, is_stalled):
+        self.is_stalled = is_stalled
+        if self.link:
+            self.link.answer()
+
+
+class Link:
+    def __init__(self, worker):
+        self.capabilities = worker.capabilities
+        self.is_open = False
+        self.prompt = None  # The one that it is answering.
+        self.epoch = 0
+        self.unit = None
+        self.context_tokens = None
+        self.heard, self.committed = [], {}
+        self._worker = worker
+        self._answers, self._ready = [], asyncio.Event()
+
+    def answer(self, *answers):
+        self._answers += answers
+        self._ready.set()
+
+    def output(self, **fields):
+        self.answer(Output(self.epoch, unit=None if self.prompt else self.unit, **fields))
+
+    def kill(self):
+        self._answers, self._worker.is_stalled = [LinkError("scripted", "killed")], False
+        self._ready.set()
+
+    async def send(self, request):
+        features, judge = self.capabilities.features, self._worker.judge
+        self.epoch = max(self.epoch, getattr(request, "epoch", 0))
+        judge.model_got(request, self)
+        match request:
+            case Open():
+                self.is_open = True
+            case Unit():
+                self.unit = request.index
+                self.answer(Done(request.index, context_tokens=self.context_tokens))
+            case Cue(kind="committed") if "transcription" in features:
+                self.answer(Transcript(request.item_id, judge.token("usr")))
+            case Cue(kind="paused") if "partial_transcripts" in features:
+                self.answer(Transcript(request.item_id, judge.spoken_words, partial_to=request.end))
+            case Prompt():
+                self.prompt = request
+            case Stop():
+                self.prompt = None
+
+    async def receive(self):
+        while self._worker.is_stalled or not self._answers:
+            self._ready.clear()
+            await self._ready.wait()
+        if isinstance(answer := self._answers.pop(0), LinkError):
+            raise answer
+        return answer

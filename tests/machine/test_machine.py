@@ -1,0 +1,515 @@
+"""Tries the features of a call together, in orders that nobody has thought of.
+
+`MACHINE_STEPS=200000` makes a longer run, and `MACHINE_SEED` another one. A new feature is one more `@step`.
+"""
+
+import logging
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from duplex import ToolCall
+from duplex.contract import Failure, Output
+from tests.machine.clients import DIALECTS, TOOLS, SideChannel
+from tests.machine.judge import Judge, Report, tokens
+from tests.machine.models import CONTEXT_TOKENS, MODELS, Worker
+from tests.machine.world import KEY, World
+from tests.support.media import solid
+
+STEPS = int(os.environ.get("MACHINE_STEPS", 24_000))
+STEPS_PER_CALL = 40
+PICTURE = solid("red")
+sides = st.sampled_from(["caller", "backend"])
+
+
+class Options(NamedTuple):
+    dialect: str
+    model: str
+    detection: str | None
+    interrupts: bool
+    prompts_when_idle: bool
+    max_ahead_ms: int | None
+    is_locked: bool
+    has_backend: bool
+
+
+options = st.builds(
+    Options,
+    st.sampled_from(list(DIALECTS)),
+    st.sampled_from(list(MODELS)),
+    st.sampled_from([None, "server_vad", "semantic_vad"]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([None, 400]),
+    st.booleans(),
+    st.booleans(),
+)
+
+
+def step(when=lambda self: True, **strategies):
+    """A rule that is drawn only while the call goes on and `when` holds."""
+    return lambda method: precondition(lambda self: self.is_live and when(self))(rule(**strategies)(method))
+
+
+def can(name, *more):
+    """Whether the caller, or also one of the other sides named, is connected and has that method."""
+    return lambda self: any(self.able(side, name) for side in ("caller", *more))
+
+
+def may_speak(self):
+    link = self.worker.link
+    return (
+        link and not self.worker.is_stalled and (link.prompt or (self.model.duplex and link.unit is not None))
+    )
+
+
+class CallMachine(RuleBasedStateMachine):
+    steps_taken = 0
+    world = None
+
+    @initialize(options=options)
+    def start(self, options):
+        self.options, self.model = options, MODELS[options.model]
+        self.judge = Judge(self.model, options.is_locked)
+        self.worker, spare = Worker(self.model, self.judge), Worker(self.model, Judge(self.model, False))
+        self.world = World(lambda url: self.worker if "main" in url else spare, self.judge.session_decided)
+        self.instructions = self.judge.token("bak") if options.is_locked else None
+        session = {"instructions": self.instructions, "tools": [{"name": name} for name in TOOLS]}
+        token = self.world.locked_secret(session) if options.is_locked else KEY
+        self.caller, self.backend = DIALECTS[options.dialect](self.world, self.judge, token, options), None
+        self.caller.open()
+        self.world.wait()
+        self.call = self.world.registry.calls[self.caller.call_id]
+        self.detects = (
+            bool(options.detection) if getattr(self.caller, "sets_detection", True) else not self.model.duplex
+        )
+        self.rule = None  # The newest system item.
+        self.begun = self.has_called = False  # The last prompts whose replies have content, and tool calls.
+        self.committed_to = self.kills = 0
+        self.disturbed_at, self.may_end = None, False
+        if options.has_backend:
+            self.backend = SideChannel(self.world, self.judge, KEY, options, is_caller=False)
+            self.backend.join(self.caller.call_id)
+            self.world.wait()
+
+    @property
+    def is_live(self):
+        return not self.call.ended.is_set()
+
+    def able(self, side, name):
+        client = getattr(self, side)
+        return (
+            client
+            and client.socket.is_open
+            and client.socket.reading.is_set()
+            and getattr(client, name, None)
+        )
+
+    def client(self, side, name):
+        return getattr(
+            self, side if self.able(side, name) else "caller" if self.able("caller", name) else "backend"
+        )
+
+    def flush(self, seconds=0.001):
+        """Lets the gateway read all that it has been sent. It may be waiting for the worker."""
+        self.world.wait(seconds)
+        deadline = self.world.now + 45
+        while self.is_live and any(
+            each.socket.is_open and not each.socket.inbox.empty()
+            for each in (self.caller, self.backend)
+            if each
+        ):
+            assert self.world.now < deadline, "8: an open socket is not read"
+            self.worker.stall(False)
+            self.world.wait(0.1)
+
+    def disturb(self):
+        """From here on, news may be late. After some seconds of that, the call may rightly end."""
+        self.judge.is_current, self.disturbed_at = False, self.disturbed_at or self.world.now
+
+    # The user.
+
+    @step(can("audio"), seconds=st.sampled_from([0.3, 0.9, 1.8]), words=st.sampled_from(["Why?", "Yeah."]))
+    def speak(self, seconds, words):
+        self.judge.spoken_words = words
+        self.send_sound(seconds, is_loud=True)
+        if self.detects or not self.model.duplex:
+            self.judge.talking_until = self.world.now + 1
+
+    @step(can("audio"), seconds=st.sampled_from([0.2, 0.7, 2.5]))
+    def pause(self, seconds):
+        self.judge.talking_until *= not self.detects
+        self.send_sound(seconds, is_loud=False)
+
+    def send_sound(self, seconds, is_loud):
+        for _ in range(round(seconds * 10)):
+            self.caller.audio(self.judge.new_sound(0.1, is_loud))
+        self.worker.stall(self.worker.is_stalled and seconds < 1)
+        self.flush()
+
+    @step(can("show"))
+    def show(self):
+        self.caller.show(PICTURE)
+
+    @step(can("commit", "backend"), side=sides, asks=st.booleans())
+    def commit(self, side, asks):
+        client, judge, end = self.client(side, "commit"), self.judge, len(self.judge.heard)
+        judge.talking_until = 0
+        if end > self.committed_to and not self.detects and not self.model.duplex:
+            judge.commits.add(end)
+        self.committed_to = end
+        judge.is_whole &= not self.detects  # Of a long silence, only the end is kept for another worker.
+        client.commit()
+        if asks and hasattr(client, "respond"):
+            self.request(client, client.respond)
+
+    @step(can("clear", "backend"), side=sides)
+    def clear(self, side):
+        self.judge.talking_until, self.committed_to = 0, len(self.judge.heard)
+        self.judge.heard[-16_000:] = True
+        self.judge.is_whole = False
+        self.client(side, "clear").clear()
+
+    @step(can("add_audio"))
+    def add_audio_item(self):
+        start, has_buffer = len(self.judge.heard), len(self.judge.heard) > self.committed_to
+        self.caller.add_audio(self.judge.token("usr"), self.judge.new_sound(0.5, is_loud=True))
+        if not self.model.duplex:
+            self.judge.commits.add((start, len(self.judge.heard)))
+        self.committed_to = len(self.judge.heard)
+        if has_buffer and not self.detects and not self.model.duplex:
+            self.judge.talking_until = 0
+            self.judge.commits.add(start)
+            self.caller.commit()
+
+    @step(lambda self: can("ask", "backend")(self) and "text_input" in self.model.features, side=sides)
+    def ask(self, side):
+        client, question = self.client(side, "ask"), self.judge.token("usr")
+        if client.goes_on_after_tools and self.options.interrupts:
+            self.judge.interrupted()
+        prompts = self.request(client, lambda: client.ask(question))
+        for prompt in prompts if self.judge.is_current else ():
+            found = {word for turn in prompt.history for word in tokens(turn.text)}
+            assert question in found, "8: the question is not in its prompt"
+            assert {self.rule} - {None} <= found, "7: a system item was lost"
+            assert prompt.persona.instructions == self.instructions, "1: the settings are not the last ones"
+
+    def request(self, client, send):
+        """Returns the prompts that follow at once."""
+        self.flush()
+        count, errors = len(self.judge.prompts), len(getattr(client, "errors", ()))
+        send()
+        self.flush()
+        is_refused = len(getattr(client, "errors", ())) > errors
+        if not is_refused and not self.model.duplex:
+            self.judge.owed_after = count
+        return [prompt for prompt in self.judge.prompts[count:] if prompt.speaks and not is_refused]
+
+    @step(can("add", "backend"), side=sides, count=st.sampled_from([1, 7]))
+    def add_items(self, side, count):
+        for _ in range(count if "text_input" in self.model.features else 0):
+            self.client(side, "add").add("user", self.judge.token("usr"))
+
+    @step(can("add", "backend"), side=sides)
+    def give_rule(self, side):
+        client = self.client(side, "add")
+        text = self.judge.token("sys" if client.is_caller else "bak")
+        client.add("system", text)
+        if not (client.is_caller and self.options.is_locked):
+            self.rule = text
+
+    @step(
+        lambda self: self.able("caller", "delete") and (self.rule or self.caller.items),
+        place=st.integers(0, 3),
+    )
+    def read_and_delete(self, place):
+        items = [*filter(None, [self.rule and self.rule.upper()]), *reversed(self.caller.items)]
+        item_id = items[place % len(items)]
+        self.caller.retrieve(item_id)
+        self.caller.delete(item_id)
+        if call_id := self.caller.call_of_item.get(item_id):
+            self.judge.call_was_closed(call_id)
+        if item_id.lower() == self.rule and not self.options.is_locked:
+            self.rule = None
+
+    @step(can("respond_aside", "backend"), side=sides)
+    def respond_aside(self, side):
+        self.client(side, "respond_aside").respond_aside()
+
+    @step(can("interrupt", "backend"), side=sides)
+    def interrupt(self, side):
+        self.worker.stall(False)
+        self.flush()
+        self.judge.interrupted()
+        self.client(side, "interrupt").interrupt()
+
+    @step(
+        lambda self: any(
+            self.able(side, "answer") and getattr(self, side).calls for side in ("caller", "backend")
+        ),
+        side=sides,
+        times=st.sampled_from([1, 1, 2]),
+        scheduling=st.sampled_from([None, "WHEN_IDLE", "INTERRUPT"]),
+    )
+    def answer_tool(self, side="caller", times=1, scheduling=None):
+        able = [getattr(self, each) for each in (side, "caller", "backend") if self.able(each, "answer")]
+        client = next(each for each in able if each.calls)
+        call_id = next(iter(client.calls))
+        was_open = call_id in self.judge.open_calls
+        for each in filter(None, (self.caller, self.backend)):
+            each.calls.pop(call_id, None)
+        self.judge.call_was_closed(call_id)
+
+        def send():
+            for _ in range(times):
+                client.answer(call_id, self.judge.token("res"), scheduling)
+            if not client.calls and not self.caller.goes_on_after_tools:
+                client.respond()
+
+        if client.calls or not was_open or not client.is_caller:
+            send()
+        else:
+            self.request(client, send)
+
+    @step(can("pace"), max_ahead_ms=st.sampled_from([None, 400]))
+    def pace(self, max_ahead_ms):
+        self.caller.pace(max_ahead_ms)
+
+    @step(can("ask_for_model"))
+    def ask_for_another_model(self):
+        self.caller.ask_for_model("other")
+
+    @step(can("open_badly"), fault=st.sampled_from(["tools", "NaN", 1e30]))
+    def open_another_call_badly(self, fault):
+        socket = self.caller.open_badly(fault)
+        self.world.wait(0.1)
+        assert (socket.close_code, self.world.busy_slots()) == (1008, 1), "1: a bad setup was not refused"
+
+    # The model.
+
+    @step(may_speak, seconds=st.sampled_from([0.1, 1, 6]), ends=st.booleans())
+    def say(self, seconds=0.1, ends=True):
+        link, self.begun = self.worker.link, self.worker.link.prompt
+        if link.prompt and not link.prompt.speaks:
+            link.output(text=self.judge.token("aside"))
+            if ends:
+                self.finish()
+            return
+        is_announced = self.judge.is_current and not self.judge.is_playing and self.able("caller", "retrieve")
+        text, sound = self.judge.new_word(seconds, link.prompt)
+        link.output(text=text, pcm=sound)
+        self.flush()
+        reply = is_announced and self.caller.reply
+        if ends:
+            self.finish()
+        if reply:
+            errors = len(self.caller.errors)
+            self.caller.retrieve(f"item_{reply}")
+            self.flush()
+            assert len(self.caller.errors) == errors, "4: a reply was not stored"
+
+    @step(
+        lambda self: may_speak(self) and self.worker.link.prompt and self.worker.link.prompt.persona.tools,
+        names=st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3),
+        is_whole=st.booleans(),
+    )
+    def call_tools(self, names, is_whole):
+        arguments = "{}" if is_whole else '{"city":'
+        if self.worker.link.prompt.speaks and (self.backend or hasattr(self.caller, "answer")):
+            self.worker.link.output(
+                tool_calls=tuple(ToolCall(self.judge.token("id"), n, arguments) for n in names)
+            )
+            self.begun = self.has_called = self.worker.link.prompt
+            if is_whole:
+                self.finish()
+
+    @step(may_speak)
+    def finish(self):
+        link = self.worker.link
+        link.output(end_of_turn=True)
+        waits_for_results = self.has_called is link.prompt and self.caller.goes_on_after_tools
+        self.judge.reply_ended(link.prompt, called_tools=waits_for_results)
+        link.prompt = None
+
+    @step(lambda self: may_speak(self) and self.worker.link.prompt)
+    def fail_reply(self):
+        link = self.worker.link
+        self.judge.reply_ended(link.prompt)
+        link.answer(Failure("upstream_refused", "no", link.epoch))
+
+    @step(lambda self: self.worker.link and self.worker.link.epoch)
+    def say_something_stale(self):
+        self.worker.link.answer(Output(self.worker.link.epoch - 1, b"\1\1" * 100, text="stale"))
+
+    @step(
+        lambda self: (
+            self.worker.link
+            and self.worker.link.is_open
+            and not self.model.duplex
+            and not self.worker.is_stalled
+        )
+    )
+    def speak_up(self):
+        self.judge.report = Report(self.judge.token("note"))
+        self.worker.link.answer(Output(self.worker.link.epoch, speak_up=self.judge.report.note))
+
+    # Trouble.
+
+    @step(seconds=st.sampled_from([0.3, 1.5, 4]))
+    def wait(self, seconds):
+        self.world.wait(seconds)
+
+    @step()
+    def stall_worker(self):
+        self.disturb()
+        self.worker.stall(not self.worker.is_stalled)
+
+    @step(lambda self: self.worker.link)
+    def kill_worker(self):
+        self.disturb()
+        link, judge = self.worker.link, self.judge
+        self.worker.stall(False)
+        self.flush()
+        if link.prompt and link.prompt is self.begun:  # A reply that breaks off is not asked for again.
+            judge.reply_ended(link.prompt)
+        self.kills += 1
+        self.may_end |= self.kills >= 3
+        link.kill()
+        self.world.wait(1.5)
+
+    @step(lambda self: self.worker.link)
+    def fill_context(self):
+        self.disturb()
+        self.judge.is_whole, self.worker.link.context_tokens = False, CONTEXT_TOKENS - 20
+
+    @step(lambda self: self.caller.socket.is_open)
+    def stall_caller(self):
+        self.disturb()
+        reading = self.caller.socket.reading
+        reading.clear() if reading.is_set() else reading.set()
+
+    @step(
+        lambda self: self.caller.socket.is_open and getattr(self.caller, "resume", None),
+        is_noticed=st.booleans(),
+    )
+    def drop(self, is_noticed):
+        self.disturb()
+        self.judge.has_lost_calls |= self.caller.goes_on_after_tools
+        self.caller.socket.cut(is_noticed)
+
+    @step(lambda self: getattr(self.caller, "resume", None), count=st.sampled_from([1, 2]))
+    def resume(self, count=1):
+        self.disturb()
+        for _ in range(count):
+            self.caller.socket.cut(noticed=False)
+            self.caller.resume()
+        self.instructions = self.instructions if self.options.is_locked else None
+        self.flush(0.01)
+
+    @step(lambda self: getattr(self.caller, "resume_with", None))
+    def resume_with_instructions(self):
+        self.caller.socket.cut(noticed=False)
+        self.caller.resume_with(text := self.judge.token("sys"))
+        self.instructions = self.instructions if self.options.is_locked else text
+
+    @step()
+    def save_and_restore(self):
+        self.world.sessions[0].fork()
+
+    # The checks.
+
+    @rule()
+    def settle(self):
+        """End all trouble, and answer everything, until nothing more is owed."""
+        self.worker.stall(False)
+        self.caller.socket.reading.set()
+        self.flush()
+        if self.is_live and self.caller.socket.is_cut:
+            self.resume()
+        quiet_s, deadline = 0, self.world.now + 100
+        while (
+            self.is_live
+            and quiet_s < (7 if self.judge.is_owed_anything else 2.5)
+            and self.world.now < deadline
+        ):
+            is_idle_prompt = may_speak(self) and "said nothing" in str(self.worker.link.prompt)
+            if any(self.able(side, "answer") and getattr(self, side).calls for side in ("caller", "backend")):
+                self.answer_tool()
+                quiet_s = 0
+            elif may_speak(self) and (self.worker.link.prompt or not quiet_s):
+                self.finish() if is_idle_prompt or not self.worker.link.prompt else self.say()
+                quiet_s *= bool(is_idle_prompt)
+            self.flush(0.5)
+            quiet_s = 0 if self.judge.is_playing else quiet_s + 0.5
+        if self.is_live:
+            self.judge.check_settled()
+            self.disturbed_at = None
+            self.check_clients()
+        self.check()
+
+    def check_clients(self):
+        caller, backend = self.caller, self.backend
+        assert not caller.awaited and not (backend and backend.awaited), "1: a request got no answer"
+        assert caller.socket.is_open, "8: the newest socket does not have the call"
+        assert all(each.close_code or each.is_cut for each in caller.sockets[:-1]), "8: two sockets are open"
+        if hasattr(caller, "answer") and not self.judge.has_lost_calls:
+            assert self.judge.stored_calls <= self.judge.issued.keys(), "5: a stored call was never issued"
+        for reply, status in caller.endings.items() if backend else ():
+            assert backend.endings[reply] == status, "2: observers saw different endings"
+
+    @invariant()
+    def check(self):
+        CallMachine.steps_taken += 1
+        self.flush()
+        assert not self.judge.faults, self.judge.faults[0]
+        self.may_end |= self.disturbed_at is not None and self.world.now - self.disturbed_at > 9
+        assert self.is_live or self.may_end, "1: the call ended without cause"
+
+    def teardown(self):
+        if not self.world:
+            return
+        try:
+            if not sys.exception():
+                self.finish_call()
+        finally:
+            self.world.close()
+
+    def finish_call(self):
+        self.settle()
+        if self.is_live:
+            self.may_end = True
+            self.caller.close()
+            for _ in range(20):
+                if self.is_live and may_speak(self):
+                    self.finish()
+                self.flush(1 if self.is_live else 0.001)
+            assert self.caller.socket.close_code == 1000, "1: the call did not close"
+            assert self.judge.heard.all(), "3: some audio never reached the model"
+        self.world.wait(0.5)
+        assert not self.world.busy_slots(), "1: an ended call holds a slot"
+
+
+@pytest.mark.timeout(max(180, STEPS // 100))
+def test_the_invariants_hold_in_any_order_of_steps(caplog):
+    caplog.set_level(logging.ERROR, "gateway")
+    chosen = settings(
+        max_examples=STEPS // STEPS_PER_CALL,
+        stateful_step_count=STEPS_PER_CALL,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+    )
+    run_state_machine_as_test(seed(int(os.environ.get("MACHINE_SEED", 0)))(CallMachine), settings=chosen)
+    print(f"{CallMachine.steps_taken} steps")

@@ -1,0 +1,167 @@
+"""A real gateway on a stepped clock, from its routes down, with sockets and workers in memory."""
+
+import asyncio
+import json
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import msgspec
+
+from duplex.session import Session
+from gateway import Settings
+from gateway.base.metrics import Metrics
+from gateway.base.tasks import in_background
+from gateway.base.worker_spec import parse_spec
+from gateway.calls.registry import CallRegistry
+from gateway.pool.memory import MemoryStore
+from gateway.pool.pool import Pool
+from gateway.server.access import Access, Terms
+from gateway.server.routes import Routes
+from gateway.transports.credentials import Permit
+from tests.support.stepped import loudness_meter
+from tests.support.virtual_time import stepped_runner
+
+KEY = "key"
+SETTINGS = Settings(
+    workers=["ws://main?model=main", "ws://other?model=other"],
+    api_keys=[KEY],
+    turn_model="",
+    idle_timeout_s=0,
+)
+METRICS = Metrics()
+# Small enough for a short run to reach them.
+LIMITS = {
+    "duplex.conversation.MAX_ITEMS": 6,
+    "duplex.replies.playback.MAX_UNTAKEN_S": 3,
+    "gateway.calls.outbox.MAX_BYTES": 500_000,
+}
+
+
+class Twin(Session):
+    """After `fork`, a restored copy gets every event too, and must have the same effects."""
+
+    copy = on_effects = None
+
+    def fork(self):
+        self.copy = Session.restore(self.save(lambda picture: picture.data), self.started_at, loudness_meter)
+
+    def handle(self, *arguments, **options):
+        effects = super().handle(*arguments, **options)
+        if self.copy:
+            assert _plain(self.copy.handle(*arguments, **options)) == _plain(effects), "9: the copy differs"
+        self.on_effects(effects)
+        return effects
+
+
+def _plain(effects):
+    return msgspec.to_builtins(
+        [(type(effect).__name__, effect) for effect in effects],
+        builtin_types=[bytes],
+        enc_hook=lambda picture: picture.data,
+        order="deterministic",
+    )
+
+
+class Socket:
+    """The client's end of an ASGI WebSocket. `tap` sees all that the server sends, even into a dead link."""
+
+    def __init__(self, tap, deliver):
+        self.close_code = None
+        self.is_cut = False
+        self.reading = asyncio.Event()
+        self.reading.set()
+        self.inbox = asyncio.Queue()
+        self.inbox.put_nowait({"type": "websocket.connect"})
+        self._tap, self._deliver = tap, deliver
+
+    @property
+    def is_open(self):
+        return self.close_code is None and not self.is_cut
+
+    def write(self, message):
+        self.inbox.put_nowait({"type": "websocket.receive", "text": msgspec.json.encode(message).decode()})
+
+    def cut(self, noticed):
+        self.is_cut = True
+        self.reading.set()
+        if noticed:
+            self.inbox.put_nowait({"type": "websocket.disconnect", "code": 1006})
+
+    async def from_server(self, message):
+        if message["type"] == "websocket.close":
+            self.close_code = message.get("code")
+        elif message["type"] == "websocket.send":
+            self._tap(event := json.loads(message["text"]))
+            if not self.is_cut:
+                self._deliver(event)
+            if event.get("kind") != "text":  # MiniCPM-o's words come before their sound, in one write.
+                await self.reading.wait()
+
+
+class World:
+    def __init__(self, backend_for, on_effects):
+        self.sessions, self._on_effects = [], on_effects
+        self._stack = stack = ExitStack()
+        self._loop = stack.enter_context(stepped_runner()).get_loop()
+        for name, value in LIMITS.items():
+            stack.enter_context(mock.patch(name, value))
+        stack.enter_context(mock.patch("gateway.calls.registry.packaged_model", lambda: None))
+        stack.enter_context(mock.patch("gateway.calls.registry.Session", self._new_session))
+        self._stop, self._sockets = asyncio.Event(), []
+        self._running = self._loop.create_task(self._run(backend_for))
+        self.wait()
+
+    @property
+    def now(self):
+        return time.monotonic()
+
+    def wait(self, seconds=0.001):
+        """Returns when nothing more can happen before that time."""
+        self._loop.run_until_complete(asyncio.sleep(seconds))
+        for task in (self._running, *self._sockets):
+            if task.done():
+                task.result()
+
+    def connect(self, url, token, tap, deliver, headers=()):
+        path, _, query = url.partition("?")
+        scope = {
+            "type": "websocket",
+            "path": path,
+            "query_string": query.encode(),
+            "headers": [(b"host", b"localhost"), (b"authorization", f"Bearer {token}".encode()), *headers],
+        }
+        socket = Socket(tap, deliver)
+        self._sockets.append(
+            self._loop.create_task(self._router(scope, socket.inbox.get, socket.from_server))
+        )
+        return socket
+
+    def locked_secret(self, session):
+        access = Access(SETTINGS)
+        return access.client_secret(Permit(*access._keys), 2**40, session, Terms(locked=True))
+
+    def busy_slots(self):
+        groups = self._loop.run_until_complete(self.registry.pool.store.groups())
+        return sum(group.busy + group.waiting for group in groups.values())
+
+    def close(self):
+        with self._stack:
+            self._stop.set()
+            self._loop.run_until_complete(asyncio.wait([self._running]))
+
+    def _new_session(self, *arguments):
+        self.sessions.append(Twin(*arguments))
+        self.sessions[-1].on_effects = self._on_effects
+        return self.sessions[-1]
+
+    async def _run(self, backend_for):
+        pool = Pool(
+            MemoryStore(time.monotonic), list(map(parse_spec, SETTINGS.workers)), SETTINGS, backend_for
+        )
+        async with in_background(pool.run()), asyncio.TaskGroup() as tasks:
+            self.registry = CallRegistry(SETTINGS, pool, METRICS, None, tasks)
+            self.registry._make_meter = loudness_meter
+            self._router = Routes(self.registry).router
+            await self._stop.wait()
+            await self.registry.drain(0)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from duplex.contract import Capabilities, Persona
+from duplex.timeline import RATE, to_samples
 
 Eagerness = Literal["low", "medium", "high"]
 # Who wrote an item or asked for a reply. A backend speaks through a side channel or a client secret.
@@ -47,16 +48,23 @@ class SessionConfig(Struct, frozen=True):
 class Profile(Struct, frozen=True):
     """How the session treats a model. It is worked out once, when the worker is ready."""
 
+    step: int = RATE  # In samples.
     speaks_by_itself: bool = True  # Otherwise every reply is prompted.
+    marks_replies: bool = True  # Otherwise they are found in its sound, and a prompt only tells it something.
     pads_units: bool = True
     cuts_at_turn_end: bool = False
     resends_turn: bool = False  # A new worker gets the whole unanswered turn, and not just the last units.
     rolls_over_in_silence: bool = True
 
+    def steps_in(self, seconds: float) -> int:
+        return -(-round(seconds * RATE) // self.step)
+
     @classmethod
     def of(cls, model: Capabilities) -> "Profile":
         return cls(
+            step=to_samples(model.step_ms),
             speaks_by_itself=model.duplex,
+            marks_replies=not (model.duplex and model.endless_speech),
             pads_units=not model.short_units,
             # A duplex model counts units as time, so it gets no padded unit in the middle of a call.
             cuts_at_turn_end=model.short_units or not model.duplex,

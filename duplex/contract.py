@@ -1,9 +1,9 @@
 """What a session and a worker say to each other. The native link carries these as they are."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 # Add new features at the end. The first release knew only the first ten; see gateway/protocols/native.py.
@@ -37,6 +37,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     audio_mode: Literal["delta", "cumulative"] = "delta"
     # A duplex model speaks when it chooses. Any other speaks when asked to respond.
     duplex: bool = True
+    step_ms: Annotated[int, Meta(ge=20, le=1000)] = 1000  # The length of a unit.
+    # It sends sound all the time, and marks no start or end of a reply.
+    endless_speech: bool = False
     short_units: bool = False
     composites: bool = True
     image_budget: int = 448 * 448
@@ -111,7 +114,7 @@ class Open(Message, frozen=True):
 
 
 class Unit(Message, frozen=True):
-    """A second of the call, or less for a model that takes short units. Images are JPEGs."""
+    """One step of the call, or less for a model that takes short units. Images are JPEGs."""
 
     index: int
     start: int

@@ -223,6 +223,7 @@ class Silenced(ClientUpdate, frozen=True):
 
 class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     index: int
+    unit: int  # The last of the units that it covers, which has their pictures.
     start: int
     end: int
     frames: int
@@ -234,8 +235,8 @@ class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     worker_s: float | None
     late: bool
     tokens: int
-    context_tokens: int
-    context_left_s: float | None
+    context_tokens: int = 0
+    context_left_s: float | None = None
     # The session cannot know these. The call's picture work and a paced transport fill them in.
     playback_s: float | None = None
     underruns: int | None = None
@@ -276,7 +277,7 @@ class Ended(ClientUpdate, frozen=True):
 
 
 class Cut(Struct, frozen=True):
-    """A unit that did not simply close on its second. A recording needs these to give the same units."""
+    """A unit that did not simply close on its step. A recording needs these to give the same units."""
 
     kind: Literal["padded", "short", "snapshot", "filler"]
     end: int

@@ -19,6 +19,7 @@ from duplex.input.echo_guard import EchoGuard
 from duplex.input.turns import VoiceMeter
 from duplex.preferences import configured, lacks
 from duplex.replies import lifecycle, policies
+from duplex.replies.speech_finder import SpeechFinder
 from duplex.state import VERSION, CallState
 
 # Model servers drop a connection that opens no session.
@@ -73,7 +74,7 @@ class Session:
         """Stop reading the client: it is ahead of the clock and the worker, or it is not reading replies."""
         call = self._call
         return not call.ended and (
-            call.dispatcher.backlog.saturated(now - self.started_at) or call.playback.is_crowded
+            call.dispatcher.backlog.saturated(now - self.started_at, call.profile) or call.playback.is_crowded
         )
 
     def introduction(self) -> list[fx.ClientUpdate]:
@@ -192,7 +193,7 @@ class Session:
     def _client_waits(self) -> None:
         call = self._call
         call.floor.client_acted()
-        call.user.waits, call.user.fillers_sent = call.profile.speaks_by_itself, 0
+        call.user.waits, call.user.filled_s = call.profile.speaks_by_itself, 0
 
     def _configure(self, change: ev.Configure) -> None:
         call, old = self._call, self.config.persona
@@ -261,6 +262,7 @@ class Session:
         is_owed = call.floor.owes_client or call.turn.awaits_transcript or call.playback.holds_speech
         allowed_s = call.limits.busy_timeout_s if dispatcher.model_is_busy else call.limits.close_timeout_s
         if dispatcher.idle and not (dispatcher.prompt or dispatcher.model_is_busy or is_owed):
+            call.reports.flush()
             lifecycle.end(call, "completed")
             self._end(reason)
         elif call.now > max(since, reply.progressed_at if reply else since) + allowed_s:
@@ -280,6 +282,7 @@ class Session:
     def _worker_ready(self, capabilities: Capabilities) -> None:
         call = self._call
         call.capabilities, call.profile = capabilities, Profile.of(capabilities)
+        call.finder, call.user.slicer.step = SpeechFinder(), call.profile.step
         call.user.slicer.stack_frames = call.limits.stack_frames if capabilities.composites else 1
         call.dispatcher.connect()
         if call.defaults is None:
@@ -299,8 +302,7 @@ class Session:
         if output.busy:
             call.dispatcher.busy_until = call.user.slicer.next_index
         try:
-            if output.epoch == call.playback.epoch:
-                lifecycle.take_output(call, output)
+            lifecycle.take_output(call, output)
         except Refusal as refusal:
             self._fail_reply(refusal.code, refusal.message)
         if call.playback.overflowed:

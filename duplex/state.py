@@ -8,6 +8,7 @@ from duplex.contract import Capabilities
 from duplex.conversation import Conversation
 from duplex.deadlines import Deadlines
 from duplex.dispatch.dispatcher import Dispatcher
+from duplex.dispatch.reports import Reports
 from duplex.effects import Effect
 from duplex.floor import Floor
 from duplex.input.turns import VoiceMeter
@@ -15,6 +16,7 @@ from duplex.input.user_input import UserInput
 from duplex.input.user_turn import UserTurn
 from duplex.part import Part
 from duplex.replies.playback import Playback
+from duplex.replies.speech_finder import SpeechFinder
 from duplex.tools import Tools
 
 # Raise it when a saved state would be misread. A new field with a default does not need that.
@@ -41,6 +43,8 @@ class CallState:
     tools: Tools = field(default_factory=Tools)
     playback: Playback = field(default_factory=Playback)
     dispatcher: Dispatcher = field(default_factory=Dispatcher)
+    reports: Reports = field(default_factory=Reports)
+    finder: SpeechFinder = field(default_factory=SpeechFinder)
     deadlines: Deadlines = field(default_factory=Deadlines)
 
     def __post_init__(self) -> None:

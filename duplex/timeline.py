@@ -1,7 +1,6 @@
 """Media time is a count of microphone samples."""
 
 RATE = 16_000
-UNIT_SAMPLES = RATE
 
 
 def to_ms(samples: int, rate: int = RATE) -> int:

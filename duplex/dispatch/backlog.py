@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duplex.config import Limits
+from duplex.config import Limits, Profile
 from duplex.contract import Cue, Prompt
 from duplex.input.slicer import Slice
 from duplex.timeline import RATE
 
-# One unit is in the model and one is being prepared. The rest wait here, where their frames can be shed.
-MAX_IN_FLIGHT = 2
-# A client that is ahead of the wall clock is not read while this many requests wait.
-READ_AHEAD = 4
-MAX_WAITING = 2000
+# One second is in the model and one is being prepared. The rest wait here, where their frames can be shed.
+IN_FLIGHT_S = 2
+# A client that is ahead of the wall clock is not read while requests for this long wait.
+READ_AHEAD_S = 4
+MAX_WAITING_S = 2000
+MAX_KEPT = 10_000
 
 
 class Entry(Struct, tag=True, eq=False):
@@ -58,15 +59,12 @@ class Backlog:
         else:
             self.waiting.append(request)
 
-    def saturated(self, now: float) -> bool:
-        return len(self.waiting) >= MAX_WAITING or (
-            len(self.waiting) >= READ_AHEAD and self._due_at > now + 1
-        )
+    def saturated(self, now: float, model: Profile) -> bool:
+        return len(self.waiting) >= model.steps_in(READ_AHEAD_S if self._due_at > now + 1 else MAX_WAITING_S)
 
-    @property
-    def overflowed(self) -> bool:
+    def overflowed(self, model: Profile) -> bool:
         """Only WebRTC can overflow it, because a WebSocket is no longer read once it is saturated."""
-        return len(self.waiting) > 2 * MAX_WAITING
+        return len(self.waiting) > model.steps_in(2 * MAX_WAITING_S)
 
     def lag_s(self, now: float) -> float:
         oldest = next(self._unanswered(), None)
@@ -89,7 +87,7 @@ class Backlog:
             self.in_flight.append(request)
         if keep and not isinstance(request, Prompt):
             self._kept.append(request)
-            del self._kept[:-MAX_WAITING]
+            del self._kept[:-MAX_KEPT]
         return request
 
     def acknowledge(self, index: int) -> Iterator[Entry]:

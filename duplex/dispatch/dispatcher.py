@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop
-from duplex.dispatch.backlog import MAX_IN_FLIGHT, Backlog, Entry
+from duplex.dispatch.backlog import IN_FLIGHT_S, Backlog, Entry
 from duplex.dispatch.silence import SilenceTracker
-from duplex.effects import Notice, Reconnect, UnitReport, WorkerBack
+from duplex.effects import Notice, Reconnect, WorkerBack
 from duplex.history import clipped
 from duplex.input.slicer import Slice
 from duplex.part import Part
-from duplex.timeline import RATE
 
 # From this share of its free context on, a model is reopened at the first quiet moment.
 ROLLOVER_SHARE = 0.75
@@ -37,7 +36,6 @@ class Dispatcher(Part):
     _was_lost: bool = False
     _persona_changed: bool = False
     _force_listen: bool = False
-    _shedding: int = 0
     _fresh_tokens: int = 0
     _silence: SilenceTracker = field(default_factory=SilenceTracker)
     # False from a rollover until a new unit is answered, so that the same audio cannot cause another.
@@ -95,13 +93,13 @@ class Dispatcher(Part):
     def send_due(self) -> None:
         """Send what the worker has room for."""
         call, backlog = self._call, self.backlog
-        if backlog.waiting or self._shedding:
+        if backlog.waiting or call.reports.shedding:
             caught_up = backlog.lag_s(call.now) < call.limits.shed_composites_s * 0.6
-            self._report_shedding(backlog.shed(call.now, call.limits), caught_up)
+            call.reports.note_shedding(backlog.shed(call.now, call.limits), caught_up)
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
             if isinstance(request, Entry):
-                if len(backlog.in_flight) >= MAX_IN_FLIGHT:
+                if len(backlog.in_flight) >= call.profile.steps_in(IN_FLIGHT_S):
                     return
                 if self._persona_changed or self._must_roll_over(request.unit):
                     if backlog.in_flight:
@@ -127,9 +125,13 @@ class Dispatcher(Part):
         for entry in self.backlog.acknowledge(done.index):
             tokens = self._tokens(entry.unit)
             self.context_tokens = done.context_tokens or self.context_tokens + tokens
+            if call.capabilities.sliding_window:
+                self.context_tokens = min(
+                    self.context_tokens, call.capabilities.context_tokens or self.context_tokens
+                )
             if not entry.answered_before:
                 self._progressed_since_rollover = True
-                call.effects.append(self._report(entry, done, tokens))
+                call.reports.add(entry, done, tokens)
             entry.answered_before = True
         self._release_input()
 
@@ -152,7 +154,7 @@ class Dispatcher(Part):
         # A worker that has stopped altogether gets the time to be found hung, so that the call fails over.
         has_stopped = bool(in_flight) and now - in_flight[0].sent_at > limits.worker_timeout_s / 2
         allowed_s = limits.max_backlog_s + (limits.worker_timeout_s if has_stopped else 0)
-        return self.backlog.overflowed or self.backlog.lag_s(now) > allowed_s
+        return self.backlog.overflowed(self._call.profile) or self.backlog.lag_s(now) > allowed_s
 
     def is_last_loss(self) -> bool:
         """Whether losing this worker too shows that the call's own input crashes every one."""
@@ -229,46 +231,11 @@ class Dispatcher(Part):
     def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
         epoch = self._call.playback.epoch
         if isinstance(request, Prompt):  # A reply in its history may have been cut while it waited.
-            request = self.prompt = replace(request, history=self._call.playback.as_heard(request.history))
+            request = replace(request, history=self._call.playback.as_heard(request.history))
+            self.prompt = request if self._call.profile.marks_replies else None
         if not isinstance(request, Entry):
             return replace(request, epoch=epoch)
         if self._call.profile.rolls_over_in_silence and self._call.capabilities.context_tokens:
             self._silence.add(request.unit.pcm)
         force_listen, self._force_listen = self._force_listen, False
         return replace(request.unit, epoch=epoch, force_listen=force_listen)
-
-    def _report_shedding(self, level: int, caught_up: bool) -> None:
-        # Only a rise or a full recovery is reported, so a lag that hovers at a threshold gives one warning.
-        if level > self._shedding or (self._shedding and caught_up):
-            self._shedding = level
-            self._call.effects.append(self._overload_notice(level))
-
-    def _overload_notice(self, level: int) -> Notice:
-        if not level:
-            return Notice("overload_over", "The model has caught up; all frames reach it again.")
-        behind, dropped = ("behind", "composites") if level == 1 else ("far behind", "all frames")
-        has_shed = any(isinstance(entry, Entry) and entry.shed_frames for entry in self.backlog.waiting)
-        outcome = f"{dropped} are being dropped" if has_shed else "its answers come late"
-        return Notice("overload", f"The model is {behind}; {outcome}.")
-
-    def _report(self, entry: Entry, done: Done, tokens: int) -> UnitReport:
-        now, unit, limit = self._call.now, entry.unit, self._call.capabilities.context_tokens
-        if limit and self._call.capabilities.sliding_window:
-            self.context_tokens, limit = min(self.context_tokens, limit), None
-        left_s = None if limit is None or not tokens else max(0, limit - self.context_tokens) / tokens
-        return UnitReport(
-            index=unit.index,
-            start=unit.start,
-            end=unit.end,
-            frames=unit.frame_count,
-            shed_frames=entry.shed_frames,
-            padded=len(unit.pcm) > 2 * (unit.end - unit.start),
-            listened=not (entry.spoke or self._call.playback.active),
-            queue_s=entry.sent_at - entry.closed_at + done.waited_s,
-            round_trip_s=now - entry.closed_at,
-            worker_s=done.worker_s,
-            late=len(unit.pcm) == 2 * RATE and now - entry.due_at > 1,
-            tokens=tokens,
-            context_tokens=self.context_tokens,
-            context_left_s=left_s,
-        )

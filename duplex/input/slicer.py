@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from duplex.timeline import UNIT_SAMPLES
+from duplex.timeline import RATE
 
 # Frames timed ahead of the audio wait for it. Past either bound, the furthest ahead is dropped.
 MAX_HELD_FRAMES = 600
@@ -26,6 +26,7 @@ class Slice(Struct, frozen=True):
     epoch: int = 0
     force_listen: bool = False
     filler: bool = False
+    closes_second: bool = True  # False for the steps before the one that may have a second's pictures.
 
     @property
     def frame_count(self) -> int:
@@ -49,14 +50,19 @@ def _time(frame: _Held) -> int:
 
 @dataclass(eq=False, repr=False)
 class Slicer:
-    """Feed it PCM16 at 16 kHz and frames of any type. Any chunking gives the same units."""
+    """Feed it PCM16 at 16 kHz and frames of any type. Any chunking gives the same units.
+
+    A unit has `step` samples. Frames are chosen for each second, and go with the unit that completes it.
+    """
 
     stack_frames: int = 5
+    step: int = RATE
     next_index: int = field(default=0, init=False)
     _start: int = field(default=0, init=False)
+    _second: int = field(default=0, init=False)  # Where the second begins whose frames are not yet chosen.
     _pcm: bytearray = field(default_factory=bytearray, init=False)
     _frames: list[_Held] = field(default_factory=list, init=False)
-    _last_sent_at: int = field(default=-UNIT_SAMPLES, init=False)
+    _last_sent_at: int = field(default=-RATE, init=False)
 
     @property
     def position(self) -> int:
@@ -66,7 +72,7 @@ class Slicer:
     @property
     def missing(self) -> int:
         """The samples that the open unit still needs."""
-        return UNIT_SAMPLES - len(self._pcm) // 2
+        return self.step - len(self._pcm) // 2
 
     @property
     def has_only_a_frame(self) -> bool:
@@ -74,7 +80,7 @@ class Slicer:
 
     def add_audio(self, pcm: bytes) -> list[Slice]:
         self._pcm += pcm
-        return [self._cut_unit(UNIT_SAMPLES) for _ in range(len(self._pcm) // (2 * UNIT_SAMPLES))]
+        return [self._cut_unit(self.step) for _ in range(len(self._pcm) // (2 * self.step))]
 
     def add_frame(
         self, picture: Any, at: int | None = None, composite: Any = None, byte_count: int = 0
@@ -92,7 +98,7 @@ class Slicer:
 
     def cut(self, pad: bool = True) -> list[Slice]:
         """Close the open unit now, if it has any audio. The next one starts here."""
-        return [self._cut_unit(len(self._pcm) // 2, pad)] if self._pcm else []
+        return [self._cut_unit(len(self._pcm) // 2, pad, is_early=True)] if self._pcm else []
 
     def snapshot(self) -> list[Slice]:
         """After a cut: a unit with no audio that carries the newest frame, if that is unsent."""
@@ -104,23 +110,37 @@ class Slicer:
 
         It carries the newest frame, if unsent.
         """
-        newest, silence = self._take_newest(), bytes(2 * UNIT_SAMPLES)
+        newest, silence = self._take_newest(), bytes(2 * self.step)
         picture = newest.picture if newest else None
         return Slice(self._take_index(), self._start, self._start, silence, picture, filler=True)
 
+    def fillers(self) -> list[Slice]:
+        """Enough of them for a second."""
+        start, silence = self._start, bytes(2 * self.step)
+        steps = range((RATE - 1) // self.step)
+        earlier = [
+            Slice(self._take_index(), start, start, silence, filler=True, closes_second=False) for _ in steps
+        ]
+        return [*earlier, self.filler()]
+
     def clear(self) -> None:
-        self._start = self.position
+        self._start = self._second = self.position
         self._pcm.clear()
 
-    def _cut_unit(self, samples: int, pad: bool = False) -> Slice:
-        start, end = self._start, self._start + samples
-        pcm = bytes(self._pcm[: 2 * samples]).ljust(2 * UNIT_SAMPLES if pad else 0, b"\0")
+    def _cut_unit(self, samples: int, pad: bool = False, is_early: bool = False) -> Slice:
+        start, end, second = self._start, self._start + samples, self._second
+        pcm = bytes(self._pcm[: 2 * samples]).ljust(2 * self.step if pad else 0, b"\0")
         del self._pcm[: 2 * samples]
-        self._frames = [frame for frame in self._frames if start - frame.at < UNIT_SAMPLES]
-        # A picture that is sent between the last audio and the commit belongs to that turn.
-        places = self._choose(start, end) or (self._choose(start, end + 1) if pad else [])
-        chosen = [self._frames[place] for place in places]
         self._start = end
+        if end < second + RATE and not is_early:
+            return Slice(self._take_index(), start, end, pcm, closes_second=False)
+        self._second = until = end if is_early else second + RATE
+        self._frames = [frame for frame in self._frames if second - frame.at < RATE]
+        # A picture that is sent between the last audio and the commit belongs to that turn.
+        places = self._choose(second, min(until, second + RATE)) or (
+            self._choose(second, until + 1) if pad else []
+        )
+        chosen = [self._frames[place] for place in places]
         if not chosen:
             return Slice(self._take_index(), start, end, pcm)
         self._mark_sent(places[-1])
@@ -133,7 +153,7 @@ class Slicer:
         ready_made = [place for place in range(available) if self._frames[place].composite is not None]
         if ready_made or not available:
             return ready_made[-1:]
-        times = (start + step * UNIT_SAMPLES // self.stack_frames for step in range(self.stack_frames))
+        times = (start + step * RATE // self.stack_frames for step in range(self.stack_frames))
         # A sampling time with no frame at or before it takes the unit's first frame.
         return sorted({max(0, bisect_right(self._frames, at, key=_time) - 1) for at in times if at < end})
 
@@ -141,7 +161,7 @@ class Slicer:
         """The place of the newest frame that is due, unless it is stale."""
         # With no audio at all there is no timeline for a frame to be ahead of.
         due = bisect_right(self._frames, self.position, key=_time) if self.position else len(self._frames)
-        return due - 1 if due and self._start - self._frames[due - 1].at < UNIT_SAMPLES else None
+        return due - 1 if due and self._start - self._frames[due - 1].at < RATE else None
 
     def _take_newest(self) -> _Held | None:
         if (place := self._newest()) is None:
@@ -158,7 +178,7 @@ class Slicer:
         """Forget frames that no sampling time can choose any more, wherever the open unit is cut."""
 
         def sampling_step(frame: _Held) -> int:
-            return max(0, -((self._start - frame.at) * self.stack_frames // UNIT_SAMPLES))
+            return max(0, -((self._second - frame.at) * self.stack_frames // RATE))
 
         for place in reversed(range(bisect_right(self._frames, self.position, key=_time) - 1)):
             frame, successor = self._frames[place : place + 2]

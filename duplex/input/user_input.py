@@ -8,7 +8,6 @@ from duplex.effects import Cut, Notice
 from duplex.events import AudioItem, Frame
 from duplex.input.slicer import Slice, Slicer
 from duplex.part import Part
-from duplex.timeline import RATE
 
 MICROPHONE_OFF_S = 1.2
 
@@ -17,7 +16,7 @@ MICROPHONE_OFF_S = 1.2
 class UserInput(Part):
     slicer: Slicer = field(default_factory=Slicer)
     waits: bool = False  # The client has committed and sent no audio since, and no reply has ended.
-    fillers_sent: int = 0
+    filled_s: int = 0
     _audio_at: float = 0.0
     _warned_of_frames: bool = False
 
@@ -65,11 +64,12 @@ class UserInput(Part):
         self._send(*self.slicer.cut(pad=self._call.profile.pads_units))
 
     def send_filler(self) -> None:
-        self.fillers_sent += 1
-        self._send(self.slicer.filler())
+        """A second of silence."""
+        self.filled_s += 1
+        self._send(*self.slicer.fillers())
 
     def stop_waiting(self) -> None:
-        self.waits, self.fillers_sent = False, 0
+        self.waits, self.filled_s = False, 0
 
     def show_camera(self) -> None:
         """Before a prompt, give the model the newest frame."""
@@ -97,14 +97,14 @@ class UserInput(Part):
     def _send(self, *units: Slice) -> None:
         call = self._call
         for unit in units:
-            if unit.end - unit.start != RATE:
-                call.effects.append(_describe_cut(unit))
+            if unit.end - unit.start != self.slicer.step and unit.closes_second:
+                call.effects.append(_describe_cut(unit, self.slicer.step))
             call.dispatcher.add(
                 unit if call.capabilities.composites else replace(unit, cells=(), composite=None)
             )
 
 
-def _describe_cut(unit: Slice) -> Cut:
+def _describe_cut(unit: Slice, step: int) -> Cut:
     if unit.start == unit.end:
         return Cut("filler" if unit.filler else "snapshot", unit.end)
-    return Cut("padded" if len(unit.pcm) == 2 * RATE else "short", unit.end)
+    return Cut("padded" if len(unit.pcm) == 2 * step else "short", unit.end)

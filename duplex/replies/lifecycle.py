@@ -25,7 +25,7 @@ def prompt(call: "CallState", request: Respond) -> None:
         )
     history = call.conversation.history(given)
     call.dispatcher.add(Prompt(history, persona, _speaks(call, request), note=request.note))
-    if not call.playback.active:
+    if call.profile.marks_replies and not call.playback.active:
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         begin(call, request, persona, -(-characters // CHARACTERS_PER_TOKEN))
 
@@ -39,8 +39,16 @@ def begin(call: "CallState", request: Respond, persona: Persona, input_tokens: i
 
 
 def take_output(call: "CallState", output: Output) -> None:
+    if not call.profile.marks_replies:
+        for found in call.finder.feed(output):
+            _write(call, found)
+    elif output.epoch == call.playback.epoch:
+        _write(call, output)
+
+
+def _write(call: "CallState", output: Output) -> None:
     reply, dispatcher = call.playback.active, call.dispatcher
-    if output.unit is not None and dispatcher.has_prompt:
+    if output.unit is not None and dispatcher.has_prompt and call.profile.marks_replies:
         output = replace(output, end_of_turn=False)  # What `listen` yields cannot end a prompted reply.
     if output.has_content:
         dispatcher.spoke(output.unit)
@@ -61,6 +69,7 @@ def interrupt(call: "CallState", reason: str) -> None:
     stops_model = not (playback.active and playback.active.ref.is_background)
     playback.epoch += stops_model
     playback.silence(reason)
+    call.finder.mute()
     if stops_model:
         end(call, "cancelled", reason)
         call.dispatcher.stop()
@@ -73,6 +82,7 @@ def interrupt(call: "CallState", reason: str) -> None:
 def abandon(call: "CallState", status: fx.ReplyStatus, reason: str) -> None:
     """Stop the model's work on the reply. What it has written plays on."""
     call.playback.epoch += 1
+    call.finder.mute()
     end(call, status, reason)
     call.dispatcher.stop()
 

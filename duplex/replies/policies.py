@@ -15,9 +15,9 @@ from duplex.replies import lifecycle
 if TYPE_CHECKING:
     from duplex.state import CallState
 
-# The most fillers that a duplex model gets to start speaking, and to finish.
-FILLERS_TO_START = 8
-FILLERS_TO_FINISH = 64
+# The most seconds of fillers that a duplex model gets to start speaking, and to finish.
+FILL_TO_START_S = 8
+FILL_TO_FINISH_S = 64
 
 
 def start(call: "CallState", request: Respond, has_news: bool, shows_camera: bool) -> None:
@@ -31,7 +31,7 @@ def start(call: "CallState", request: Respond, has_news: bool, shows_camera: boo
     if request.input is not None and not takes_prompts:
         call.effects.append(fx.Unsupported("input", lacks(call.capabilities, "text_input")))
     if takes_prompts and (has_news or request.input is not None):
-        floor.reply_is_owed = False
+        floor.reply_is_owed = not call.profile.marks_replies
         lifecycle.prompt(call, request)
     elif not was_answered and not request.note:
         floor.reply_is_owed = True
@@ -42,7 +42,7 @@ def keep_duplex_model_going(call: "CallState") -> None:
     user, is_owed, is_speaking = call.user, call.floor.reply_is_owed, call.playback.active is not None
     if not ((user.waits or is_owed) and call.dispatcher.idle and user.microphone_is_off):
         return
-    if user.fillers_sent < (FILLERS_TO_FINISH if is_speaking else FILLERS_TO_START):
+    if user.filled_s < (FILL_TO_FINISH_S if is_speaking else FILL_TO_START_S):
         user.send_filler()
         return
     if is_owed and not is_speaking:

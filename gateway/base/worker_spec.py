@@ -16,6 +16,8 @@ class WorkerSpec(NamedTuple):
     model: str = ""
     slots: int | None = None
     options: tuple[tuple[str, str], ...] = ()
+    # If set, it takes only callers who have waited this long because all other workers were full.
+    overflow_after_s: float | None = None
 
     @property
     def is_child(self) -> bool:
@@ -34,9 +36,8 @@ class WorkerSpec(NamedTuple):
     def text(self) -> str:
         """The `--worker` value of a worker that has a URL."""
         url = self.target.partition("#")[0]
-        query = urlencode(
-            {name: value for name, value in (("model", self.model), ("slots", self.slots)) if value}
-        )
+        ours = {"model": self.model or None, "slots": self.slots, "overflow_after": self.overflow_after_s}
+        query = urlencode({name: value for name, value in ours.items() if value is not None})
         return f"{url}{'&' if '?' in url else '?'}{query}"
 
 
@@ -46,7 +47,9 @@ def parse_spec(text: str) -> WorkerSpec:
     model, slots = options.pop("model", ""), options.pop("slots", None)
     if slots is not None and not (slots.isdecimal() and int(slots) > 0):
         raise UserError(f"--worker: slots must be a whole number above 0, not {slots!r}")
-    spec = WorkerSpec(target, model, int(slots) if slots else None)
+    spec = WorkerSpec(
+        target, model, int(slots) if slots else None, overflow_after_s=_overflow_after_s(options)
+    )
     if not spec.is_child:
         try:
             _ = urlsplit(target).port
@@ -60,6 +63,14 @@ def parse_spec(text: str) -> WorkerSpec:
             f"--worker {target}: give {choices}, package.module:Class or a URL such as ws://host:9000"
         )
     return spec._replace(options=tuple(options.items()))
+
+
+def _overflow_after_s(options: dict[str, str]) -> float | None:
+    after = options.pop("overflow_after", None)
+    overflow = options.pop("overflow", "0" if after is None else "1")
+    if overflow not in ("0", "1") or not re.fullmatch(r"\d{1,5}(\.\d+)?", after or "0"):
+        raise UserError("--worker: overflow must be 0 or 1, and overflow_after a number of seconds")
+    return float(after or 0) if overflow == "1" else None
 
 
 def shown(url: str) -> str:

@@ -86,7 +86,7 @@ class MediaWork:
         return unit, errors
 
     def add_to(self, report: UnitReport) -> UnitReport:
-        return replace(report, **self._rendered.pop(report.index, {}))
+        return replace(report, **self._rendered.pop(report.unit, {}))
 
     def _render(self, chosen: Slice) -> tuple[Unit, list[MediaError], dict[str, bytes]]:
         unit, errors = render(chosen, self._budget)

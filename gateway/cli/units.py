@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from duplex import Capabilities
 from duplex.timeline import RATE
@@ -33,7 +34,7 @@ def units(
     usual_frames, budget = recorded_slicing(file) if recorded else (5, Capabilities().image_budget)
     budget = budget if image_budget is None else image_budget
     slices = (recorded_slices if recorded else media_slices)(file, stack_frames or usual_frames)
-    sheets, count = ContactSheets(out), 0
+    sheets, count, second = ContactSheets(out), 0, b""
     for count, chosen in enumerate(slices, 1):
         if count == 1:
             _prepare(out, file)
@@ -47,7 +48,11 @@ def units(
         ):
             if data:
                 (out / f"{unit.index:04}.{ending}").write_bytes(data)
-        sheets.add(unit)
+        # A card shows a second, however short the model's units are.
+        second += unit.pcm
+        if chosen.closes_second:
+            sheets.add(replace(unit, pcm=second))
+            second = b""
     sheets.save()
     typer.echo(plain(f"{count} units and a contact sheet in {out}"))
 

@@ -11,13 +11,20 @@ from duplex_codecs import EncodedPicture
 
 
 class Echo(Model):
-    def __init__(self, delay_ms: float = 0, jitter_ms: float = 0, context_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        delay_ms: float = 0,
+        jitter_ms: float = 0,
+        context_tokens: int | None = None,
+        step_ms: int = 1000,
+    ) -> None:
         self._delay_ms, self._jitter_ms = delay_ms, jitter_ms
         self.capabilities = Capabilities(
             name="echo",
             slots=1000,
             sample_rate=RATE,
             context_tokens=context_tokens,
+            step_ms=step_ms,
             features=frozenset({"text_input", "instructions"}),
         )
 
@@ -26,6 +33,8 @@ class Echo(Model):
             await asyncio.sleep((self._delay_ms + random.uniform(-1, 1) * self._jitter_ms) / 1000)
         if unit.filler:
             yield {"end_of_turn": True}
+        elif self.capabilities.step_ms < 1000 and not unit.force_listen:
+            yield {"audio": unit.pcm}
         elif not unit.force_listen:
             pictures = f"base {_size(unit.base)}, composite {_size(unit.composite)}"
             yield {

@@ -36,7 +36,8 @@ local function advertise(url)
   if not offer then return end
   local load = read('loads', url)
   if load < offer.slots then
-    db('ZADD', 'vacant:' .. offer.group, load / offer.slots, url)
+    local last = offer.overflow_after_s and 1 + 1000 * offer.overflow_after_s or 0
+    db('ZADD', 'vacant:' .. offer.group, load / offer.slots + last, url)
   else
     db('ZREM', 'vacant:' .. offer.group, url)
   end
@@ -80,9 +81,12 @@ end
 local function grant(group)
   while settled do
     local url = least_loaded(group)
-    local id = url and db('ZPOPMIN', 'line:' .. group)[1]
+    local id = url and db('ZRANGE', 'line:' .. group, 0, 0)[1]
     if not id then return end
-    occupy(get('tickets', id), url)
+    local ticket = get('tickets', id)
+    if ticket.since and now - ticket.since < (get('offers', url).overflow_after_s or 0) then return end
+    db('ZREM', 'line:' .. group, id)
+    occupy(ticket, url)
   end
 end
 
@@ -96,7 +100,7 @@ local function enter(ticket)
     if db('ZCARD', 'line:' .. ticket.group) >= ticket.max_waiting and not least_loaded(ticket.group) then
       return 'queue_full'
     end
-    ticket.order = read('state', 'order') + 1
+    ticket.order, ticket.since = read('state', 'order') + 1, now
   end
   db('HSET', 'state', 'order', math.max(ticket.order, read('state', 'order')))
   count('keys', ticket.key, 1)
@@ -127,7 +131,8 @@ local operations = {}
 function operations.offer()
   for _, offer in ipairs(request.offers) do
     local known = get('offers', offer.url)
-    if not known or known.group ~= offer.group or known.slots ~= offer.slots then
+    if not known or known.group ~= offer.group or known.slots ~= offer.slots
+        or known.overflow_after_s ~= offer.overflow_after_s then
       withdraw(offer.url)
       db('HSET', 'offers', offer.url, cjson.encode(offer))
       count('slots', offer.group, offer.slots)

@@ -1,6 +1,7 @@
 """Slots and waiting lines in memory. Time is an argument. ledger.lua has the same rules."""
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ class Ledger:
         self._listings: OrderedDict[str, tuple[Listing, float]] = OrderedDict()
         self._tickets: OrderedDict[str, tuple[Ticket, float]] = OrderedDict()
         self._lines: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
-        # Heaps of (share of slots in use, url). Entries go stale; `_least_loaded` skips those.
+        self._waiting_since: dict[str, float] = {}
+        # Heaps of (rank, url). Entries go stale; `_least_loaded` skips those.
         self._vacancies: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
         self._slots: Counter[str] = Counter()
         self._busy: Counter[str] = Counter()
@@ -50,7 +52,7 @@ class Ledger:
             elif refusal := self._enter(ticket, now):
                 refusals[ticket.id] = refusal
         for group in {ticket.group for ticket in tickets}:
-            self._grant(group)
+            self._grant(group, now)
         return [refusals.get(ticket.id) or self._status(self._tickets[ticket.id][0]) for ticket in tickets]
 
     def release(self, ticket_id: str) -> None:
@@ -63,7 +65,7 @@ class Ledger:
             self._busy[ticket.group] -= 1
             self._advertise(ticket.worker)
         else:
-            del self._lines[ticket.group][self._place(ticket)]
+            del self._lines[ticket.group][self._place(ticket)], self._waiting_since[ticket_id]
 
     def owner(self, ticket_id: str) -> str | None:
         return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
@@ -87,7 +89,7 @@ class Ledger:
         self.release(ticket.id)
         order = ticket.order
         if order is None:
-            self._grant(ticket.group)
+            self._grant(ticket.group, now)
             if ticket.key_limit and self._calls_by_key[ticket.key] >= ticket.key_limit:
                 return TicketStatus(refusal="too_many_calls")
             if len(self._lines[ticket.group]) >= ticket.max_waiting and not self._least_loaded(ticket.group):
@@ -101,11 +103,16 @@ class Ledger:
             self._occupy(ticket.id, ticket.worker)
         else:
             insort(self._lines[ticket.group], (order, ticket.id))
+            # A call that has lost its worker does not wait again for an overflow worker.
+            self._waiting_since[ticket.id] = now if ticket.order is None else -math.inf
         return None
 
-    def _grant(self, group: str) -> None:
+    def _grant(self, group: str, now: float) -> None:
         line = self._lines[group]
         while line and (url := self._least_loaded(group)):
+            if now - self._waiting_since[line[0][1]] < (self._listings[url][0].overflow_after_s or 0):
+                return
+            del self._waiting_since[line[0][1]]
             self._occupy(line.pop(0)[1], url)
 
     def _occupy(self, ticket_id: str, url: str) -> None:
@@ -118,7 +125,7 @@ class Ledger:
     def _advertise(self, url: str) -> None:
         if (entry := self._listings.get(url)) and self._loads[url] < entry[0].slots:
             vacancies = self._vacancies[entry[0].group]
-            heapq.heappush(vacancies, (self._loads[url] / entry[0].slots, url))
+            heapq.heappush(vacancies, (self._rank(entry[0]), url))
             if len(vacancies) > 4 * len(self._listings) + 16:
                 vacancies[:] = sorted(
                     {vacancy for vacancy in vacancies if self._current(entry[0].group, *vacancy)}
@@ -130,9 +137,14 @@ class Ledger:
             heapq.heappop(vacancies)
         return vacancies[0][1] if vacancies else None
 
-    def _current(self, group: str, share: float, url: str) -> bool:
+    def _current(self, group: str, rank: float, url: str) -> bool:
         entry = self._listings.get(url)
-        return entry is not None and entry[0].group == group and share == self._loads[url] / entry[0].slots
+        return entry is not None and entry[0].group == group and rank == self._rank(entry[0])
+
+    def _rank(self, listing: Listing) -> float:
+        """Ordinary workers first, then overflow workers by their wait, and each kind by its share in use."""
+        after_s = listing.overflow_after_s
+        return self._loads[listing.url] / listing.slots + (0 if after_s is None else 1 + 1000 * after_s)
 
     def _expire(self, now: float) -> None:
         for entries, drop in ((self._listings, self.withdraw), (self._tickets, self.release)):

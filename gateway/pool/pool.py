@@ -130,7 +130,14 @@ class Pool:
                 try:
                     capabilities = await backend.probe()
                     await self.store.register_workers(
-                        [Listing(spec.identity, spec.model, spec.slots or capabilities.slots)]
+                        [
+                            Listing(
+                                spec.identity,
+                                spec.model,
+                                spec.slots or capabilities.slots,
+                                spec.overflow_after_s,
+                            )
+                        ]
                     )
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name

@@ -16,6 +16,8 @@ class Listing(Struct, frozen=True):
     url: str
     group: str
     slots: int
+    # If set, it takes only callers who have waited this long because all other workers were full.
+    overflow_after_s: float | None = None
 
 
 class Ticket(Struct, frozen=True):

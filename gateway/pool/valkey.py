@@ -54,18 +54,15 @@ class ValkeyStore:
         self._clock = clock
 
     async def register_workers(self, listings: Sequence[Listing]) -> None:
-        await self._run("offer", object, offers=listings)
+        await self._run("offer", object, offers=list(map(_for_lua, listings)))
 
     async def withdraw(self, url: str) -> None:
         await self._run("withdraw", object, url=url)
 
     async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
-        # In Lua a JSON null is not nil, so empty fields are left out.
-        given = [
-            {name: value for name, value in msgspec.structs.asdict(ticket).items() if value is not None}
-            for ticket in holders_first(tickets)
-        ]
-        statuses = await self._run("sync", dict[str, TicketStatus], tickets=given)
+        statuses = await self._run(
+            "sync", dict[str, TicketStatus], tickets=list(map(_for_lua, holders_first(tickets)))
+        )
         return [statuses[ticket.id] for ticket in tickets]
 
     async def release(self, ticket_id: str) -> None:
@@ -94,6 +91,11 @@ class ValkeyStore:
         async with _deadline():
             reply = await self._script([PREFIX], [msgspec.json.encode(request)])
         return msgspec.json.decode(reply, type=answer)
+
+
+def _for_lua(entry: Listing | Ticket) -> dict[str, Any]:
+    """In Lua a JSON null is not nil, so empty fields are left out."""
+    return {name: value for name, value in msgspec.structs.asdict(entry).items() if value is not None}
 
 
 @asynccontextmanager

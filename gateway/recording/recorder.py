@@ -45,7 +45,7 @@ class Recorder:
                 return msgspec.convert(effect, records.Timing, from_attributes=True)
             case fx.Opened(model):
                 slicing = {"stack_frames": effect.stack_frames, "image_budget": effect.image_budget}
-                return Event("opened", {"model": model.name, **slicing})
+                return Event("opened", {"model": model.name, "step_ms": model.step_ms, **slicing})
             case fx.SpeechStarted(item_id, at):
                 return Event("speech_started", {"item": item_id, "at": at})
             case fx.Transcribed(item_id, text):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from duplex import Slice, Slicer
+from duplex.timeline import to_samples
 from duplex_codecs import EncodedPicture
 from gateway.recording.reader import read_recording
 from gateway.recording.records import Control, Cut, Event, InputAudio, InputFrame
@@ -25,11 +26,13 @@ def recorded_slices(path: Path, stack_frames: int) -> Iterator[Slice]:
             yield from slicer.add_audio(held[:before])
             held = held[before:]
             if record.kind == "filler":
-                yield slicer.filler()
+                yield from slicer.fillers()
             else:
                 yield from (
                     slicer.snapshot() if record.kind == "snapshot" else slicer.cut(record.kind == "padded")
                 )
+        elif isinstance(record, Event) and record.kind == "opened":
+            slicer.step = to_samples(record.fields.get("step_ms", 1000))
         elif isinstance(record, InputAudio | InputFrame | Control):
             yield from slicer.add_audio(held)
             held = record.pcm if isinstance(record, InputAudio) else b""

@@ -14,6 +14,7 @@ import numpy as np
 
 from duplex import Cue, Open, Prompt, Unit
 from duplex.effects import Silenced, SpeechStopped
+from tests.machine.models import NOISE_LEVEL
 
 ROLES = {"usr": "user", "sys": "system", "bak": "system", "wrd": "assistant", "res": "tool"}
 WORD_LEVEL = 1000
@@ -45,6 +46,7 @@ class Judge:
         # The model's words.
         self.written, self.plays_at, self.silenced, self.unheard = [], {}, set(), set()
         self._played_to = 0.0
+        self._is_in_reply = self._speaks_on = False  # A model with endless speech cannot be stopped.
         # Tools.
         self.issued, self.closed, self.stored_calls = {}, set(), set()
         self.non_blocking = set()
@@ -76,6 +78,10 @@ class Judge:
     def new_word(self, seconds, prompt):
         word = self.token("wrd")
         self.written.append(word)
+        if self._speaks_on:
+            self.silenced.add(word)
+            self.unheard.add(word)
+        self._is_in_reply = True
         if self.report and prompt and prompt.note == self.report.note:
             self.report.words.append(word)
         return f" {word}", np.full(round(seconds * 24_000), WORD_LEVEL + int(word[3:]), "<i2").tobytes()
@@ -84,6 +90,7 @@ class Judge:
         self.owed_after = len(self.prompts)
 
     def reply_ended(self, prompt, called_tools=False):
+        self._is_in_reply = self._speaks_on = False
         if prompt is None or not prompt.speaks:
             return
         self.answered |= {turn.id for turn in prompt.history}
@@ -97,6 +104,7 @@ class Judge:
 
     def interrupted(self):
         now, self.owed_after = time.monotonic(), None
+        self._speaks_on = self._is_in_reply and self.model.endless_speech
         self.silenced |= set(self.written)
         self.unheard |= {word for word in self.written if self.plays_at.get(word, now) >= now}
         self._played_to = min(self._played_to, now)
@@ -139,14 +147,14 @@ class Judge:
             )
 
     def speech_was_sent(self, sound):
-        word, starts_at = (
-            f"wrd{int.from_bytes(sound[:2], 'little') - WORD_LEVEL}",
-            max(time.monotonic(), self._played_to),
-        )
+        level, starts_at = int.from_bytes(sound[-2:], "little"), max(time.monotonic(), self._played_to)
+        self._played_to = starts_at + len(sound) / 48_000
+        if level == NOISE_LEVEL and self.model.endless_speech:
+            return
+        word = f"wrd{level - WORD_LEVEL}"
         self.check(word not in self.silenced, "2: speech followed its interrupt")
         self.check(word in self.written, "4: speech was sent that was not written")
         self.plays_at.setdefault(word, starts_at)
-        self._played_to = starts_at + len(sound) / 48_000
 
     def call_was_issued(self, call_id):
         self.issued.setdefault(call_id, time.monotonic())
@@ -174,6 +182,7 @@ class Judge:
                 self._cued.add(request.item_id)
                 self.commits -= {request.end, (request.start, request.end)}
             case Open():
+                self._is_in_reply = self._speaks_on = False
                 self._check_history(request.history)
             case Prompt():
                 self.check(link.prompt is None, "2: a second prompt came during a reply")

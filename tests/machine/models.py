@@ -3,11 +3,14 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import numpy as np
+
 from duplex import Capabilities, Cue, Open, Prompt, Unit
 from duplex.contract import Done, Output, Stop, Transcript
 from gateway.links.base import LinkError
 
 CONTEXT_TOKENS = 100_000
+NOISE_LEVEL = 40
 _READS = {"instructions", "text_input", "tools"}
 
 
@@ -22,6 +25,8 @@ MODELS = {
     "whole units": _model(*_READS, duplex=False),
     "duplex": _model("instructions"),
     "duplex that reads": _model(*_READS),
+    "80 ms": _model("instructions", step_ms=80, tokens_per_unit=1),
+    "80 ms, endless": _model("instructions", "tools", step_ms=80, tokens_per_unit=1, endless_speech=True),
 }
 
 
@@ -73,6 +78,8 @@ class Link:
         self._ready.set()
 
     def output(self, **fields):
+        if self.capabilities.endless_speech and fields.pop("end_of_turn", False):
+            fields["pcm"] = np.full(24_000, NOISE_LEVEL, "<i2").tobytes()
         self.answer(Output(self.epoch, unit=None if self.prompt else self.unit, **fields))
 
     def kill(self):
@@ -93,7 +100,7 @@ class Link:
                 self.answer(Transcript(request.item_id, judge.token("usr")))
             case Cue(kind="paused") if "partial_transcripts" in features:
                 self.answer(Transcript(request.item_id, judge.spoken_words, partial_to=request.end))
-            case Prompt():
+            case Prompt() if not self.capabilities.endless_speech:
                 self.prompt = request
             case Stop():
                 self.prompt = None

@@ -349,7 +349,7 @@ class CallMachine(RuleBasedStateMachine):
         self.judge.reply_ended(link.prompt)
         link.answer(Failure("upstream_refused", "no", link.epoch))
 
-    @step(lambda self: self.worker.link and self.worker.link.epoch)
+    @step(lambda self: self.worker.link and self.worker.link.epoch and not self.model.endless_speech)
     def say_something_stale(self):
         self.worker.link.answer(Output(self.worker.link.epoch - 1, b"\1\1" * 100, text="stale"))
 

@@ -4,11 +4,24 @@ import sys
 
 import uvloop
 
-from bench import capacity, cost, endurance, first_audio, loss, neighbour, opus, tiling, turns, watching
+from bench import (
+    capacity,
+    cost,
+    endurance,
+    first_audio,
+    loss,
+    neighbour,
+    opus,
+    steps,
+    tiling,
+    turns,
+    watching,
+)
 
 BENCHMARKS = {
     "main-job": cost.main_job,
     "audio": cost.audio,
+    "steps": steps.steps,
     "capacity": capacity.capacity,
     "tiling": tiling.tiling,
     "neighbour": neighbour.neighbour,

@@ -41,6 +41,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # It sends sound all the time, and marks no start or end of a reply.
     endless_speech: bool = False
     short_units: bool = False
+    pictures: bool = True  # If not, the gateway spends no work on the camera.
     composites: bool = True
     image_budget: int = 448 * 448
     context_tokens: int | None = None
@@ -155,6 +156,10 @@ class Prompt(Message, frozen=True):
     speaks: bool = True
     epoch: int = 0
     note: str = ""  # Set if nobody has asked: what the model yielded as `speak_up`.
+    # For a server that keeps the conversation: the id that the reply will have, and how many milliseconds
+    # were played of each turn in the history that was cut off.
+    item_id: str = ""
+    played_ms: dict[str, int] = {}
 
 
 class Stop(Message, frozen=True):

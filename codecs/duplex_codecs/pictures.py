@@ -164,6 +164,10 @@ def encode_jpeg(pixels: Pixels, quality: int = JPEG_QUALITY, chroma: str = "420"
     return jpeg
 
 
+def blank_jpeg() -> bytes:
+    return encode_jpeg(np.zeros((64, 64, 3), np.uint8))
+
+
 def resize(pixels: Pixels, size: Size) -> Pixels:
     if (pixels.shape[1], pixels.shape[0]) == size:
         return pixels

@@ -230,8 +230,8 @@ class Dispatcher(Part):
 
     def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
         epoch = self._call.playback.epoch
-        if isinstance(request, Prompt):  # A reply in its history may have been cut while it waited.
-            request = replace(request, history=self._call.playback.as_heard(request.history))
+        if isinstance(request, Prompt):
+            request = self._call.playback.as_heard(request)
             self.prompt = request if self._call.profile.marks_replies else None
         if not isinstance(request, Entry):
             return replace(request, epoch=epoch)

@@ -54,6 +54,8 @@ class UserInput(Part):
         self._call.turn.commit_item(item_id, item.origin, start, self.position)
 
     def add_frame(self, frame: Frame) -> None:
+        if not self._call.capabilities.pictures:
+            return
         fitted = self.slicer.add_frame(frame.picture, frame.at, frame.composite, frame.byte_count)
         if not fitted and not self._warned_of_frames:
             message = "Frames timed far ahead of the audio are being dropped."

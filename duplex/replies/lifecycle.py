@@ -24,10 +24,12 @@ def prompt(call: "CallState", request: Respond) -> None:
             filter(None, (stored.get(each) if isinstance(each, str) else each for each in request.input))
         )
     history = call.conversation.history(given)
-    call.dispatcher.add(Prompt(history, persona, _speaks(call, request), note=request.note))
-    if call.profile.marks_replies and not call.playback.active:
+    reply = call.playback.active
+    if call.profile.marks_replies and not reply:
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
-        begin(call, request, persona, -(-characters // CHARACTERS_PER_TOKEN))
+        reply = begin(call, request, persona, -(-characters // CHARACTERS_PER_TOKEN))
+    item_id = reply.ref.item_id if reply else ""
+    call.dispatcher.add(Prompt(history, persona, _speaks(call, request), note=request.note, item_id=item_id))
 
 
 def begin(call: "CallState", request: Respond, persona: Persona, input_tokens: int) -> Reply:

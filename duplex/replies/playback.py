@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from duplex import effects as fx
-from duplex.contract import CHARACTERS_PER_TOKEN, Output, Turn
+from duplex.contract import CHARACTERS_PER_TOKEN, Output, Prompt, Turn
 from duplex.errors import Refusal
 from duplex.events import Played
 from duplex.input.echo_guard import EchoGuard
@@ -238,11 +238,15 @@ class Playback(Part):
             Turn(turn.id, turn.role, text) for turn in turns if (text := heard.get(turn.id, turn.text))
         )
 
-    def as_heard(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
-        cut = {reply.ref.item_id: reply.text for reply in self._replies if reply.is_cut}
-        return tuple(
-            replace(turn, text=cut.get(turn.id, turn.text)) for turn in turns if cut.get(turn.id) != ""
-        )
+    def as_heard(self, prompt: Prompt) -> Prompt:
+        """A reply in its history may have been cut while it waited to be sent."""
+        cut = {reply.ref.item_id: reply for reply in self._replies if reply.is_cut}
+        turns = (replace(turn, text=cut[turn.id].text) if turn.id in cut else turn for turn in prompt.history)
+        history = tuple(turn for turn in turns if turn.text or turn.id not in cut)
+        played_ms = {
+            turn.id: int(1000 * cut[turn.id].played_s(self._call.now)) for turn in history if turn.id in cut
+        }
+        return replace(prompt, history=history, played_ms=played_ms)
 
     def _cut(self, reply: Reply, played_s: float, reason: str, status: fx.ReplyStatus = "cancelled") -> None:
         """An ending that waits behind the speech has been told to nobody, so it can still be put right."""

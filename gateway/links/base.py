@@ -63,6 +63,7 @@ class Overrides(msgspec.Struct, frozen=True):
     context: Annotated[int, msgspec.Meta(ge=1024)] | None = None
     window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     composites: bool = True
+    transcription: str | None = None
 
     def __post_init__(self) -> None:
         if 0 < (self.window or 0) < 1024:
@@ -74,6 +75,7 @@ class Backend(ABC):
 
     # True for a child process, which is unreachable while it loads. That is not worth a warning.
     starts_late = False
+    key_hint = "; check the URL's scheme, path and key"
 
     def __init__(self, url: str, options: LinkOptions) -> None:
         """A password in `url` is the server's API key, and its fragment is the model's name."""
@@ -125,11 +127,16 @@ class Backend(ABC):
         facts = [
             capabilities.name,
             "duplex" if capabilities.duplex else "turn-based",
+            capabilities.step_ms < 1000 and f"a step of {capabilities.step_ms} ms",
             self._context_note
             or (size and not capabilities.sliding_window and f"a context of {size:,} tokens"),
             size
             and (f"a sliding window of {size:,}" if capabilities.sliding_window else "rolled over when full"),
-            "with composites" if capabilities.composites else "no composites",
+            "no pictures"
+            if not capabilities.pictures
+            else "with composites"
+            if capabilities.composites
+            else "no composites",
         ]
         return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
 

@@ -13,8 +13,9 @@ from duplex.contract import Capabilities, Open, Unit
 from duplex.errors import Refusal
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
+from gateway.links.tracked import TrackedLink
 from gateway.links.tracker import SentUnit
-from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.upstream import Message, UpstreamBackend
 from gateway.protocols.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_FEATURES,
@@ -69,7 +70,7 @@ def _health(response: httpx.Response) -> _Health:
     return _Health()
 
 
-class MiniCpmLink(UpstreamLink):
+class MiniCpmLink(TrackedLink):
     """The demo names the unit of each event. Other servers' events are counted."""
 
     _session_id: str | None = None
@@ -82,7 +83,7 @@ class MiniCpmLink(UpstreamLink):
         """The other kind is a public endpoint, which has a waiting line and takes `session.close`."""
         return self.backend.socket_url.partition("?")[0].endswith("/backend")
 
-    async def opening(self, call: Open) -> Message:
+    async def open(self, call: Open) -> None:
         reference = call.persona.reference_audio or self.backend.options.reference_audio
         samples = reference and pcm.encode(reference, "float32")
         payload = {
@@ -94,7 +95,9 @@ class MiniCpmLink(UpstreamLink):
         }
         if self._is_backend:
             await self._until_free()
-        return {"type": "session.init", "payload": {name: value for name, value in payload.items() if value}}
+        self.tell(
+            {"type": "session.init", "payload": {name: value for name, value in payload.items() if value}}
+        )
 
     def appends(self, unit: Unit) -> list[Message]:
         given = {
@@ -105,7 +108,7 @@ class MiniCpmLink(UpstreamLink):
         }
         return [{"type": "input.append", "input": {name: value for name, value in given.items() if value}}]
 
-    def take(self, text: str | bytes, now: float) -> None:
+    def take_event(self, text: str | bytes, now: float) -> None:
         event = _decode(text)
         if event.metrics and event.metrics.kv_cache_length:
             self.context_tokens = event.metrics.kv_cache_length
@@ -189,9 +192,7 @@ class MiniCpmBackend(UpstreamBackend):
 
     @property
     def socket_url(self) -> str:
-        return self.parts._replace(
-            path=self.parts.path if self.parts.path.strip("/") else "/backend"
-        ).geturl()
+        return self.url_with("/backend")
 
     async def identify(self, health: httpx.Response) -> Capabilities:
         if _health(health).status == "loading":

@@ -20,6 +20,8 @@ PING_TIMEOUT_S = 1.5
 
 
 class NativeBackend(Backend):
+    key_hint = "; check --worker-secret"
+
     def __init__(self, url: str, options: LinkOptions) -> None:
         super().__init__(url, options)
         if options.secret:

@@ -7,13 +7,19 @@ from gateway.base.worker_spec import shown
 from gateway.links.base import Backend, LinkOptions
 from gateway.links.chat import ChatBackend
 from gateway.links.minicpm import MiniCpmBackend
+from gateway.links.moshi import MoshiBackend
 from gateway.links.native import CHILD_SCHEME, NativeBackend
-from gateway.links.vllm_omni import VllmOmniBackend
+from gateway.links.realtime.backend import RealtimeBackend
+from gateway.links.sglang_omni import SglangBackend
+from gateway.links.vllm_omni.backend import VllmOmniBackend
 
 # Each also has its TLS form, with an "s" at the end.
 SCHEMES: dict[str, type[Backend]] = {
     "ws": NativeBackend,
     "vllm-omni+ws": VllmOmniBackend,
+    "sglang-omni+ws": SglangBackend,
+    "moshi+ws": MoshiBackend,
+    "realtime+ws": RealtimeBackend,
     "minicpm+ws": MiniCpmBackend,
     "chat+http": ChatBackend,
 }

@@ -18,7 +18,9 @@ def link_errors(backend: Backend) -> Iterator[None]:
         yield
     except InvalidStatus as error:
         status = error.response.status_code
-        hint = "; check --worker-secret" if status in (401, 403) else ""
+        hint = {401: backend.key_hint, 403: backend.key_hint, 404: "; check the URL's scheme and path"}.get(
+            status, ""
+        )
         raise LinkError(backend.name, f"it refused the connection with HTTP {status}{hint}") from error
     except TimeoutError as error:
         raise LinkError(backend.name, "it did not answer in time") from error

@@ -1,140 +1,145 @@
-"""What the links to other people's duplex servers share: the socket, and turning its events into answers."""
+"""What the links to other people's WebSocket servers share: the socket, its deadlines, and their failures."""
 
 import asyncio
+import math
 import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, ClassVar
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import httpx
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
-from duplex.contract import Answer, Capabilities, Failure, Open, Output, Request, Unit
+from duplex.contract import Answer, Capabilities, Failure, Open, Request
 from duplex.errors import Refusal
 from gateway.links.base import Backend, LinkError
 from gateway.links.sockets import link_errors, open_socket, say_farewell
-from gateway.links.tracker import SentUnit, UnitTracker
 
 Message = dict[str, Any]
 
 OPEN_TIMEOUT_S = 25
-# A unit's speech comes as several events in a row. It is reported done after the last, or after this long.
-SETTLE_S = 0.1
+# Their event loops stall while the model runs, so pings get more time than on the native link.
+PINGS = {"ping_interval": 5, "ping_timeout": 15}
 
 
 class UpstreamLink:
-    """A `Stop` is not passed on, because a cancel would clear the context. The next unit is forced to listen.
+    """A subclass translates both ways with `tell` and `answer`, and this class does the waiting."""
 
-    Speech carries the epoch of the unit that it answers, so the session drops what an interrupt outdated.
-    """
-
-    def __init__(self, backend: "UpstreamBackend", socket: ClientConnection) -> None:
+    def __init__(self, backend: "UpstreamBackend") -> None:
         self.backend = backend
         self.capabilities = backend.capabilities
-        self.tracker = UnitTracker()
-        self.context_tokens: int | None = None
         self.opened = asyncio.Event()
-        self._socket = socket
+        self.resources = AsyncExitStack()
+        self.socket: ClientConnection | None = None
+        self._connected = asyncio.Event()
         self._answers: deque[Answer] = deque()
-        self._outgoing: list[Message] = []
-        self._speaking_epoch: int | None = None
-        self._heard_at = 0.0
+        self._outgoing: deque[Message | bytes] = deque()
         self._timer: asyncio.Timeout | None = None
 
     @abstractmethod
-    async def opening(self, call: Open) -> Message: ...
+    async def open(self, call: Open) -> None:
+        """Ask the server for a session. `opened` is set once it has one."""
 
     @abstractmethod
-    def appends(self, unit: Unit) -> list[Message]: ...
+    async def request(self, request: Request, now: float) -> None:
+        """Any request but `Open`."""
 
     @abstractmethod
-    def take(self, text: str | bytes, now: float) -> None:
-        """Report a server's message through `tracker` and the methods below."""
+    def take(self, message: str | bytes, now: float) -> None:
+        """A message from the server. A malformed one raises `ValueError`."""
+
+    @property
+    def due_at(self) -> float:
+        """When to call `expire` if the server has said nothing more."""
+        return math.inf
+
+    def expire(self, now: float) -> None: ...
+
+    async def begin(self) -> None:
+        await self.connect(self.backend.socket_url, **PINGS)
 
     async def finish(self) -> None:
         """End the session, and wait until its slot is free."""
-        await say_farewell(self._socket, '{"type":"session.close"}')
+        if self.socket:
+            await say_farewell(self.socket, '{"type":"session.close","event_id":"close"}')
 
-    def spoke(self, unit: SentUnit | None, pcm: bytes = b"", rate: int = 24_000, text: str = "") -> None:
-        if unit and (pcm or text):
-            self._speaking_epoch = unit.epoch
-            self._answers.append(Output(unit.epoch, pcm, rate, text, unit=unit.index))
+    def not_opened(self) -> Refusal:
+        return Refusal("upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s")
 
-    def finished_speaking(self) -> None:
-        if self._speaking_epoch is not None:
-            self._answers.append(Output(self._speaking_epoch, end_of_turn=True))
-            self._speaking_epoch = None
+    async def connect(self, url: str, **options: Any) -> None:
+        self.attach(await self.resources.enter_async_context(open_socket(self.backend, url, **options)))
 
-    def settle(self) -> None:
-        """No more events are expected for the units that the server has finished."""
-        for done in self.tracker.finished:
-            self._answers.append(msgspec.structs.replace(done, context_tokens=self.context_tokens))
-        self.tracker.finished.clear()
+    def attach(self, socket: ClientConnection) -> None:
+        self.socket = socket
+        self._connected.set()
 
-    def failed(self, code: str, message: str) -> None:
-        self._answers.append(Failure(code, message[:500]))
+    def tell(self, *messages: Message | bytes) -> None:
+        self._outgoing += messages
 
-    def reply_to_server(self, message: Message) -> None:
-        self._outgoing.append(message)
+    def answer(self, *answers: Answer) -> None:
+        self._answers += answers
+
+    def failed(self, code: str, message: str, epoch: int | None = None) -> None:
+        self.answer(Failure(code, message[:500], epoch))
 
     async def send(self, request: Request) -> None:
+        await (self.open(request) if isinstance(request, Open) else self.request(request, time.monotonic()))
+        if self._timer and not self._timer.expired():
+            self._timer.reschedule(self._deadline())
+        await self._flush()
         if isinstance(request, Open):
-            await self._open(request)
-        elif isinstance(request, Unit):
-            self.tracker.sent(request, time.monotonic())
-            if self._timer and not self._timer.expired():
-                self._timer.reschedule(asyncio.get_running_loop().time())  # The deadline may have changed.
-            for message in self.appends(request):
-                await self._write(message)
+            try:
+                async with asyncio.timeout(OPEN_TIMEOUT_S):
+                    await self.opened.wait()
+            except TimeoutError:
+                raise self.not_opened() from None
 
     async def receive(self) -> Answer:
+        await self._connected.wait()
         while not self._answers:
-            text = await self._read_until_due()
-            now = time.monotonic()
-            if text is None:
-                self.tracker.expire(now)
-                self.settle()
-                continue
-            self._heard_at = now
+            message, now = await self._read_until_due(), time.monotonic()
             try:
-                self.take(text, now)
+                if message is not None:
+                    self.take(message, now)
+                elif now >= self.due_at:
+                    self.expire(now)
             except (ValueError, RecursionError) as error:  # Bad JSON, base64 or samples.
                 self.failed("upstream_malformed", f"the model server sent a malformed message: {error}")
-            while self._outgoing:
-                await self._write(self._outgoing.pop(0))
+            await self._flush()
         return self._answers.popleft()
 
-    async def _open(self, call: Open) -> None:
-        await self._write(await self.opening(call))
-        try:
-            async with asyncio.timeout(OPEN_TIMEOUT_S):
-                await self.opened.wait()
-        except TimeoutError:
-            raise Refusal(
-                "upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s"
-            ) from None
+    def _deadline(self) -> float | None:
+        """On the event loop's clock, which rounds to the millisecond."""
+        wait_s = 0 if self._answers else self.due_at - time.monotonic() + 0.001
+        return None if wait_s == math.inf else asyncio.get_running_loop().time() + wait_s
 
     async def _read_until_due(self) -> str | bytes | None:
-        due_at = self._heard_at + SETTLE_S if self.tracker.finished else self.tracker.due_at
+        assert self.socket
         try:
-            async with asyncio.timeout(None if due_at is None else due_at - time.monotonic()) as self._timer:
+            async with asyncio.timeout_at(self._deadline()) as self._timer:
                 with link_errors(self.backend):
-                    return await self._socket.recv()
+                    return await self.socket.recv()
         except TimeoutError:
             return None
         finally:
             self._timer = None
 
-    async def _write(self, message: Message) -> None:
-        with link_errors(self.backend):
-            await self._socket.send(msgspec.json.encode(message), text=True)
+    async def _flush(self) -> None:
+        while self._outgoing and self.socket:
+            message = self._outgoing.popleft()
+            with link_errors(self.backend):
+                await self.socket.send(
+                    message if isinstance(message, bytes) else msgspec.json.encode(message),
+                    text=isinstance(message, dict),
+                )
 
 
 class UpstreamBackend(Backend):
-    link_type: ClassVar[type[UpstreamLink]]
+    link_type: type[UpstreamLink]
     capabilities: Capabilities
     _identified = False
 
@@ -163,6 +168,13 @@ class UpstreamBackend(Backend):
                 return response
         raise LinkError(self.name, "what answers there has no /health, so it is no model server")
 
+    def url_with(self, default_path: str, **query: str) -> str:
+        """The worker's own path and query come first."""
+        path = self.parts.path if self.parts.path.strip("/") else default_path
+        return self.parts._replace(
+            path=path, query=urlencode(query | dict(parse_qsl(self.parts.query)))
+        ).geturl()
+
     def http_url(self, path: str) -> str:
         return self.parts._replace(
             scheme=self.parts.scheme.replace("ws", "http"), path=path, query=""
@@ -172,9 +184,9 @@ class UpstreamBackend(Backend):
     async def connect(self) -> AsyncIterator[UpstreamLink]:
         if not self._identified:
             await self.probe()
-        # Their event loops stall while the model runs, so pings get more time than on the native link.
-        async with open_socket(self, self.socket_url, ping_interval=5, ping_timeout=15) as socket:
-            link = self.link_type(self, socket)
+        link = self.link_type(self)
+        async with link.resources:
+            await link.begin()
             try:
                 yield link
             finally:

@@ -4,6 +4,7 @@ import re
 
 from duplex.contract import Feature, Open, Persona
 from duplex.errors import Refusal
+from duplex.history import clipped
 
 MINICPM_FEATURES: frozenset[Feature] = frozenset(
     {"instructions", "reference_audio", "temperature", "sampling"}
@@ -37,9 +38,10 @@ def plain_word(value: str, what: str) -> str:
     return value
 
 
-def system_prompt(call: Open, default: str) -> str:
+def system_prompt(call: Open, default: str, most_characters: int | None = None) -> str:
     """These models take no history, so after a move or a rollover it rides in the instructions."""
-    said = "\n".join(f"{turn.role}: {turn.text}" for turn in call.history if turn.text)
+    history = clipped(call.history, most_characters) if most_characters else call.history
+    said = "\n".join(f"{turn.role}: {turn.text}" for turn in history if turn.text)
     instructions = call.persona.instructions or default
     return f"{instructions}\n\nThe conversation so far:\n{said}" if said else instructions
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import stand_ins
 from tests.support.media import DATA
+from tests.support.model_servers import VllmOmni
 from tests.support.servers import free_port, run
-from tests.support.vllm_omni import Peer
 
 
 async def check(spec):
@@ -16,7 +16,7 @@ async def check(spec):
 
 
 async def test_a_good_server_passes():
-    async with Peer(unit_s=0.1, max_model_len=4096).running() as peer:
+    async with VllmOmni(unit_s=0.1, max_model_len=4096).running() as peer:
         status, printed = await check(f"{peer.url}?slots=2")
         assert all(session["closed"] for session in await peer.sessions())
     assert status == 0 and "FAILED" not in printed and "unknown" not in printed
@@ -42,7 +42,7 @@ async def test_a_good_server_passes():
     ],
 )
 async def test_a_fault_fails_with_what_to_change(options, query, advice):
-    async with Peer(**options).running() as peer:
+    async with VllmOmni(**options).running() as peer:
         status, printed = await check(peer.url + query)
     assert status == 1 and advice in printed.partition("FAILED")[2]
 

@@ -24,9 +24,9 @@ from gateway.models.echo import Echo
 from tests.support import stand_ins
 from tests.support.clients import b64
 from tests.support.media import DATA, level
+from tests.support.model_servers import VllmOmni
 from tests.support.models import Answerer, Witness
 from tests.support.servers import COMMAND, free_port, gateway_for, run, until
-from tests.support.vllm_omni import Peer
 
 SAMPLE = Path(__file__).parents[2] / "examples/question.mp4"
 
@@ -140,7 +140,7 @@ async def test_a_recording_is_replayed_with_its_question_and_its_interruption(tr
     assert transport == "ws" or report["latency_ms"]["interrupt"]["count"] == 1
 
 
-@pytest.mark.parametrize(("kind", "dialect"), [(Peer, "vllm-omni"), (stand_ins.MiniCpm, "minicpm")])
+@pytest.mark.parametrize(("kind", "dialect"), [(VllmOmni, "vllm-omni"), (stand_ins.MiniCpm, "minicpm")])
 async def test_a_model_server_is_loaded_directly_and_what_it_cannot_tell_is_null(kind, dialect):
     async with kind().running() as model:
         server = SimpleNamespace(url=model.url.partition("+")[2])

@@ -15,9 +15,9 @@ from gateway.client.dialects import GeminiClientDialect
 from tests.support import stand_ins
 from tests.support.clients import client
 from tests.support.media import DATA, level, noise, shape, silence, speech, tone
+from tests.support.model_servers import VllmOmni
 from tests.support.models import Agent, Answerer, Witness
 from tests.support.servers import gateway, gateway_for, run
-from tests.support.vllm_omni import Peer
 
 WEATHER = {"tools": [{"functionDeclarations": [{"name": "get_weather"}]}]}
 MANUAL = {"realtime_input_config": {"automaticActivityDetection": {"disabled": True}}}
@@ -215,7 +215,7 @@ async def test_a_client_secret_works_as_the_key():
 
 async def test_a_duplex_server_gets_base_frames_and_composites_and_the_call_is_recorded(tmp_path):
     async with (
-        Peer().running() as peer,
+        VllmOmni().running() as peer,
         gateway(peer.url, reference_audio=DATA / "q_see.wav", record=tmp_path) as server,
         live(server) as call,
     ):

@@ -117,3 +117,15 @@ def test_frames_far_ahead_of_the_audio_are_bounded():
     slicer = Slicer()
     fitted = [slicer.add_frame(number, at=SECOND + number) for number in range(MAX_HELD_FRAMES + 1)]
     assert fitted == [True] * MAX_HELD_FRAMES + [False]
+
+
+@given(frame_times, st.sampled_from([320, 1280, 4000, 7000]), st.integers(50, 2 * SECOND))
+def test_a_shorter_step_cuts_the_same_sound_and_keeps_each_seconds_frames(times, step, chunk):
+    slicer, units, sound = Slicer(step=step), [], noise(4.5)
+    for at in times:
+        slicer.add_frame(at, at)
+    for piece in pieces(sound, 2 * chunk):
+        units += slicer.add_audio(piece)
+    assert [unit.pcm for unit in units] == pieces(sound, 2 * step)[: len(sound) // (2 * step)]
+    assert [frames_of(unit) for unit in units if unit.closes_second] == list(by_the_rules(times, 5))
+    assert not any(unit.base is not None for unit in units if not unit.closes_second)

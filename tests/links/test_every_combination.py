@@ -14,10 +14,10 @@ from gateway.base.tasks import in_background
 from tests.support import stand_ins
 from tests.support.clients import b64, client
 from tests.support.media import DATA, level, near, opened, rms, samples, silence, solid, speech, tone
+from tests.support.model_servers import VllmOmni as VllmOmniServer
 from tests.support.models import Witness
 from tests.support.peers import rtc_client
 from tests.support.servers import gateway, worker
-from tests.support.vllm_omni import Peer
 
 UNITS = 600
 # The last two have another gateway as their model server.
@@ -45,7 +45,7 @@ async def behind(link):
         return [unit[:2] if isinstance(unit, tuple) else (unit.pcm, unit.images) for unit in model.units]
 
     servers = {
-        "vllm-omni": Peer(echo=True, unit_s=0),
+        "vllm-omni": VllmOmniServer(echo=True, unit_s=0),
         "minicpm": stand_ins.MiniCpm(),
         "chat": stand_ins.Chat(),
     }

@@ -14,8 +14,8 @@ from gateway.base.tasks import in_background
 from tests.support import long_call
 from tests.support.clients import b64
 from tests.support.media import DATA, near, pieces, samples, solid
+from tests.support.model_servers import VllmOmni
 from tests.support.servers import gateway
-from tests.support.vllm_omni import Peer
 
 
 def colour(second):
@@ -41,7 +41,7 @@ async def speak(connection):
 async def test_every_second_arrives_once_and_every_answer_whole():
     audio, words, statuses = defaultdict(bytes), defaultdict(list), []
     async with (
-        Peer(**long_call.PEER_OPTIONS).running() as peer,
+        VllmOmni(**long_call.PEER_OPTIONS).running() as peer,
         gateway(peer.url, reference_audio=DATA / "q_see.wav") as server,
         AsyncOpenAI(base_url=f"{server.http}/v1", api_key="unused") as sdk,
         sdk.realtime.connect(model="gpt-realtime") as connection,

@@ -9,8 +9,8 @@ import pytest
 from duplex_codecs import pcm
 from tests.support.clients import b64, client, said
 from tests.support.media import level, silence, solid, tone
+from tests.support.model_servers import VllmOmni
 from tests.support.servers import calling, until
-from tests.support.vllm_omni import Peer
 
 QUESTION = tone(1)
 
@@ -35,7 +35,7 @@ def answers(call):
 
 
 async def test_the_persona_reaches_the_model_and_the_slot_is_freed():
-    async with calling(peer := Peer(), voice=None) as call:
+    async with calling(peer := VllmOmni(), voice=None) as call:
         reference = f"data:audio/wav;base64,{b64(pcm.to_wav(level(5), 16_000))}"
         await call.configure(instructions="Be kind.", temperature=0.2, gateway={"reference_audio": reference})
         await call.append(silence(1))
@@ -52,7 +52,7 @@ async def test_the_persona_reaches_the_model_and_the_slot_is_freed():
 
 @pytest.mark.parametrize("unit_s", [0.2, 0.7])
 async def test_an_interrupt_costs_the_next_answer_nothing_and_no_old_speech_follows(unit_s):
-    async with calling(peer := Peer(unit_s=unit_s, reply=4.6)) as call:
+    async with calling(peer := VllmOmni(unit_s=unit_s, reply=4.6)) as call:
         await call.configure()
         audio = QUESTION + silence(3) + QUESTION + silence(6)
         speaking = asyncio.create_task(in_real_time(call, audio))
@@ -69,7 +69,7 @@ async def test_an_interrupt_costs_the_next_answer_nothing_and_no_old_speech_foll
 
 
 async def test_jitter_puts_no_made_up_silence_among_the_callers_units():
-    async with calling(peer := Peer(unit_s=0.2, reply=8)) as call:
+    async with calling(peer := VllmOmni(unit_s=0.2, reply=8)) as call:
         await call.configure()
         await in_real_time(call, QUESTION + silence(9), jitter_s=0.15)
         await call.finish()
@@ -79,7 +79,7 @@ async def test_jitter_puts_no_made_up_silence_among_the_callers_units():
 
 
 async def test_a_slow_server_gets_lighter_units_and_the_caller_is_told():
-    async with calling(peer := Peer(unit_s=2)) as call:
+    async with calling(peer := VllmOmni(unit_s=2)) as call:
         await call.configure(gateway={"unit_reports": "timings"})
         for second in range(8):
             for at in (0, 400):
@@ -99,7 +99,7 @@ async def test_a_slow_server_gets_lighter_units_and_the_caller_is_told():
 @pytest.mark.parametrize(("context", "window"), [(40_960, 8000), (4096, 3840)])
 async def test_a_video_call_slides_a_window_that_fits_the_servers_context(context, window, caplog):
     caplog.set_level("INFO", "gateway")
-    async with calling(peer := Peer(max_model_len=context)) as call:
+    async with calling(peer := VllmOmni(max_model_len=context)) as call:
         await call.configure()
         await video(call, 100)
         await call.finish()
@@ -117,7 +117,7 @@ async def test_a_video_call_slides_a_window_that_fits_the_servers_context(contex
     [(40_960, "?window=0", 40_960), (4096, "?window=0", 4096), (40_960, "?window=0&context=4096", 4096)],
 )
 async def test_without_a_window_the_model_is_reopened_only_when_its_context_is_full(context, query, fits):
-    async with calling(peer := Peer(max_model_len=context), query) as call:
+    async with calling(peer := VllmOmni(max_model_len=context), query) as call:
         await call.configure()
         await video(call, 100)
         await call.finish()
@@ -128,7 +128,7 @@ async def test_without_a_window_the_model_is_reopened_only_when_its_context_is_f
 
 
 async def test_the_model_may_speak_in_a_silent_room():
-    async with calling(peer := Peer()) as call:
+    async with calling(peer := VllmOmni()) as call:
         await call.configure()
         await call.append(silence(3))
         await call.finish()
@@ -136,7 +136,7 @@ async def test_the_model_may_speak_in_a_silent_room():
 
 
 async def test_a_voice_and_a_token_limit_that_minicpm_o_would_mistake_are_not_offered():
-    async with calling(peer := Peer()) as call:
+    async with calling(peer := VllmOmni()) as call:
         await call.configure(max_output_tokens=3)
         await call.append(silence(1))
         await call.finish()
@@ -146,7 +146,7 @@ async def test_a_voice_and_a_token_limit_that_minicpm_o_would_mistake_are_not_of
 
 
 async def test_new_instructions_reopen_the_model_with_the_transcript():
-    async with calling(peer := Peer(reply=0.5)) as call:
+    async with calling(peer := VllmOmni(reply=0.5)) as call:
         await call.configure(instructions="One.")
         await call.append(QUESTION + silence(1))
         await call.next("response.done")
@@ -158,7 +158,7 @@ async def test_new_instructions_reopen_the_model_with_the_transcript():
 
 
 async def test_a_full_server_is_a_named_error():
-    async with calling(Peer(max_sessions=1), "?slots=2") as first:
+    async with calling(VllmOmni(max_sessions=1), "?slots=2") as first:
         await first.configure(gateway={"unit_reports": "timings"})
         await first.append(silence(1))
         await first.next("gateway.unit")
@@ -169,6 +169,6 @@ async def test_a_full_server_is_a_named_error():
 
 
 async def test_missing_reference_audio_says_what_to_do():
-    async with calling(Peer(), voice=None) as call:
+    async with calling(VllmOmni(), voice=None) as call:
         await call.configure()
         assert "--reference-audio" in (await call.next("error"))["error"]["message"]

@@ -54,6 +54,20 @@ def ticket(name, group="", **fields):
     return Ticket(name, group, **{"max_waiting": 10} | fields)
 
 
+async def test_overflow_workers_take_only_what_the_others_cannot_and_only_after_their_wait(store, clock):
+    listings = [Listing("late", "", 5, overflow_after_s=3), Listing("now", "", 1, overflow_after_s=0)]
+    listings.append(Listing("own", "", 2))
+    await store.register_workers(listings)
+    tickets = [ticket(name) for name in "abcde"]
+    assert [each.worker for each in await store.sync(tickets)] == ["own", "own", "now", None, None]
+    await clock.advance(2, store, tickets, listings)
+    await store.release(tickets.pop(0).id)
+    assert [each.worker for each in await store.sync(tickets)] == ["own", "now", "own", None]
+    await clock.advance(2, store, tickets, listings)
+    statuses = await store.sync([*tickets, ticket("new")])
+    assert [each.worker for each in statuses] == ["own", "now", "own", "late", None]
+
+
 async def test_slots_go_to_the_least_loaded_worker_and_the_rest_wait_in_order(store):
     await store.register_workers([Listing("a", "", 1), Listing("b", "", 2), Listing("other", "model é", 5)])
     tickets = [ticket(name) for name in "zyxwv"]

@@ -15,7 +15,11 @@ from duplex.contract import Done, Failure, Open, Output, Prompt, Transcript, Uni
 from duplex.errors import Refusal
 from gateway.dialects.choice import DIALECTS
 from gateway.links.minicpm import MiniCpmLink
-from gateway.links.vllm_omni import VllmOmniLink
+from gateway.links.moshi import MoshiLink
+from gateway.links.realtime.backend import RealtimeLink
+from gateway.links.vllm_omni.frames import NemotronLink
+from gateway.links.vllm_omni.minicpm import MiniCpmPluginLink
+from gateway.links.vllm_omni.turns import WatcherLink
 from gateway.protocols import native as wire
 from gateway.protocols.inline import Sound, decode_sounds
 from tests.support.clients import b64
@@ -173,11 +177,13 @@ def test_the_native_link_gives_typed_errors_or_messages_that_a_session_can_take(
             )
 
 
-@pytest.mark.parametrize("kind", [VllmOmniLink, MiniCpmLink])
+@pytest.mark.parametrize(
+    "kind", [MiniCpmPluginLink, MiniCpmLink, NemotronLink, WatcherLink, RealtimeLink, MoshiLink]
+)
 @settings(max_examples=200)
 @given(texts(SERVER_EVENTS))
 def test_a_model_servers_messages_raise_only_what_its_link_names(kind, text):
-    link = kind(SimpleNamespace(name="server", capabilities=DUPLEX), None)
+    link = kind(SimpleNamespace(name="server", capabilities=DUPLEX))
     with suppress(ValueError, RecursionError):  # `receive` turns these into upstream_malformed.
         link.take(text, 0)
     assert all(isinstance(answer, Output | Failure | Done) for answer in link._answers)

@@ -68,6 +68,26 @@ async def test_units_call_and_replay_give_the_units_of_the_original_call(tmp_pat
         assert result.returncode == 0 and contents(again.units) == contents(model.units)
 
 
+async def test_a_call_with_short_steps_opens_in_units_export_and_replay(tmp_path):
+    model, again = Witness(step_ms=80), Witness(step_ms=80)
+    async with gateway_for(model, record=tmp_path / "calls") as server, client(server) as call:
+        await call.configure()
+        for at in range(0, 2000, 200):
+            await call.frame(solid((at // 10, 0, 0)), timestamp_ms=at)
+        await call.append(noise(2.5))
+        await call.finish()
+    (recording,) = (tmp_path / "calls").iterdir()
+    assert run("units", recording, "--out", tmp_path / "units").returncode == 0
+    assert written_units(tmp_path / "units") == contents(model.units) and len(model.units) == 32
+    assert [unit.index for unit in model.units if unit.composite] == [12, 24]
+    assert run("export", recording, "--out", tmp_path / "call.mp4").returncode == 0
+    with av.open(tmp_path / "call.mp4") as video:
+        assert video.duration >= 2.5 * av.time_base and video.streams.video
+    async with gateway_for(again) as server:
+        result = await asyncio.to_thread(run, "replay", recording, "--url", server.url)
+    assert result.returncode == 0 and contents(again.units) == contents(model.units)
+
+
 async def test_a_webrtc_call_is_recorded_too(tmp_path):
     model = Witness()
     async with gateway_for(model, record=tmp_path / "calls") as server, rtc_client(server) as call:

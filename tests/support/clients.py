@@ -6,6 +6,7 @@ import json
 import time
 from contextlib import asynccontextmanager
 
+from openai import AsyncOpenAI
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
@@ -24,11 +25,14 @@ class Client:
     async def send(self, type, **fields):
         await self.socket.send(json.dumps({"type": type, **fields}))
 
+    async def receive(self):
+        return json.loads(await self.socket.recv())
+
     async def next(self, *types, timeout_s=30):
         """Read on to the next event of one of these types."""
         async with asyncio.timeout(timeout_s):
             while True:
-                self.events.append(event := json.loads(await self.socket.recv()))
+                self.events.append(event := await self.receive())
                 if event["type"] in types:
                     return event
 
@@ -115,3 +119,24 @@ async def run_tools(call, *results):
         await call.send("conversation.item.create", item=output)
     await call.send("response.create")
     return asked, await call.next("response.done", timeout_s=120)
+
+
+class SdkClient(Client):
+    """OpenAI's SDK, with the helpers of the plain client."""
+
+    async def send(self, type, **fields):
+        await self.socket.send({"type": type, **fields})
+
+    async def receive(self):
+        return (await self.socket.recv()).model_dump(warnings=False)
+
+
+@asynccontextmanager
+async def sdk_client(server, first="session.created"):
+    async with (
+        AsyncOpenAI(base_url=f"{server.http}/v1", api_key="unused") as sdk,
+        sdk.realtime.connect(model="gpt-realtime") as connection,
+    ):
+        call = SdkClient(connection)
+        await call.next(first)
+        yield call

@@ -17,9 +17,13 @@ class Relay:
         return self
 
     async def __aexit__(self, *_):
+        self.shut()
+        await asyncio.gather(*self._tasks)
+
+    def shut(self):
+        """As if the server were gone for good."""
         self._server.close()
         self.cut()
-        await asyncio.gather(*self._tasks)
 
     def cut(self, half_open=False):
         """With `half_open`, the server is not told: what it sends goes nowhere."""

@@ -11,8 +11,8 @@ from playwright.async_api import expect
 from gateway.rtc import hooks
 from tests.support import long_call
 from tests.support.media import DATA, solid
+from tests.support.model_servers import VllmOmni
 from tests.support.servers import gateway
-from tests.support.vllm_omni import Peer
 from tests.web.test_page import UNPROCESSED, start
 
 BLOCK_S = 0.1
@@ -71,7 +71,7 @@ async def test_every_second_arrives_once_and_every_answer_whole(browser, monkeyp
     camera = b"".join(solid((red, 0, 128), (640, 480)) for red in range(40, 220))
     sound, interrupted_at = long_call.microphone(16_000, long_call.SECONDS + 20), {}
     async with (
-        Peer(**long_call.PEER_OPTIONS).running() as peer,
+        VllmOmni(**long_call.PEER_OPTIONS).running() as peer,
         gateway(peer.url, reference_audio=DATA / "q_see.wav") as server,
         browser(server.http, sound, camera, UNPROCESSED + EAR, bypass_csp=True) as page,
     ):

@@ -29,6 +29,7 @@ MOST_SLOTS_TRIED = 8
 _ADVICE = {
     "worker_busy": "Run the check while nobody else uses the server.",
     "upstream_timeout": "See the server's log: it may be loading, stuck or out of memory.",
+    "upstream_refused": "See the server's log, and check that the URL's scheme names this kind of server.",
     "upstream_malformed": "Check that the URL's scheme names this kind of server.",
 }
 _TOO_SLOW = (
@@ -95,11 +96,16 @@ async def _converse(call: ScriptedCall, question: list[Unit]) -> list[Finding]:
 
 def _speed(timings: list[Timing], capabilities: Capabilities) -> Iterator[Finding]:
     listening = [timing for timing in timings if not timing.spoke]
-    kinds = {"A unit with a base frame": [each.seconds for each in listening if not each.has_composite]}
+    what = "A unit" if capabilities.step_ms == 1000 else f"A second of {capabilities.step_ms} ms units"
+    kinds = {
+        what + " with a base frame" * capabilities.pictures: [
+            each.seconds for each in listening if not each.has_composite
+        ]
+    }
     if capabilities.composites:
-        kinds["A unit with a composite too"] = [each.seconds for each in listening if each.has_composite]
+        kinds[f"{what} with a composite too"] = [each.seconds for each in listening if each.has_composite]
     if spoken := [timing.seconds for timing in timings if timing.spoke]:
-        kinds["A unit in which it speaks"] = spoken
+        kinds[f"{what} in which it speaks"] = spoken
     advice = _TOO_SLOW
     for what, seconds in kinds.items():
         if not seconds:

@@ -1,4 +1,4 @@
-"""One call on a worker's link, a unit at a time, so that every answer belongs to the unit just sent."""
+"""One call on a worker's link, a second at a time, so that every answer belongs to the second just sent."""
 
 import asyncio
 import time
@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from duplex.contract import Answer, Cue, Done, Failure, Open, Output, Persona, Prompt, Stop, Turn, Unit
 from duplex.errors import Refusal
 from duplex.input.echo_guard import AUDIBLE, loudness
-from duplex.timeline import RATE
+from duplex.replies.speech_finder import SpeechFinder
+from duplex.timeline import to_samples
 from gateway.base.tasks import in_background
 from gateway.links.base import Backend, Link
 
@@ -40,21 +41,27 @@ class ScriptedCall:
         self._link = link
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(1024)
         self._units = self._epoch = 0
-        self._force_listen = False
+        self._force_listen, self._spare = False, b""
+        self._finder = SpeechFinder() if link.capabilities.endless_speech else None
 
     async def play(self, unit: Unit, lasting_s: float = 0) -> None:
         """Send the unit as the next second of the call, and wait until the worker is done with it."""
-        index, started, audible_s = self._units, time.monotonic(), self.audible_s
-        unit = replace(
-            unit, index=index, start=index * RATE, epoch=self._epoch, force_listen=self._force_listen
-        )
-        self._units, self._force_listen = index + 1, False
-        await self._link.send(unit)
+        started, audible_s, pcm = time.monotonic(), self.audible_s, self._spare + unit.pcm
+        size, is_first = 2 * to_samples(self.capabilities.step_ms), not self._units
+        for at in range(0, len(pcm) - size + 1, size):
+            index, start = self._units, self._units * size // 2
+            step = Unit(index, start, pcm[at : at + size], epoch=self._epoch, force_listen=self._force_listen)
+            has_pictures = at + 2 * size > len(pcm) and self.capabilities.pictures
+            await self._link.send(
+                replace(step, base=unit.base, composite=unit.composite) if has_pictures else step
+            )
+            self._units, self._force_listen = index + 1, False
+        self._spare = pcm[len(pcm) - len(pcm) % size :]
         async with self._deadline(f"unit {index}"):
             while not (isinstance(answer := await self._next(), Done) and answer.index == index):
                 pass
         # A model server leaves some units unanswered, and then their time is not known.
-        if index and answer.worker_s is not None:
+        if not is_first and answer.worker_s is not None:
             timing = Timing(
                 time.monotonic() - started, unit.composite is not None, self.audible_s > audible_s
             )
@@ -63,7 +70,9 @@ class ScriptedCall:
 
     async def ask(self) -> None:
         """End the turn for a turn-based model, and wait for the start of its reply."""
-        await self._link.send(Cue("committed", "question", 0, self._units * RATE))
+        await self._link.send(
+            Cue("committed", "question", 0, self._units * to_samples(self.capabilities.step_ms))
+        )
         await self._link.send(Prompt((Turn("question", "user", spoken=True),), self.persona))
         self.speaking = True
         async with self._deadline("the question"):
@@ -73,6 +82,8 @@ class ScriptedCall:
     async def interrupt(self) -> None:
         self._epoch += 1
         self._force_listen, self.audible_s, self.speaking = True, 0.0, False
+        if self._finder:
+            self._finder.mute()
         await self._link.send(Stop(self._epoch))
 
     async def listen(self, seconds: float) -> None:
@@ -86,7 +97,11 @@ class ScriptedCall:
             answer = await self._link.receive()
             if isinstance(answer, Failure):
                 raise Refusal(answer.code, answer.message)
-            await self._answers.put(answer)
+            if self._finder and isinstance(answer, Output):
+                for found in self._finder.feed(answer):
+                    await self._answers.put(replace(found, epoch=self._epoch))
+            else:
+                await self._answers.put(answer)
 
     async def _next(self) -> Answer:
         answer = await self._answers.get()
@@ -94,7 +109,7 @@ class ScriptedCall:
             if loudness(answer.pcm) > AUDIBLE:
                 self.audible_s += len(answer.pcm) / 2 / answer.rate
                 self.speaking = True
-            self.text = (self.text + answer.text * self.speaking)[:200]
+            self.text = (self.text + answer.text)[:200]
             self.speaking &= not answer.end_of_turn
         return answer
 

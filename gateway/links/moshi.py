@@ -1,0 +1,93 @@
+"""The link to Moshi's server and PersonaPlex's. A message is a byte for its kind, then Ogg Opus or text."""
+
+import asyncio
+from contextlib import suppress
+
+import httpx
+from msgspec.structs import replace
+from websockets.exceptions import ConnectionClosed
+
+from duplex.contract import Capabilities, Open
+from duplex.errors import Refusal
+from duplex_codecs.ogg import OggReader, OggWriter
+from gateway.links import upstream
+from gateway.links.base import CONNECT_TIMEOUT_S
+from gateway.links.sockets import open_socket
+from gateway.links.streaming import StreamingLink
+from gateway.links.upstream import UpstreamBackend
+from gateway.protocols import personaplex
+
+HANDSHAKE, SOUND, TEXT, ERROR = b"\0", b"\1", b"\2", b"\5"
+PATH = "/api/chat"
+CONTEXT_STEPS = 3000
+
+
+class MoshiLink(StreamingLink):
+    def __init__(self, backend: UpstreamBackend) -> None:
+        super().__init__(backend)
+        self._writer, self._reader = OggWriter(self.input_rate), OggReader(self.input_rate)
+
+    async def begin(self) -> None:
+        """The prompts are in the URL, so connecting has to wait for them."""
+
+    async def open(self, call: Open) -> None:
+        prompts = {"text_prompt": personaplex.text_prompt(call), "voice_prompt": personaplex.voice_file(call)}
+        # It answers no ping before the handshake. After that, its sound shows that it is alive.
+        await self.connect(
+            self.backend.url_with(PATH, **prompts if self.capabilities.features else {}), ping_interval=None
+        )
+
+    async def finish(self) -> None:
+        """The next caller's handshake waits until the server has noticed the close."""
+
+    def not_opened(self) -> Refusal:
+        return Refusal(
+            "worker_busy",
+            f"the model server sent no handshake in {upstream.OPEN_TIMEOUT_S} s; it takes one call at a time",
+        )
+
+    def frame(self, pcm: bytes) -> bytes:
+        return SOUND + self._writer.feed(pcm)
+
+    def take(self, message: str | bytes, now: float) -> None:
+        if isinstance(message, str):
+            raise ValueError("it is text, and Moshi's are binary")
+        kind, content = message[:1], message[1:]
+        if kind == SOUND:
+            self.spoke(now, self._reader.feed(content), self.input_rate)
+        elif kind == TEXT:
+            self.spoke(now, text=content.decode())
+        elif kind == HANDSHAKE and not self.opened.is_set():
+            self.tell(SOUND + self._writer.headers())  # PersonaPlex would throw earlier headers away.
+            self.opened.set()
+        elif kind == ERROR:
+            self.failed("upstream_refused", f"the model server said: {content.decode(errors='replace')}")
+
+
+class MoshiBackend(UpstreamBackend):
+    link_type = MoshiLink
+
+    @property
+    def socket_url(self) -> str:
+        return self.url_with(PATH)
+
+    async def health(self) -> httpx.Response:
+        return await self.get(self.http_url("/"))
+
+    async def identify(self, health: httpx.Response) -> Capabilities:
+        """Given no prompts, PersonaPlex drops the socket. Moshi greets, or is silent while it has a call."""
+        moshi = replace(
+            personaplex.FRAME_MODEL, name="moshi", context_tokens=self.context_size(None, CONTEXT_STEPS)
+        )
+        async with open_socket(
+            self, self.parts._replace(path=self.parts.path.rstrip("/") or PATH, query="").geturl()
+        ) as socket:
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                        await socket.recv()
+            except ConnectionClosed:
+                return replace(
+                    moshi, name="personaplex", features=personaplex.FEATURES, voices=personaplex.VOICES
+                )
+        return moshi

@@ -1,0 +1,97 @@
+"""Keeps a server's copy of the conversation like the session's, by comparing ids before each prompt."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from duplex.contract import ToolCall, Turn
+from gateway.links.upstream import Message
+from gateway.protocols.inline import data_url
+from gateway.protocols.server_events import ServerItem
+
+MAX_UNCLAIMED_CALLS = 256
+
+
+class ServerCalls:
+    """The session gives tool calls ids of its own, so a server's call is known again by what it says."""
+
+    def __init__(self) -> None:
+        self._unclaimed: list[ServerItem] = []
+
+    def add(self, item: ServerItem) -> ToolCall:
+        self._unclaimed = [*self._unclaimed[1 - MAX_UNCLAIMED_CALLS :], item]
+        return ToolCall(item.call_id or item.id, item.name or "", item.arguments or "{}")
+
+    def claim(self, call: ToolCall) -> ServerItem | None:
+        found = next(
+            (e for e in self._unclaimed if (e.name, e.arguments or "{}") == (call.name, call.arguments)), None
+        )
+        if found:
+            self._unclaimed.remove(found)
+        return found
+
+
+class ServerItems:
+    def __init__(self) -> None:
+        self.calls = ServerCalls()
+        self.ids: dict[str, str] = {}  # By the session's id for an item, the server's.
+        self.assistant_text = "output_text"
+        self._call_ids: dict[str, str] = {}
+        self._truncated: dict[str, int] = {}
+        self._numbers = itertools.count()
+
+    def changes(self, history: Sequence[Turn], played_ms: Mapping[str, int]) -> Iterator[Message]:
+        wanted = {turn.id for turn in history}
+        for gone in [item_id for item_id in self.ids if item_id not in wanted]:
+            yield {"type": "conversation.item.delete", "item_id": self.ids.pop(gone)}
+        for item_id, ms in played_ms.items():
+            if item_id in self.ids and self._truncated.get(item_id) != ms:
+                cut = {"item_id": self.ids[item_id], "content_index": 0, "audio_end_ms": ms}
+                yield {"type": "conversation.item.truncate", **cut}
+        self._truncated = dict(played_ms)
+        calls = {turn.tool_call.id for turn in history if turn.tool_call}
+        self._call_ids = {ours: theirs for ours, theirs in self._call_ids.items() if ours in calls}
+        yield from self.additions(history)
+
+    def additions(self, history: Sequence[Turn]) -> Iterator[Message]:
+        for turn in history:
+            if (
+                turn.tool_call
+                and turn.role != "tool"
+                and turn.id not in self.ids
+                and (made := self.calls.claim(turn.tool_call))
+            ):
+                self.ids[turn.id], self._call_ids[turn.tool_call.id] = made.id, made.call_id or made.id
+        known, previous = set(self.ids), "root"
+        for turn in history:
+            known.discard(turn.id)
+            if turn.id not in self.ids and (turn.text or turn.images or turn.tool_call):
+                # Not every server can insert, so a place is named only where the end would be the wrong one.
+                place = {"previous_item_id": previous} if known else {}
+                server_id = f"gateway_{next(self._numbers)}"
+                self.ids[turn.id or server_id] = server_id
+                yield {
+                    "type": "conversation.item.create",
+                    **place,
+                    "item": {"id": server_id, **self._item(turn)},
+                }
+            previous = self.ids.get(turn.id) or previous
+
+    def _item(self, turn: Turn) -> Message:
+        if call := turn.tool_call:
+            call_id = self._call_ids.get(call.id, call.id)
+            if turn.role == "tool":
+                return {"type": "function_call_output", "call_id": call_id, "output": turn.text}
+            return {
+                "type": "function_call",
+                "call_id": call_id,
+                "name": call.name,
+                "arguments": call.arguments,
+            }
+        content = [
+            {"type": "input_image", "image_url": data_url("image/jpeg", image)} for image in turn.images
+        ]
+        if turn.text:
+            content.append(
+                {"type": self.assistant_text if turn.role == "assistant" else "input_text", "text": turn.text}
+            )
+        return {"type": "message", "role": turn.role, "content": content}

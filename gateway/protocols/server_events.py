@@ -1,0 +1,115 @@
+"""The events of model servers whose protocols derive from OpenAI's Realtime, as far as links read them."""
+
+from typing import Annotated, Any
+
+import msgspec
+import pybase64
+from msgspec import Meta, Struct, field
+
+# The beta generation's names for events, in today's words.
+_RENAMED = {
+    "response.audio.delta": "response.output_audio.delta",
+    "response.audio_transcript.delta": "response.output_audio_transcript.delta",
+    "response.text.delta": "response.output_audio_transcript.delta",
+    "response.output_text.delta": "response.output_audio_transcript.delta",
+}
+
+
+class ServerError(Struct):
+    type: str | None = None
+    code: str | int | None = None
+    message: str = ""
+    event_id: str | None = None
+
+
+class ServerCapabilities(Struct):
+    """vLLM-Omni's."""
+
+    implementation_level: str = ""
+    chunk_period_ms: float | None = None
+    supports_client_commit: bool = True
+    supports_core_resumable_request: bool = False
+    required_input_modalities: list[str] | None = None
+    optional_input_modalities: list[str] = []
+
+
+class ServerSession(Struct):
+    type: str | None = None
+    model: str | None = None
+    audio: dict[str, Any] | None = None
+    turn_detection: dict[str, Any] | None = None
+    capabilities: ServerCapabilities = field(default_factory=ServerCapabilities)
+
+    @property
+    def detects_turns(self) -> bool:
+        heard = (self.audio or {}).get("input")
+        return bool(self.turn_detection or (isinstance(heard, dict) and heard.get("turn_detection")))
+
+    @property
+    def only_repeats(self) -> bool:
+        """A server that greets with no input format only repeats what it is told, so its null proves nothing."""
+        heard = (self.audio or {}).get("input")
+        return self.type is not None and not (isinstance(heard, dict) and heard.get("format"))
+
+
+class ServerItem(Struct):
+    id: str = ""
+    type: str = ""
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Usage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class ServerResponse(Struct):
+    id: str | None = None
+    status: str | None = None
+    status_details: Any = None
+    usage: _Usage | None = None
+
+
+class ServerEvent(Struct):
+    type: str
+    delta: str = ""
+    transcript: str | None = None
+    sample_rate_hz: Annotated[int, Meta(ge=1000, le=384_000)] = 24_000
+    item_id: str | None = None
+    response_id: str | None = None
+    unit_id: str | None = None
+    server_event_seq: int | None = None
+    session: ServerSession = field(default_factory=ServerSession)
+    response: ServerResponse = field(default_factory=ServerResponse)
+    item: ServerItem = field(default_factory=ServerItem)
+    error: ServerError | str | None = None
+    code: str | None = None
+    reason: str | None = None
+
+    @property
+    def pcm(self) -> bytes:
+        if len(pcm := pybase64.b64decode(self.delta, validate=True)) % 2:
+            raise ValueError("its audio ends in the middle of a sample")
+        return pcm
+
+    @property
+    def problem(self) -> ServerError:
+        error = (
+            self.error
+            if isinstance(self.error, ServerError)
+            else ServerError(None, self.code, self.error or "")
+        )
+        return msgspec.structs.replace(
+            error, code=error.code or error.type or "unknown", message=error.message[:300]
+        )
+
+
+_decoder = msgspec.json.Decoder(ServerEvent)
+
+
+def decode_event(text: str | bytes) -> ServerEvent:
+    event = _decoder.decode(text)
+    event.type = _RENAMED.get(event.type, event.type)
+    return event

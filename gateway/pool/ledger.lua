@@ -84,7 +84,9 @@ local function grant(group)
     local id = url and db('ZRANGE', 'line:' .. group, 0, 0)[1]
     if not id then return end
     local ticket = get('tickets', id)
-    if ticket.since and now - ticket.since < (get('offers', url).overflow_after_s or 0) then return end
+    local wait_s = get('offers', url).overflow_after_s or 0
+    -- JSON rounds `since`, perhaps into the future.
+    if ticket.since and math.max(0, now - ticket.since) < wait_s then return end
     db('ZREM', 'line:' .. group, id)
     occupy(ticket, url)
   end

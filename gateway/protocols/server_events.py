@@ -37,8 +37,13 @@ class ServerSession(Struct):
     type: str | None = None
     model: str | None = None
     audio: dict[str, Any] | None = None
+    input_audio_format: Any = None
     turn_detection: dict[str, Any] | None = None
     capabilities: ServerCapabilities = field(default_factory=ServerCapabilities)
+
+    @property
+    def is_beta(self) -> bool:
+        return self.audio is None and (self.type is None or self.input_audio_format is not None)
 
     @property
     def detects_turns(self) -> bool:
@@ -47,9 +52,9 @@ class ServerSession(Struct):
 
     @property
     def only_repeats(self) -> bool:
-        """A server that greets with no input format only repeats what it is told, so its null proves nothing."""
+        """A server that greets with no input format only repeats what it is told, even a null."""
         heard = (self.audio or {}).get("input")
-        return self.type is not None and not (isinstance(heard, dict) and heard.get("format"))
+        return not self.is_beta and not (isinstance(heard, dict) and heard.get("format"))
 
 
 class ServerItem(Struct):

@@ -48,8 +48,9 @@ async def test_a_healthy_gateway_loses_nothing_in_any_dialect(way):
         else ["--dialect", way, "--duration", 14, "--speed", 10, "--jitter", 5]
     )
     async with gateway_for(model) as server:
-        # On a busy machine units come late, which is not what is tested here.
-        report = await replay(server, "--sessions", 3, "--threshold", "late_units=100", *flags)
+        # On a busy machine units come late, which is not what is tested here. One dialect cannot tell.
+        may_be_late = [] if way == "minicpm" else ["--threshold", "late_units=100"]
+        report = await replay(server, "--sessions", 3, *may_be_late, *flags)
     assert (report["sessions_completed"], report["lost_samples"], report["repeated_samples"]) == (3, 0, 0)
     assert (report["status"], report["errors"], report["broken"]) == (0, {}, [])
     assert (report["latency_ms"]["round_trip"] is None) == (way == "minicpm")

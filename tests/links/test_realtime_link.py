@@ -27,7 +27,7 @@ async def test_pictures_a_tool_and_a_truncation_reach_the_server(generation):
         await spoken_turn(call)
         (asked,), answer = await run_tools(call, "sunny")
         (item,) = answer["response"]["output"]
-        await call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=500)
+        await call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=1000)
         await call.type("Say goodbye.")
         await call.next("response.done")
     assert not call.errors() and asked["arguments"] == '{"city": "Paris"}'
@@ -39,7 +39,7 @@ async def test_pictures_a_tool_and_a_truncation_reach_the_server(generation):
     assert [turn.text for turn in last.history if turn.text] == [
         "Is it raining in Paris?",
         "sunny",
-        "It is sunny.",
+        "It is sunny. So.",
         "Say goodbye.",
     ]
 

@@ -53,7 +53,7 @@ class RealtimeLink(TurnLink):
     async def begin(self) -> None:
         socket, greeting = await self.resources.enter_async_context(self.backend.greeted(FINISH_TIMEOUT_S))
         self.attach(socket)
-        self._is_beta = greeting.session.type is None and greeting.session.audio is None
+        self._is_beta = greeting.session.is_beta
         self.waits_for_transcripts = greeting.session.only_repeats
         self.items.assistant_text = "text" if self._is_beta else "output_text"
         self.take_event(greeting, time.monotonic())

@@ -87,6 +87,7 @@ class VllmOmniBackend(UpstreamBackend):
 
     async def _ask_for_plugin(self, names: str) -> Plugin:
         """A session takes a slot. If none is free, the checkpoint's name has to do."""
+        named = next((plugin for plugin in _PLUGINS if plugin in names), None)
         for auto_response in (True, False):  # Nemotron needs it, and Qwen and JoyAI refuse it.
             event = await self._try_session(auto_response)
             if event is None or event.problem.code == "ref_audio_required":
@@ -94,15 +95,15 @@ class VllmOmniBackend(UpstreamBackend):
             if event.type == "session.created":
                 return _plugin_with(event.session.capabilities)
             if event.problem.code in wire.BUSY:
-                if named := next((plugin for plugin in _PLUGINS if plugin in names), None):
+                if named:
                     return named
                 raise LinkError(self.name, "it has no free slot in which to show which model it has")
-        return "minicpm"  # A call will then say what is wrong.
+        return named or "minicpm"  # A call will then say what is wrong.
 
     async def _try_session(self, auto_response: bool) -> ServerEvent | None:
         opening = wire.session_update({"auto_response": auto_response}, model=self.served_model)
         async with open_socket(self, self.socket_url) as socket:
-            with link_errors(self), suppress(ValueError, ConnectionClosed):
+            with link_errors(self), suppress(ValueError, ConnectionClosed, TimeoutError):
                 async with asyncio.timeout(upstream.OPEN_TIMEOUT_S):
                     await socket.send(msgspec.json.encode(opening), text=True)
                     while (event := decode_event(await socket.recv())).type not in (

@@ -21,6 +21,7 @@ from bench import (
 BENCHMARKS = {
     "main-job": cost.main_job,
     "audio": cost.audio,
+    "live": cost.live,
     "steps": steps.steps,
     "capacity": capacity.capacity,
     "tiling": tiling.tiling,

@@ -42,6 +42,7 @@ class Work(NamedTuple):
     frames: tuple[str, ...] = ()  # The size of each frame of a second.
     kbits: int = 600
     detection: str | None = None
+    live: bool = False
 
 
 AUDIO = Work()
@@ -64,7 +65,7 @@ class Caller:
 
     def note(self, event):
         self.counts[event["type"]] += 1
-        if event["type"] == "response.output_audio.delta":
+        if event["type"].endswith(".output_audio.delta") and not event["delta"].startswith("A" * 200):
             self.heard_s += (len(event["delta"]) * 3 // 4 - event["delta"][-2:].count("=")) / 48_000
         elif event["type"] == "response.output_audio_transcript.delta":
             self.counts["composites"] += "composite none" not in event["delta"]
@@ -79,6 +80,8 @@ def wire(message):
 
 
 def session_update(work):
+    if work.live:
+        return {"type": "session.start", "session": {"model": "echo"}}
     # Speech is detected, but starts and stops no reply, so the echo goes on.
     detection = work.detection and {
         "type": work.detection,
@@ -101,7 +104,12 @@ def websocket_ticks(work):
     ticks = []
     for chunk in pieces(resample(work.sound(), 16_000, work.rate), work.rate * work.chunk_ms // 500):
         ticks += [b""] * (work.chunk_ms // 20 - 1) + [
-            wire({"type": "input_audio_buffer.append", "audio": chunk})
+            wire(
+                {
+                    "type": "session.input_audio.append" if work.live else "input_audio_buffer.append",
+                    "audio": chunk,
+                }
+            )
         ]
     for tick, size, phase in frame_times(work, len(ticks)):
         tick += work.chunk_ms // 20 - 1
@@ -112,7 +120,7 @@ def websocket_ticks(work):
 @asynccontextmanager
 async def websocket_caller(server, work):
     ticks = websocket_ticks(work)
-    url = f"{server.url}/v1/realtime?detects={bool(work.detection):d}&rate={work.rate}"
+    url = f"{server.url}/v1/{'live/sessions' if work.live else 'realtime'}?detects={bool(work.detection):d}&rate={work.rate}"
     async with connect(url, compression=None, ping_interval=None, close_timeout=0) as socket:
         caller = Caller(
             lambda tick: socket.transport.is_closing() or socket.transport.write(ticks[tick % len(ticks)])

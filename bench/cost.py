@@ -63,6 +63,12 @@ async def audio():
     await compare("WebRTC audio", 6, (ours, Work(webrtc=True)), (pipecat, Work(webrtc=True)))
 
 
+async def live():
+    for work in (AUDIO, AUDIO._replace(chunk_ms=100)):
+        title = f"Realtime and then Live, audio in {work.chunk_ms} ms pieces"
+        await compare(title, 20, (ours, work), (ours, work._replace(live=True)))
+
+
 async def extras():
     detecting, recording = (
         Work(sound=conversation, detection="server_vad"),

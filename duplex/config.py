@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duplex.contract import Capabilities, Persona
 from duplex.timeline import RATE, to_samples
@@ -24,8 +25,8 @@ class VoiceDetection(Struct, frozen=True):
     eagerness: Eagerness | None = None
 
 
-# "auto" leaves turns to a duplex model, and uses voice detection for any other.
-TurnDetection = VoiceDetection | Literal["auto"] | None
+# "auto" leaves turns to a duplex model, and uses voice detection for any other. So does a bare eagerness.
+TurnDetection = VoiceDetection | Literal["auto"] | Eagerness | None
 UnitReports = Literal["none", "timings", "thumbnails", "pictures"]
 
 
@@ -33,6 +34,13 @@ class AutoTools(Struct, frozen=True):
     """The session runs the tool loop: a reply's calls are issued together, and an interrupt cancels them."""
 
     non_blocking: frozenset[str] = frozenset()  # The conversation goes on while these tools run.
+
+
+class Delegate(Struct, frozen=True):
+    """A second model that a client describes for its tools. The call's own model plays that part too."""
+
+    model: str = ""
+    instructions: str | None = None
 
 
 class SessionConfig(Struct, frozen=True):
@@ -43,6 +51,17 @@ class SessionConfig(Struct, frozen=True):
     max_ahead_ms: int | None = None  # How far ahead of playback speech may be sent.
     auto_tools: AutoTools | None = None
     model: str | None = None  # The client's name for it.
+    # Sound leaves at the speed of playback, with silence between replies, and is never taken back.
+    continuous: bool = False
+    delegate: Delegate | None = None
+
+    @property
+    def whole_persona(self) -> Persona:
+        """What the model is given."""
+        if not (self.delegate and self.delegate.instructions):
+            return self.persona
+        both = f"{self.persona.instructions or ''}\n\n{self.delegate.instructions}"
+        return replace(self.persona, instructions=both.lstrip())
 
 
 class Profile(Struct, frozen=True):

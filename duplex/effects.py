@@ -1,5 +1,7 @@
 """What a session wants done: updates for its client, and requests for its worker."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -37,8 +39,24 @@ class WorkerBack(ClientUpdate, frozen=True):
     """A worker has taken the place of the one that was lost."""
 
 
-class Updated(ClientUpdate, frozen=True):
+class Receipt(ClientUpdate, frozen=True, kw_only=True):
+    """It may answer a client's event, and then has that event's id."""
+
+    event_id: str | None = None
+
+
+class Updated(Receipt, frozen=True):
     config: SessionConfig
+
+
+class Muted(Receipt, frozen=True):
+    muted: bool
+
+
+class Heard(ClientUpdate, frozen=True):
+    """The microphone's sound from before any mute, for a backend that listens in."""
+
+    pcm: bytes
 
 
 class SpeechStarted(ClientUpdate, frozen=True):
@@ -61,7 +79,7 @@ class InputCleared(ClientUpdate, frozen=True):
     pass
 
 
-class ItemAdded(ClientUpdate, frozen=True):
+class ItemAdded(Receipt, frozen=True):
     turn: Turn
     previous_id: str | None
     origin: Origin = "caller"
@@ -88,6 +106,7 @@ class Transcribed(ClientUpdate, frozen=True):
     item_id: str
     text: str
     samples: int
+    start: int = 0
 
 
 class ReplyRef(Struct, frozen=True):
@@ -162,17 +181,29 @@ class Speech(ClientUpdate, frozen=True):
     metadata: dict[str, Any] = {}
     underrun: bool = False
     last: bool = False
+    at_s: float = 0  # In continuous output, when it is played.
 
     @property
     def duration_s(self) -> float:
         return len(self.pcm) / 2 / self.rate
 
-    def in_pieces(self, longest_s: float) -> Iterator["Speech"]:
-        """The first piece has the text."""
+    def in_pieces(self, longest_s: float, spreads_text: bool = False) -> Iterator["Speech"]:
+        """The first piece has the text, unless each word is to go with its share of the sound."""
         step = 2 * max(1, round(self.rate * longest_s))
+        texts = defaultdict(str, {} if spreads_text else {0: self.text})
+        for word in re.finditer(r"\s*\S+|\s+", self.text) if spreads_text else ():
+            texts[word.start() * len(self.pcm) // len(self.text) // step * step] += word[0]
         for at in range(0, len(self.pcm) or 1, step):
             piece = Speech(self.reply, b"", self.rate) if at else self
-            yield replace(piece, pcm=self.pcm[at : at + step], last=self.last and at + step >= len(self.pcm))
+            is_last = self.last and at + step >= len(self.pcm)
+            yield replace(piece, pcm=self.pcm[at : at + step], text=texts[at], last=is_last)
+
+
+class Silence(ClientUpdate, frozen=True):
+    """What continuous output has between replies."""
+
+    at_s: float
+    duration_s: float
 
 
 class Attached(ClientUpdate, frozen=True):
@@ -315,7 +346,7 @@ Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn
 def size_of(update: ClientUpdate) -> int:
     """Roughly, in bytes, for the bounds of the queues that hold it."""
     match update:
-        case Speech():
+        case Speech() | Heard():
             return 256 + len(update.pcm)
         case ToolArguments():
             return 256 + len(update.text)

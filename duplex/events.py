@@ -51,6 +51,8 @@ class Configure(_ChangesPersona, frozen=True):
     max_ahead_ms: int | UnsetType | None = UNSET
     auto_tools: AutoTools | UnsetType | None = UNSET
     model: str | UnsetType = UNSET
+    continuous: bool | UnsetType = UNSET
+    delegate: dict[str, Any] | UnsetType = UNSET  # The fields that change.
     # A "patch" changes what it names, and a "replacement" also resets the rest. A "preset" comes from a
     # client secret: it gets no answer, and later replacements start from it.
     kind: Literal["patch", "replacement", "preset"] = "patch"
@@ -66,11 +68,18 @@ class AudioEnded(Struct, frozen=True):
     """The microphone has been turned off, so speech that is under way is over."""
 
 
+class Mute(Struct, frozen=True):
+    """While muted, the model hears silence, so that its clock runs on."""
+
+    muted: bool
+
+
 class ClearInput(Struct, frozen=True):
     pass
 
 
-# Whether the model goes on unasked after a tool's result. It cuts in only for a tool that did not block.
+# Whether the model speaks unasked about a tool's result or a system item. It cuts in only for a tool that
+# did not block.
 AfterResult = Literal["wait", "speak", "cut_in"]
 
 
@@ -78,6 +87,7 @@ class AddItem(Struct, frozen=True):
     turn: Turn
     after: str | None = None
     then: AfterResult = "wait"
+    is_history: bool = False  # It is from before the call, so even a model that takes no typing may get it.
     origin: Origin = "caller"
 
 
@@ -172,6 +182,7 @@ ClientEvent = (
     | Configure
     | Commit
     | AudioEnded
+    | Mute
     | ClearInput
     | AddItem
     | DeleteItem

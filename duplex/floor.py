@@ -20,8 +20,10 @@ ASKING_S = 1.0
 HEARD_S, REPORT_TRIES = 1.0, 3
 SILENCE_NOTE = "(The user has said nothing for a while.)"
 
-# A "late_result" is that of a tool for which the conversation did not wait.
-Why = Literal["turn", "request", "result", "late_result", "report", "idle"]
+# A "late_result" is that of a tool for which the conversation did not wait. A "remark" is a system item that
+# is to be spoken of, even while a tool runs.
+Why = Literal["turn", "request", "result", "late_result", "remark", "report", "idle"]
+_NEWS = ("result", "late_result", "remark")
 
 
 class Reason(Struct):
@@ -82,7 +84,7 @@ class Floor(Part):
     def add(self, why: Why, request: Respond | None = None) -> None:
         """It takes the place of an earlier reason of its kind. A turn goes first."""
         self._reasons = [reason for reason in self._reasons if reason.why != why]
-        reason = Reason(why, request or Respond(), has_news=why in ("result", "late_result"))
+        reason = Reason(why, request or Respond(), has_news=why in _NEWS)
         self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
 
     def interrupted(self) -> None:
@@ -103,7 +105,7 @@ class Floor(Part):
                 self._reasons.remove(reason)
             if reason.request.in_conversation and reason.request.input is None and reason.why != "report":
                 # This reply has the whole conversation before it, so it answers these too.
-                self._reasons = [r for r in self._reasons if r.why not in ("turn", "result", "late_result")]
+                self._reasons = [r for r in self._reasons if r.why not in ("turn", *_NEWS)]
                 self._has_news &= reason.why == "request"
             policies.start(self._call, reason.request, reason.has_news, reason.why not in ("turn", "report"))
             if active := self._call.playback.active:
@@ -120,6 +122,8 @@ class Floor(Part):
         call = self._call
         if reason.why in ("turn", "request", "idle"):
             return True
+        if reason.why == "remark":
+            return call.turn.state == "quiet" and not call.playback.audible
         if reason.reply_id or call.tools.are_awaited:
             return False
         # A closing call has no user to wait for.

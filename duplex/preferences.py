@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duplex.config import Profile, SessionConfig, VoiceDetection
+from duplex.config import Delegate, Profile, SessionConfig, VoiceDetection
 from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona, Tool
 from duplex.effects import Unsupported
 from duplex.events import Configure
@@ -28,12 +28,24 @@ def configured(
     given = {
         name: value for name in config.__struct_fields__ if (value := getattr(change, name)) is not UNSET
     }
-    if given.get("turn_detection") == "auto":
-        given["turn_detection"] = None if Profile.of(capabilities).speaks_by_itself else VoiceDetection()
+    if isinstance(change.turn_detection, str):
+        detection = VoiceDetection(
+            eagerness=None if change.turn_detection == "auto" else change.turn_detection
+        )
+        given["turn_detection"] = None if Profile.of(capabilities).speaks_by_itself else detection
+    if change.delegate is not UNSET:
+        given["delegate"] = replace(config.delegate or Delegate(), **change.delegate)
     if given.get("turn_detection") and not can_detect:
         left_out.append(Unsupported("turn_detection", NO_DETECTOR))
         given["turn_detection"] = None
-    return replace(config, **given | {"persona": persona}), left_out
+    config = replace(config, **given | {"persona": persona})
+    if config.delegate and config.delegate.instructions:
+        _, refused = changed_persona(
+            persona, {"instructions": config.whole_persona.instructions}, capabilities
+        )
+        if refused:
+            return replace(config, delegate=Delegate(config.delegate.model)), left_out + refused
+    return config, left_out
 
 
 def changed_persona(

@@ -58,6 +58,11 @@ class Session:
         return self._call.conversation
 
     @property
+    def is_muted(self) -> bool:
+        """The caller of `handle` silences the audio, so that nothing else can keep what was muted."""
+        return self._call.user.is_muted
+
+    @property
     def missing_samples(self) -> int:
         """Less audio than this has no effect yet, so the caller may gather it and save the work."""
         call = self._call
@@ -96,11 +101,14 @@ class Session:
             call.effects.append(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not call.ended:
             call.playback.release()
+            call.playback.fill_with_silence()
             call.playback.end_turn()
             call.floor.serve()
             call.dispatcher.send_due()
             self._finish_closing()
         effects, call.effects = call.effects, []
+        if event_id:
+            return [replace(e, event_id=event_id) if isinstance(e, fx.Receipt) else e for e in effects]
         return effects
 
     def _from_client(self, event: ev.ClientEvent) -> None:
@@ -127,6 +135,9 @@ class Session:
                 if call.profile.speaks_by_itself:
                     call.user.flush()
                     self._client_waits()
+            case ev.Mute():
+                call.user.is_muted = event.muted
+                call.effects.append(fx.Muted(event.muted))
             case ev.ClearInput():
                 call.user.slicer.clear()
                 call.turn.clear()
@@ -196,13 +207,14 @@ class Session:
         call.user.waits, call.user.filled_s = call.profile.speaks_by_itself, 0
 
     def _configure(self, change: ev.Configure) -> None:
-        call, old = self._call, self.config.persona
+        call, old = self._call, self.config.whole_persona
         call.effects.extend(self._apply(change))
         if change.kind == "preset":
             return
-        new = self.config.persona
+        new = self.config.whole_persona
         # An update may wait long in the outbox, and no dialect shows the voice.
-        call.effects.append(fx.Updated(replace(self.config, persona=replace(new, reference_audio=None))))
+        shown = replace(self.config.persona, reference_audio=None)
+        call.effects.append(fx.Updated(replace(self.config, persona=shown)))
         # A prompt brings the persona to a turn-based model, and reopening would cost that its pictures.
         if new != old and (
             call.profile.speaks_by_itself or new.language != old.language or not call.conversation.history()
@@ -222,7 +234,8 @@ class Session:
 
     def _add_item(self, event: ev.AddItem) -> None:
         call, turn, answered = self._call, event.turn, None
-        if turn.text and turn.role == "user" and "text_input" not in call.capabilities.features:
+        reads = "text_input" in call.capabilities.features
+        if turn.text and turn.role == "user" and not (reads or event.is_history):
             raise Refusal("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
         if turn.role == "tool":
             turn, answered = call.tools.answer(turn)
@@ -238,6 +251,8 @@ class Session:
                 lifecycle.interrupt(call, "barge_in")
             if event.then != "wait":
                 call.floor.add("result" if answered.blocks or event.then == "cut_in" else "late_result")
+        elif turn.role == "system" and event.then != "wait" and reads:
+            call.floor.add("remark")
         # Clients with no video event send their camera as image items.
         for image in turn.images if "image_input" not in call.capabilities.features else ():
             call.user.add_frame(ev.Frame(image, byte_count=len(image)))

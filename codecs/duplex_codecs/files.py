@@ -59,7 +59,7 @@ def read_media(path: Path, rate: int) -> Iterator[Sound | Sight]:
                 raise MediaError(f"{path} has broken timestamps: it jumps to {piece.time_s:.0f} s")
             # A picture far past the sound means a hole in it, or no sound at all.
             filled_to = start if isinstance(piece, Sound) else start - rate
-            yield from _silence(samples, filled_to, rate)
+            yield from silence(samples, filled_to, rate)
             samples = max(samples, filled_to)
             if isinstance(piece, Sound):
                 samples += len(piece.pcm) // 2
@@ -68,7 +68,7 @@ def read_media(path: Path, rate: int) -> Iterator[Sound | Sight]:
             yield piece
         if not samples and not last_picture_end:
             raise MediaError(f"{path} holds no samples and no frames")
-        yield from _silence(samples, last_picture_end, rate)
+        yield from silence(samples, last_picture_end, rate)
 
 
 def decode_sound(data: bytes, rate: int, longest_s: int) -> bytes:
@@ -104,8 +104,8 @@ def _camera_stream(container: av.container.InputContainer) -> av.VideoStream | N
     return next((stream for stream in container.streams.video if not stream.disposition & cover_art), None)
 
 
-def _decoded(container: av.container.InputContainer, stream: av.stream.Stream) -> Iterator[object]:
-    for packet in container.demux(stream):
+def decoded(container: av.container.InputContainer, *streams: av.stream.Stream) -> Iterator[object]:
+    for packet in container.demux(*streams):
         checkpoint()
         try:
             yield from packet.decode()
@@ -133,7 +133,7 @@ class _StreamClock:
 def _sights(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[Sight]:
     pixel_aspect, clock = float(stream.sample_aspect_ratio or 1), _StreamClock(container)
     duration_s = 1 / float(stream.guessed_rate or 25)
-    for index, frame in enumerate(_decoded(container, stream)):
+    for index, frame in enumerate(decoded(container, stream)):
         assert isinstance(frame, av.VideoFrame)
         time_s = (
             index * duration_s if frame.pts is None else clock.time_of(frame.time, min(duration_s, RESTART_S))
@@ -169,7 +169,7 @@ def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound
             yield Sound(samples / rate, mono.round().clip(-32768, 32767).astype("<i2").tobytes())
             samples += frame.samples
 
-    for frame in _decoded(container, stream):
+    for frame in decoded(container, stream):
         assert isinstance(frame, av.AudioFrame)
         if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
             if not LOWEST_RATE <= frame.sample_rate <= HIGHEST_RATE:
@@ -186,6 +186,6 @@ def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound
     yield from timed(resampler.resample(None))
 
 
-def _silence(start: int, end: int, rate: int) -> Iterator[Sound]:
+def silence(start: int, end: int, rate: int) -> Iterator[Sound]:
     for at in range(start, end, rate):
         yield Sound(at / rate, bytes(2 * min(rate, end - at)))

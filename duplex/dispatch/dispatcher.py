@@ -73,7 +73,7 @@ class Dispatcher(Part):
         call = self._call
         if call.playback.active:
             call.playback.remember(call.playback.active)
-        persona, history = call.config.persona, call.conversation.history()
+        persona, history = call.config.whole_persona, call.conversation.history()
         if limit := call.capabilities.context_tokens:
             history = tuple(clipped(history, int(limit * TRANSCRIPT_SHARE * CHARACTERS_PER_TOKEN)))
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)

@@ -17,6 +17,7 @@ class UserInput(Part):
     slicer: Slicer = field(default_factory=Slicer)
     waits: bool = False  # The client has committed and sent no audio since, and no reply has ended.
     filled_s: int = 0
+    is_muted: bool = False
     _audio_at: float = 0.0
     _warned_of_frames: bool = False
 

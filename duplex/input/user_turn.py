@@ -212,13 +212,14 @@ class UserTurn(Part):
             self._weigh(pause)
 
     def add_transcript(self, transcript: Transcript) -> None:
-        call, samples = self._call, 0
+        call = self._call
+        start = end = call.user.position
         for each in self._committed:
             if each.cue.item_id == transcript.item_id:
-                each.awaits_transcript, samples = False, each.cue.end - each.cue.start
+                each.awaits_transcript, start, end = False, each.cue.start, each.cue.end
         if (item := call.conversation.get(transcript.item_id)) and not item.turn.text:
             call.conversation.update(transcript.item_id, text=transcript.text)
-            call.effects.append(fx.Transcribed(transcript.item_id, transcript.text, samples))
+            call.effects.append(fx.Transcribed(transcript.item_id, transcript.text, end - start, start))
 
     def answered(self, item_ids: set[str]) -> None:
         for each in self._committed:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def prompt(call: "CallState", request: Respond) -> None:
-    persona, unsupported = changed_persona(call.config.persona, request.persona, call.capabilities)
+    persona, unsupported = changed_persona(call.config.whole_persona, request.persona, call.capabilities)
     call.effects.extend(unsupported)
     given = None
     if request.input is not None:  # An item that was deleted while the request waited is left out.

@@ -16,6 +16,7 @@ from duplex.events import Played
 from duplex.input.echo_guard import EchoGuard
 from duplex.part import Part
 from duplex.replies.reply import Reply
+from duplex.timeline import RATE
 
 REMEMBERED_REPLIES = 32
 # Clients buffer about this much speech, so a shorter gap between deltas is not heard.
@@ -24,6 +25,8 @@ UNDERRUN_S = 0.2
 ROUNDING_S = 0.005
 # Many WebSocket clients refuse a message of over 1 MiB.
 LONGEST_DELTA_S, PACED_DELTA_S = 2, 0.2
+# Continuous output is never further ahead than these two together, which is how long an interrupt takes.
+CONTINUOUS_AHEAD_S, CONTINUOUS_DELTA_S = 0.08, 0.1
 # No more speech is released while the transport has yet to take this much.
 MAX_UNTAKEN_S = 30
 # About ten minutes of speech. Past an eighth of it, a client that is not reading is no longer read either.
@@ -39,6 +42,7 @@ class Playback(Part):
     _replies: list[Reply] = field(default_factory=list)
     _held: list[fx.ReplyUpdate] = field(default_factory=list)
     _held_bytes: int = 0
+    _streamed_to: float = 0.0  # In continuous output, when all that has been handed on will have been played.
 
     @property
     def active(self) -> Reply | None:
@@ -89,14 +93,9 @@ class Playback(Part):
     @property
     def wake_at(self) -> float:
         """When the passing of time alone will release speech or end the turn."""
-        due_at = (
-            self._next_speech_at()
-            if self._held
-            else self.ends_at
-            if self.in_turn and not self.active
-            else math.inf
-        )
-        return due_at if due_at > self._call.now else math.inf
+        ends_turn_at = self.ends_at if self.in_turn and not self.active else math.inf
+        times = [self._next_speech_at()] if self._held else [ends_turn_at, self._next_silence_at()]
+        return min((at for at in times if at > self._call.now), default=math.inf)
 
     def find(self, reply_id: str) -> Reply | None:
         return next((reply for reply in reversed(self._replies) if reply.ref.id == reply_id), None)
@@ -121,13 +120,13 @@ class Playback(Part):
         if output.pcm or output.text or output.attachments:
             self._begin_message(reply)
         underrun = bool(pcm and reply.written_s and not reply.is_playing(now - UNDERRUN_S))
-        reply.write(output.text, len(pcm) / 2 / output.rate)
-        reply.progressed_at = now
-        if pcm or output.text:
+        words, is_timed = reply.write(output.text, len(pcm) / 2 / output.rate), self._times_words(reply)
+        text, reply.progressed_at = words if is_timed else output.text, now
+        if pcm or text:
             speech = fx.Speech(
-                reply.ref, pcm, output.rate, output.text, output.metadata, underrun, output.end_of_turn
+                reply.ref, pcm, output.rate, text, output.metadata, underrun, output.end_of_turn
             )
-            self._send(*speech.in_pieces(LONGEST_DELTA_S))
+            self._send(*speech.in_pieces(CONTINUOUS_DELTA_S if is_timed else LONGEST_DELTA_S, is_timed))
         # Token counts alone are left for the end of the reply.
         is_only_metadata = output.metadata.keys() - {"usage"} and not pcm and not output.text
         if output.attachments or is_only_metadata:
@@ -148,6 +147,8 @@ class Playback(Part):
         if not reply.tool_count:
             self._begin_message(reply)
         reply.is_being_written = False
+        if self._times_words(reply) and reply.unspoken and not reply.is_cut:
+            self._send(fx.Speech(reply.ref, b"", RATE, reply.unspoken))
         self.remember(reply)
         written = -(-(len(reply.text) + reply.tool_characters) // CHARACTERS_PER_TOKEN)
         tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
@@ -172,13 +173,19 @@ class Playback(Part):
                     reply.untaken_s += update.duration_s
             self._held_bytes += sum(map(fx.size_of, rest)) - fx.size_of(self._held[0])
             self._held[:1] = rest
+            if isinstance(update, fx.Speech) and self._call.config.continuous:
+                update = replace(update, at_s=self._stream(update.duration_s))
             self._call.effects.append(update)
+
+    def fill_with_silence(self) -> None:
+        while not self._held and self._call.now >= self._next_silence_at():
+            self._call.effects.append(fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S))
 
     def sent(self, speech: fx.Speech) -> None:
         """The transport has taken this. Only now does its time begin to run."""
         reply, now = self.find(speech.reply.id), self._call.now
         if reply and not reply.is_cut:
-            starts_at = max(now, self.ends_at)
+            starts_at = max(now, self.ends_at, speech.at_s)
             reply.send(speech.duration_s, starts_at)
             if self.echo_guard:
                 self.echo_guard.will_play(speech.pcm, speech.rate, starts_at)
@@ -210,7 +217,7 @@ class Playback(Part):
     def silence(self, reason: str) -> None:
         now, audible = self._call.now, [reply for reply in self.audible if not reply.ref.is_background]
         for reply in audible:
-            self._cut(reply, reply.played_s(now), reason)
+            self._cut(reply, reply.sent_s if self._call.config.continuous else reply.played_s(now), reason)
         if self.echo_guard:
             self.echo_guard.silence(now)
         self._call.effects.append(fx.Silenced(audible[-1].ref.id if audible else None, self.epoch))
@@ -264,13 +271,34 @@ class Playback(Part):
     @property
     def _ahead_s(self) -> float:
         """A closing call is sent all that is left."""
-        return 0 if self._call.closing else (self._call.config.max_ahead_ms or 0) / 1000
+        config = self._call.config
+        if self._call.closing:
+            return 0
+        return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
 
     def _next_speech_at(self) -> float:
         untaken_s = sum(reply.untaken_s for reply in self._replies)
         if untaken_s > (self._ahead_s or MAX_UNTAKEN_S):
             return math.inf
-        return self.ends_at + untaken_s - self._ahead_s if self._ahead_s else -math.inf
+        return (
+            max(self.ends_at + untaken_s, self._streamed_to) - self._ahead_s if self._ahead_s else -math.inf
+        )
+
+    def _next_silence_at(self) -> float:
+        """In the middle of a reply, silence waits until the last moment, because the rest may yet come."""
+        if not self._call.config.continuous or self._call.closing:
+            return math.inf
+        is_speaking = self.active and self.active.ends_at >= self._streamed_to
+        return self._streamed_to - (0 if is_speaking else CONTINUOUS_AHEAD_S)
+
+    def _stream(self, duration_s: float) -> float:
+        """Takes the next stretch of continuous output, and returns its start."""
+        starts_at = max(self._call.now, self._streamed_to)
+        self._streamed_to = starts_at + duration_s
+        return starts_at
+
+    def _times_words(self, reply: Reply) -> bool:
+        return self._call.config.continuous and reply.ref.speaks
 
     def _send(self, *updates: fx.ReplyUpdate) -> None:
         self._held += updates

@@ -39,11 +39,12 @@ class Reply:
     _unspoken: str = ""
     _cut_s: float | None = None
 
-    def write(self, text: str, duration_s: float) -> None:
+    def write(self, text: str, duration_s: float) -> str:
+        """Returns the words that go with this audio."""
         # Text may run ahead of its audio, so it waits for the next audio.
         self._unspoken = (self._unspoken + text)[-MAX_TEXT:]
         if not duration_s:
-            return
+            return ""
         start_s, self.written_s = self.written_s, self.written_s + duration_s
         if self._unspoken or not self._phrases:
             self._phrases.append(_Phrase(start_s, self.written_s, self._unspoken))
@@ -52,7 +53,12 @@ class Reply:
         if len(self._phrases) > MAX_PHRASES:
             first, second = self._phrases[:2]
             self._phrases[:2] = [_Phrase(first.start_s, second.end_s, (first.text + second.text)[-MAX_TEXT:])]
-        self._unspoken = ""
+        words, self._unspoken = self._unspoken, ""
+        return words
+
+    @property
+    def unspoken(self) -> str:
+        return self._unspoken
 
     def send(self, duration_s: float, starts_at: float) -> None:
         self.untaken_s = max(0.0, self.untaken_s - duration_s)

@@ -19,3 +19,7 @@ def over_openai(host, key):
 def over_gemini(host, key):
     options = HttpOptions(base_url=f"https://{host}")
     return AgentSession(llm=google.realtime.RealtimeModel(http_options=options, api_key=key))
+
+
+def over_live(host, key):
+    return AgentSession(llm=openai.realtime.GPTLiveModel(base_url=f"http://{host}/v1", api_key=key))

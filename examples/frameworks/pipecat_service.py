@@ -2,7 +2,9 @@ from google.genai.types import HttpOptions
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.services.google.gemini_live.llm import GeminiLiveLLMService
 from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.live.llm import OpenAILiveLLMService, ResponsesDelegation
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+from pipecat.services.openai.responses.llm import OpenAIResponsesLLMSettings
 
 
 async def get_weather(params: FunctionCallParams, city: str):
@@ -19,3 +21,8 @@ def over_openai(host, key):
 
 def over_gemini(host, key):
     return GeminiLiveLLMService(http_options=HttpOptions(base_url=f"https://{host}"), api_key=key)
+
+
+def over_live(host, key):
+    tools = ResponsesDelegation(OpenAIResponsesLLMSettings(model="default"))
+    return OpenAILiveLLMService(base_url=f"ws://{host}/v1/live/sessions", api_key=key, delegation=tools)

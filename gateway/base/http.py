@@ -21,6 +21,15 @@ def refusal_response(refusal: Refusal) -> Response:
     return JSONResponse({"error": error_fields(problem)}, status, headers)
 
 
+def path_not_found(path: str) -> Refusal:
+    return Refusal(
+        "path_not_found",
+        f"this gateway does not serve {path[:200]!r}. Calls are at /v1/realtime and /v1/live/sessions and "
+        "Gemini's BidiGenerateContent paths over WebSocket, and at POST /v1/realtime/calls and "
+        "POST /v1/live/sessions over WebRTC. It has no SIP, and no stored sessions to fork or fetch",
+    )
+
+
 async def read_body(request: Request, most_bytes: int) -> bytes:
     body = bytearray()
     try:

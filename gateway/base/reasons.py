@@ -63,9 +63,11 @@ _REQUEST_STATUSES = {
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
     "call_not_found": 404,
+    "path_not_found": 404,
     "request_timeout": 408,
     "body_too_large": 413,
     "unsupported_media_type": 415,
+    "ice_restart_unsupported": 422,
     "no_free_port": 503,
 }
 

@@ -9,7 +9,7 @@ from gateway.base.worker_spec import parse_spec
 
 MAX_MESSAGE_BYTES = 16 << 20
 
-DialectName = Literal["openai", "openai-beta", "vllm-omni", "minicpm", "gemini"]
+DialectName = Literal["openai", "openai-beta", "openai-live", "vllm-omni", "minicpm", "gemini"]
 
 
 @dataclass(frozen=True, kw_only=True)

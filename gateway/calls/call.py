@@ -206,7 +206,10 @@ class Call:
 
     def _from_client(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
         assert self._session
-        if isinstance(event, ev.AddItem | ev.AudioItem | ev.Respond):
+        if isinstance(event, ev.Audio):
+            self.side_channels.share(fx.Heard(event.pcm))
+            event = ev.Audio(bytes(len(event.pcm))) if self._session.is_muted else event
+        elif isinstance(event, ev.AddItem | ev.AudioItem | ev.Respond):
             event = replace(event, origin=origin)
         elif (
             isinstance(event, ev.Configure)

@@ -39,6 +39,7 @@ class Lock(NamedTuple):
                 allowed = replace(
                     event,
                     persona={},
+                    delegate=event.delegate and {},
                     turn_detection=UNSET if self.locks_detection else event.turn_detection,
                     speaks=UNSET if self.locks_modality else event.speaks,
                 )
@@ -71,7 +72,8 @@ class Lock(NamedTuple):
         match update:
             case fx.Opened() | fx.Updated():
                 persona = replace(update.config.persona, instructions=None)
-                return replace(update, config=replace(update.config, persona=persona))
+                delegate = update.config.delegate and replace(update.config.delegate, instructions=None)
+                return replace(update, config=replace(update.config, persona=persona, delegate=delegate))
             case fx.ItemAdded() | fx.MessageStarted() | fx.ToolCallStarted():
                 return replace(
                     update, previous_id=conversation.last_known(update.previous_id, _hidden(conversation))

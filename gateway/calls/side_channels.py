@@ -1,4 +1,4 @@
-"""Copies of a call's updates, without its media, for backends that have joined it."""
+"""Copies of a call's updates for backends that have joined it. Some get its sound, and none its pictures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,31 +14,29 @@ MAX_SIDE_CHANNELS = 4
 
 class SideChannels:
     def __init__(self) -> None:
-        self._outboxes: list[Outbox] = []
+        self._hears: dict[Outbox, bool] = {}
 
     @contextmanager
-    def join(self, introduction: list[fx.ClientUpdate]) -> Iterator[Outbox]:
-        if len(self._outboxes) == MAX_SIDE_CHANNELS:
+    def join(self, introduction: list[fx.ClientUpdate], with_sound: bool = False) -> Iterator[Outbox]:
+        if len(self._hears) == MAX_SIDE_CHANNELS:
             raise Refusal("too_many_calls", f"a call may have at most {MAX_SIDE_CHANNELS} side channels")
         outbox = Outbox()
         for update in introduction:
             outbox.put(update)
-        self._outboxes.append(outbox)
+        self._hears[outbox] = with_sound
         try:
             yield outbox
         finally:
-            self._outboxes.remove(outbox)
+            del self._hears[outbox]
 
     def share(self, update: fx.ClientUpdate) -> None:
-        for outbox in self._outboxes:
+        if isinstance(update, fx.UnitReport) and self._hears:
+            update = replace(update, base=None, composite=None)
+        for outbox, hears in self._hears.items():
             if outbox.overflowed:
                 outbox.clear()
                 outbox.put(fx.Ended("slow_client"))
-            elif not isinstance(update, fx.DialectNote):
-                outbox.put(_without_media(update))
-
-
-def _without_media(update: fx.ClientUpdate) -> fx.ClientUpdate:
-    if isinstance(update, fx.Speech):
-        return replace(update, pcm=b"")
-    return replace(update, base=None, composite=None) if isinstance(update, fx.UnitReport) else update
+            elif isinstance(update, fx.Speech) and not hears:
+                outbox.put(replace(update, pcm=b""))
+            elif not isinstance(update, fx.DialectNote if hears else fx.DialectNote | fx.Silence | fx.Heard):
+                outbox.put(update)

@@ -1,4 +1,5 @@
 import itertools
+import math
 import wave
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -10,18 +11,20 @@ import httpx
 import typer
 import uvloop
 
+from duplex.timeline import RATE
+from duplex_codecs.live import read_live
 from gateway.base.errors import UserError
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.caller import Caller
 from gateway.client.dialects import OpenAIClientDialect
-from gateway.client.script import read_script
+from gateway.client.script import media_script, read_script
 from gateway.client.transport import REPLY_RATE, Transport, websocket_transport
 from gateway.client.webrtc import webrtc_transport
 from gateway.recording.reader import is_recording
 
 
 def call(
-    file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
+    file: Annotated[str, typer.Argument(help="A video, a sound file, a recording, or a live source's URL.")],
     url: Annotated[str, URL] = "ws://127.0.0.1:8000",
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the model's speech to this WAV file.")
@@ -29,21 +32,28 @@ def call(
     transport: Annotated[Literal["ws", "webrtc"], TRANSPORT] = "ws",
     api_key: Annotated[str | None, API_KEY] = None,
     text: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A question to type once the file has played.")
+        str | None,
+        typer.Option(metavar="TEXT", help="A question to type after a file, or before a live source."),
     ] = None,
     instructions: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The model's instructions.")
     ] = None,
+    duration: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Send only this much of it.")
+    ] = None,
     fast: Annotated[bool, typer.Option("--fast", help="Send as fast as the gateway reads.")] = False,
 ) -> None:
-    """Play a file into a gateway and print the conversation."""
+    """Play a file or a live source into a gateway and print the conversation."""
     if fast and transport == "webrtc":
         raise UserError("WebRTC runs in real time; leave out --fast or use --transport ws")
-    check_output(out, file)
-    script = read_script(file)
-    steps = itertools.chain(
-        list(itertools.islice(script, 1)), script
-    )  # An unreadable file fails before it takes a slot.
+    path, is_live = Path(file), "://" in file
+    check_output(out, path)
+    script = media_script(read_live(file, RATE)) if is_live else read_script(path)
+    first = list(itertools.islice(script, 1))  # An unreadable file fails before it takes a slot.
+    steps = itertools.takewhile(
+        lambda step: step.due_s <= (duration or math.inf), itertools.chain(first, script)
+    )
+    ends_turn = is_live or not is_recording(path)
 
     async def run() -> None:
         async with AsyncExitStack() as stack:
@@ -62,7 +72,8 @@ def call(
                 {"instructions": instructions},
                 text,
                 real_time=not fast,
-                ends_turn=not is_recording(file),
+                ends_turn=ends_turn,
+                asks_first=is_live,
             )
             write(b"")  # A silent model still gives a file.
         if not caller.replies:

@@ -17,6 +17,8 @@ ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.
 TRAILING_SILENCE_S = 1
 LONGEST_TRAILING_SILENCE_S = 5
+# A question about a live source waits this long, so that the model has a picture of it.
+FIRST_LOOK_S = 1
 
 
 class Caller:
@@ -35,10 +37,16 @@ class Caller:
         self._last_error = "the connection was lost"
 
     async def run(
-        self, script: Iterator[Step], session: Message, text: str | None, real_time: bool, ends_turn: bool
+        self,
+        script: Iterator[Step],
+        session: Message,
+        text: str | None,
+        real_time: bool,
+        ends_turn: bool,
+        asks_first: bool = False,
     ) -> None:
         """A recording has the ends of its turns in it. For any other file, `ends_turn` adds one."""
-        async with in_background(self._speak(script, text, real_time, ends_turn)):
+        async with in_background(self._speak(script, text, real_time, ends_turn, asks_first)):
             while message := await self._transport.receive():
                 if message.get("type") == "session.created":
                     formats: Message = {
@@ -58,7 +66,7 @@ class Caller:
         raise UserError(f"the call ended early: {self._last_error}")
 
     async def _speak(
-        self, script: Iterator[Step], text: str | None, real_time: bool, ends_turn: bool
+        self, script: Iterator[Step], text: str | None, real_time: bool, ends_turn: bool, asks_first: bool
     ) -> None:
         await self._configured.wait()
         started, due_s = time.monotonic(), 0.0
@@ -70,6 +78,10 @@ class Caller:
         while step := await asyncio.to_thread(next, script, None):
             due_s = step.due_s
             await play(step)
+            if text and asks_first and due_s > FIRST_LOOK_S:
+                await self._transport.send(self._typed(text))
+                await self._transport.send({"type": "response.create"})
+                text = None
         if not ends_turn:
             await asyncio.sleep(self._transport.media_lag_s)
         elif self._session["audio"]["input"]["turn_detection"]:
@@ -82,12 +94,15 @@ class Caller:
             await self._ask({"type": "input_audio_buffer.commit"})
         if text:
             await self._until_reply_done(self._replying)
-            item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
-            self._show("you", text)
-            await self._ask({"type": "conversation.item.create", "item": item})
+            await self._ask(self._typed(text))
         await self._transport.send({"type": "session.close"})
         await asyncio.sleep(ANSWER_TIMEOUT_S)
         raise UserError("the server did not close the call")
+
+    def _typed(self, text: str) -> Message:
+        self._show("you", text)
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        return {"type": "conversation.item.create", "item": item}
 
     async def _ask(self, message: Message) -> None:
         self._reply_done.clear()

@@ -84,7 +84,7 @@ class OpenAIClientDialect:
         session = {"instructions": fields["instructions"]} if fields.get("instructions") else {}
         if "speaks" in fields:
             session["output_modalities"] = ["audio" if fields["speaks"] else "text"]
-        if (detection := fields.get("turn_detection", "auto")) != "auto":
+        if not isinstance(detection := fields.get("turn_detection", "auto"), str):
             named = detection and {DETECTION_FIELDS[name]: value for name, value in detection.items()}
             kind = "semantic_vad" if named and named.get("eagerness") else "server_vad"
             session |= self._detecting(named and {"type": kind, **named})
@@ -214,9 +214,43 @@ class GeminiClientDialect(OpenAIClientDialect):
         return {"type": "other"}
 
 
+class LiveClientDialect(OpenAIClientDialect):
+    """Live has no commits and no cancel, so of a recording's events only typed text is kept."""
+
+    path = "/v1/live/sessions"
+    greeting = None
+    ready = "session.started"
+
+    def opening(self) -> Message:
+        audio = {"format": {"type": "audio/pcm", "rate": RATE}}
+        return {"type": "session.start", "session": {"model": "default", "audio": audio, **_TIMINGS}}
+
+    def messages(self, step: Step) -> list[Message]:
+        match step:
+            case AudioStep():
+                return [{"type": "session.input_audio.append", "audio": step.pcm}]
+            case ControlStep(kind="item", fields={"role": "user", "text": text}) if text:
+                item = {"type": "response.item.create", "item": _item(step.fields)}
+                return [item, {"type": "response.create"}]
+        return super().messages(step) if isinstance(step, FrameStep) else []
+
+    def understood(self, message: Message) -> Message:
+        match message:
+            case {"type": "session.output_audio.delta"}:
+                return message | {
+                    "type": "response.output_audio.delta" if "response_id" in message else "silence"
+                }
+            case {"type": "session.output_transcript.delta"}:
+                return message | {"type": "response.output_audio_transcript.delta"}
+            case {"type": "session.closed", "reason": "close_requested"}:
+                return message | {"reason": "client_closed"}
+        return message
+
+
 CLIENT_DIALECTS: dict[DialectName, type[OpenAIClientDialect]] = {
     "openai": OpenAIClientDialect,
     "openai-beta": BetaClientDialect,
+    "openai-live": LiveClientDialect,
     "vllm-omni": VllmOmniClientDialect,
     "minicpm": MiniCpmClientDialect,
     "gemini": GeminiClientDialect,

@@ -1,7 +1,7 @@
 """What a client sends and when, made from a file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ Step = AudioStep | FrameStep | ControlStep
 
 
 def read_script(path: Path) -> Iterator[Step]:
-    return recorded_script(path) if is_recording(path) else media_script(path)
+    return recorded_script(path) if is_recording(path) else media_script(read_media(path, RATE))
 
 
 def recorded_script(path: Path) -> Iterator[Step]:
@@ -68,7 +68,9 @@ def recorded_script(path: Path) -> Iterator[Step]:
             yield ControlStep(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
 
 
-def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S) -> Iterator[Step]:
+def media_script(
+    media: Iterable[Sound | Sight], chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S
+) -> Iterator[Step]:
     """Only frames that the slicer can choose are encoded: the last one before each sampling time."""
     chunk_bytes = 2 * RATE * chunk_ms // 1000
     pcm, sent, held = b"", 0, None
@@ -81,7 +83,7 @@ def media_script(path: Path, chunk_ms: int = 20, frames_per_s: float = FRAMES_PE
             max(sent / RATE, sight.time_s), fit(sight.picture, LARGEST_FRAME), round(sight.time_s * RATE)
         )
 
-    for piece in read_media(path, RATE):
+    for piece in media:
         if isinstance(piece, Sight):
             if held and sampled_at_s(held) < sampled_at_s(piece):
                 yield see(held)

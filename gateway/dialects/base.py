@@ -73,6 +73,8 @@ class Dialect(ABC):
     output_format: ClassVar[AudioFormat]
     # How long a resumable call keeps its slot even from callers in line.
     shortest_grace_s: ClassVar[float] = 0
+    offers_in_json: ClassVar[bool] = False
+    side_channel_hears: ClassVar[bool] = False
 
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         self.call_id = call_id
@@ -98,6 +100,16 @@ class Dialect(ABC):
     def inspect_first(self, text: str | bytes) -> ResumeRequest | None:
         """Set `model` if the message names one, or return the call that it asks to resume."""
         return None
+
+    def unwrap_offer(self, body: bytes) -> tuple[str, bytes]:
+        """The SDP of a WebRTC offer that comes as JSON, and the first message that it stands for."""
+        raise Refusal(
+            "unsupported_media_type", "send application/sdp, or multipart/form-data with sdp and session"
+        )
+
+    def wrap_answer(self, sdp: str) -> Message:
+        """The answer to an offer that came as JSON."""
+        return {"sdp": sdp}
 
     def plain_audio(self, wire: Any) -> bytes | None:
         """The audio of a message that holds nothing else, if it is in `input_format`."""

@@ -7,6 +7,8 @@ from starlette.requests import HTTPConnection
 from gateway.base.settings import DialectName
 from gateway.dialects.base import Dialect
 from gateway.dialects.gemini.dialect import Gemini
+from gateway.dialects.gemini.tokens import TokenRequest
+from gateway.dialects.live.dialect import Live, Sideband
 from gateway.dialects.minicpm.dialect import MiniCpm
 from gateway.dialects.openai.beta import OpenAIBeta
 from gateway.dialects.openai.dialect import OpenAI
@@ -15,6 +17,7 @@ from gateway.dialects.vllm_omni.dialect import VllmOmni
 DIALECTS: dict[DialectName, type[Dialect]] = {
     "openai": OpenAI,
     "openai-beta": OpenAIBeta,
+    "openai-live": Live,
     "vllm-omni": VllmOmni,
     "minicpm": MiniCpm,
     "gemini": Gemini,
@@ -22,9 +25,14 @@ DIALECTS: dict[DialectName, type[Dialect]] = {
 
 # The User-Agents of clients that raise on an event which OpenAI does not have.
 STRICT_CLIENTS = ("Agents/Python",)
-_GEMINI_PATH = "/ws/google.ai.generativelanguage.{version}.GenerativeService.BidiGenerateContent"
-# Google's JavaScript SDK doubles the slash.
-WEBSOCKET_PATHS = ("/v1/realtime", "/v1/duplex", _GEMINI_PATH, f"/{_GEMINI_PATH}")
+# Azure has OpenAI's routes under a prefix of its own.
+OPENAI_PREFIXES = ("/v1", "/openai/v1", "/openai")
+OPENAI_SOCKETS = ("/realtime", "/duplex", "/live/sessions", "/live/sessions/{call_id}/attach")
+GEMINI_SOCKETS = (
+    "/ws/google.ai.generativelanguage.{version}.GenerativeService.BidiGenerateContent",
+    "/ws/google.ai.generativelanguage.{version}.GenerativeService.BidiGenerateContentConstrained",
+    "/ws/google.cloud.aiplatform.{version}.LlmBidiService/BidiGenerateContent",
+)
 
 
 def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: str) -> Dialect:
@@ -32,6 +40,8 @@ def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: st
     name = default
     if _is_gemini(request):
         name = "gemini"
+    elif _is_live(request):
+        name = "openai-live"
     elif (
         query.get("duplex") in ("1", "true", "on")
         or request.url.path.endswith("/v1/duplex")
@@ -53,11 +63,11 @@ def may_resume(request: HTTPConnection) -> bool:
 
 
 def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return OpenAI(call_id, _options(request))
+    return (Live if _is_live(request) else OpenAI)(call_id, _options(request))
 
 
 def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return OpenAI(call_id, _options(request))
+    return (Sideband if _is_live(request) else OpenAI)(call_id, _options(request))
 
 
 def check_session(session: dict[str, Any]) -> None:
@@ -65,10 +75,19 @@ def check_session(session: dict[str, Any]) -> None:
     list(OpenAI("", {}).update(session))
 
 
+def gemini_token_request(body: bytes) -> TokenRequest:
+    return TokenRequest.parse(body)
+
+
 def _is_gemini(request: HTTPConnection) -> bool:
-    return request.url.path.endswith(".BidiGenerateContent")
+    return "BidiGenerateContent" in request.url.path
+
+
+def _is_live(request: HTTPConnection) -> bool:
+    return "/live/sessions" in request.url.path
 
 
 def _options(request: HTTPConnection) -> dict[str, str]:
-    is_strict = request.headers.get("user-agent", "").startswith(STRICT_CLIENTS)
-    return {"extensions": "0" if is_strict else "1", **request.query_params}
+    agent, query = request.headers.get("user-agent", ""), request.query_params
+    known = {"extensions": "0" if agent.startswith(STRICT_CLIENTS) else "1", "user_agent": agent}
+    return known | ({"model": query["deployment"]} if "deployment" in query else {}) | dict(query)

@@ -32,7 +32,7 @@ class Wire(Struct, tag_field="type", kw_only=True):
 
 class Format(Struct):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma", "audio/float32"] = "audio/pcm"
-    rate: Rate | None = None
+    rate: Rate | UnsetType | None = UNSET
 
 
 class TurnDetection(Struct):

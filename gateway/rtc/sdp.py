@@ -16,6 +16,8 @@ VIDEO_KBITS = 600
 
 
 def checked_offer(sdp: str) -> str:
+    if len(sdp) > MAX_SDP_BYTES:
+        raise Refusal("body_too_large", f"an offer may hold at most {MAX_SDP_BYTES} bytes")
     lines = [line.strip() for line in sdp.splitlines() if line.strip()]
     kinds = [line[2:].partition(" ")[0] for line in lines if line.startswith("m=")]
     if not lines or lines[0] != "v=0":
@@ -42,6 +44,10 @@ def with_candidates_in_reach(offer: str, can_reach: Callable[[str], bool]) -> st
         and (not line.startswith("a=candidate:") or can_reach(_candidate(line).ip))
     ]
     return "\r\n".join([*kept, ""])
+
+
+def ice_names(sdp: str) -> set[str]:
+    return set(re.findall(r"^a=ice-ufrag:(\S+)", sdp, re.M))
 
 
 def is_from_firefox(offer: str) -> bool:

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
+
+from gateway.base.http import path_not_found
 
 # A wheel carries the page inside this package; a checkout has it beside it.
 _PACKAGED = Path(__file__).parents[1] / "web"
@@ -21,7 +24,10 @@ class Page(StaticFiles):
         )
 
     async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
+        try:
+            response = await super().get_response(path, scope)
+        except HTTPException as error:
+            raise path_not_found(scope["path"]) from error
         if path.endswith(".d.ts"):  # By its ending it would be a video.
             response.headers["Content-Type"] = "application/typescript"
         elif path == "client.js":

@@ -1,22 +1,24 @@
 """Every route, and who may use it."""
 
 import time
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router, WebSocketRoute
+from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
+from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from duplex.errors import Refusal
-from gateway.base.http import read_body, refusal_response
+from gateway.base.http import path_not_found, read_body, refusal_response
 from gateway.calls.registry import CallRegistry
-from gateway.dialects.choice import WEBSOCKET_PATHS, check_session, may_resume
+from gateway.dialects import choice
 from gateway.server.access import Access, Terms
 from gateway.server.page import Page
-from gateway.transports.credentials import MAX_SECRET_LIFETIME_S
+from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.webrtc.signalling import Signalling
 from gateway.transports.websocket.endpoint import WebSocketEndpoint
@@ -41,28 +43,37 @@ class Routes:
         forwarder = Forwarder(registry.pool, registry.settings.tls_cert)
         self._websockets = WebSocketEndpoint(registry, forwarder)
         self._signalling = Signalling(registry, forwarder)
-        call, page = "/v1/realtime/calls/{call_id}", Page()
-        self.router = Router(
-            [
-                *(WebSocketRoute(path, self._websocket) for path in WEBSOCKET_PATHS),
-                Route("/v1/realtime/calls", self._offer, methods=["POST"]),
-                Route(call, self._control, methods=["PATCH", "DELETE"]),
-                Route(f"{call}/hangup", self._control, methods=["POST"]),
-                Route("/v1/realtime/client_secrets", self._client_secret, methods=["POST"]),
-                # POST, because only then do browsers always say which origin is asking.
-                Route("/v1/realtime/ice_servers", self._ice_servers, methods=["POST"]),
-                Route("/v1/models", self._models),
-                Route("/metrics", self._metrics),
-                Route("/healthz", self._health),
-                Route("/readyz", self._readiness),
-                Route("/{file}", page),
-                Route("/", page),
-            ]
-        )
+        call, live, page = "/realtime/calls/{call_id}", "/live/sessions", Page()
+        posts: dict[str, Callable[[Request], Awaitable[Response]]] = {
+            "/realtime/calls": self._offer,
+            f"{call}/hangup": self._control,
+            "/realtime/client_secrets": self._client_secret,
+            # POST, because only then do browsers always say which origin is asking.
+            "/realtime/ice_servers": self._ice_servers,
+            live: self._offer,
+            f"{live}/{{call_id}}/hangup": self._control,
+        }
+        routes: list[BaseRoute] = []
+        for prefix in choice.OPENAI_PREFIXES:
+            routes += (WebSocketRoute(prefix + path, self._websocket) for path in choice.OPENAI_SOCKETS)
+            routes += (Route(prefix + path, serve, methods=["POST"]) for path, serve in posts.items())
+            routes.append(Route(prefix + call, self._control, methods=["PATCH", "DELETE"]))
+            routes.append(Route(f"{prefix}/models", self._models))
+        for slash in ("", "/"):  # Google's JavaScript SDK doubles the slash.
+            routes += (WebSocketRoute(slash + path, self._websocket) for path in choice.GEMINI_SOCKETS)
+        routes += [
+            Route("/{version}/auth_tokens", self._gemini_secret, methods=["POST"]),
+            Route("/metrics", self._metrics),
+            Route("/healthz", self._health),
+            Route("/readyz", self._readiness),
+            Route("/{file}", page),
+            Route("/", page),
+        ]
+        self.router = Router(routes, default=_not_found)
 
     async def _websocket(self, socket: WebSocket) -> None:
         try:
-            permit = self._access.admit(socket, returning=may_resume(socket))
+            permit = self._access.admit(socket, returning=choice.may_resume(socket))
         except Refusal as refusal:
             await socket.send_denial_response(refusal_response(refusal))
             return
@@ -83,12 +94,22 @@ class Routes:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal("invalid_value", f"cannot read the request: {error}") from error
         session = asked.session or {}
-        check_session(session)  # A bad session is refused now, not when a browser uses it.
+        choice.check_session(session)  # A bad session is refused now, not when a browser uses it.
         expires_at = int(time.time()) + (asked.expires_after or _Expiry()).seconds
         value = self._access.client_secret(permit, expires_at, session, asked.gateway or Terms())
         return JSONResponse(
             {"value": value, "expires_at": expires_at, "session": {"type": "realtime", **session}}
         )
+
+    async def _gemini_secret(self, request: Request) -> Response:
+        permit = self._access.admit(request, key_only=True)
+        asked = choice.gemini_token_request(await read_body(request, MAX_SECRET_REQUEST_BYTES))
+        choice.check_session(asked.session)
+        expires_at = int(min(asked.expires_at, time.time() + MAX_SECRET_LIFETIME_S))
+        # Google's default is a single use, but a gateway with no keys has nothing to enforce.
+        terms = Terms(bool(asked.session), asked.is_for_one_call) if permit.key_id else Terms()
+        secret = self._access.client_secret(permit, expires_at, asked.session, terms)
+        return JSONResponse({"name": GEMINI_SECRET + secret})
 
     async def _ice_servers(self, request: Request) -> Response:
         self._access.admit(request)
@@ -116,3 +137,11 @@ class Routes:
         lack = "no worker is ready" if registry.pool.store_reachable else "the store is unreachable"
         status = "ready" if registry.ready else "draining" if registry.draining else lack
         return JSONResponse({"status": status}, 200 if registry.ready else 503)
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    response = refusal_response(path_not_found(scope["path"]))
+    if scope["type"] == "websocket":
+        await WebSocket(scope, receive, send).send_denial_response(response)
+    else:
+        await response(scope, receive, send)

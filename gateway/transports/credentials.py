@@ -9,6 +9,8 @@ from duplex.errors import Refusal
 MAX_SECRET_LIFETIME_S = 7200
 KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
+GEMINI_SECRET = "auth_tokens/"  # Google's clients know a secret by this prefix.
+
 
 class Permit(NamedTuple):
     """`key_id` names a key without revealing it. A client secret may come with a `session`."""
@@ -28,10 +30,11 @@ class Permit(NamedTuple):
 
 def token_of(request: HTTPConnection) -> str:
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return credentials.strip()
+    if scheme.lower() in ("bearer", "token"):
+        return credentials.strip().removeprefix(GEMINI_SECRET)
     for protocol in request.scope.get("subprotocols", ()):
         if protocol.startswith(KEY_SUBPROTOCOL):
             return str(protocol.removeprefix(KEY_SUBPROTOCOL))
-    query = request.query_params
-    return request.headers.get("x-goog-api-key") or query.get("token") or query.get("key", "")
+    places = [request.headers.get(name) for name in ("x-goog-api-key", "api-key")]
+    places += map(request.query_params.get, ("token", "key", "access_token", "api-key"))
+    return next(filter(None, places), "").removeprefix(GEMINI_SECRET)

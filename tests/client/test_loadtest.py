@@ -14,6 +14,7 @@ from websockets.asyncio.server import serve
 
 from duplex_codecs.pcm import AudioFormat, to_wav
 from gateway.base.tasks import race
+from gateway.client.dialects import CLIENT_DIALECTS
 from gateway.client.loadtest.capacity import find_capacity
 from gateway.client.loadtest.meter import Meter
 from gateway.client.loadtest.page import render_page
@@ -39,7 +40,7 @@ async def replay(server, *flags, file=SAMPLE):
     return json.loads(result.stdout) | {"status": result.returncode}
 
 
-@pytest.mark.parametrize("way", ["openai", "openai-beta", "vllm-omni", "minicpm", "gemini", "webrtc"])
+@pytest.mark.parametrize("way", [*CLIENT_DIALECTS, "webrtc"])
 async def test_a_healthy_gateway_loses_nothing_in_any_dialect(way):
     model = Witness()
     flags = (

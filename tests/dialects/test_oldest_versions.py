@@ -50,8 +50,13 @@ async def test_a_call_with_sound_and_pictures(oldest, name):
         440, abs=1
     )
     assert spectrum[peak - 4 : peak + 5].sum() > 0.999 * spectrum.sum(), "the speech is garbled"
+    # Live sends a word at a time.
+    words = (
+        json.dumps(events)
+        if name != "openai-live"
+        else "".join(e["delta"] for e in events if "transcript" in e["type"])
+    )
     assert (
-        set(re.findall(r"unit (\d): 16000 samples, base \d+x\d+, composite \d", json.dumps(events)))
-        == set("012345")
+        set(re.findall(r"unit (\d): 16000 samples, base \d+x\d+, composite \d", words)) == set("012345")
         and "Traceback" not in oldest.log.read_text()
     )

@@ -1,38 +1,21 @@
 """Calls through each link to that server's own code, with a scripted model."""
 
 import asyncio
-import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.base.tasks import in_background
 from gateway.links import upstream
 from gateway.links.base import LinkError, LinkOptions
 from gateway.links.schemes import make_backend
-from tests.support.clients import client, run_tools, sdk_client
-from tests.support.media import pieces, rms, shape, silence, solid, speech
+from tests.support.clients import client, microphone, run_tools, sdk_client
+from tests.support.media import rms, shape, silence, solid, speech
 from tests.support.model_servers import EVERY_KIND, Moshi, SglangOmni, VllmOmni, one_slot_and_a_spare
 from tests.support.models import WEATHER
 from tests.support.peers import rtc_client
 from tests.support.servers import calling, gateway, run
 
 AUDIO = "response.output_audio.delta"
-
-
-@asynccontextmanager
-async def microphone(call):
-    """It is on in real time. Gives a function that says something into it."""
-    waiting = []
-
-    async def stream():
-        started, count = time.monotonic(), 0
-        while count := count + 1:
-            await call.append(waiting.pop(0) if waiting else silence(0.1))
-            await asyncio.sleep(started + count / 10 - time.monotonic())
-
-    async with in_background(stream()):
-        yield lambda pcm: waiting.extend(pieces(pcm + silence(0.1), 3200)[:-1])
 
 
 def endings(call):

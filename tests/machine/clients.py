@@ -5,6 +5,8 @@ A new dialect is one more class in `DIALECTS`. A step that it has no method for 
 
 import base64
 
+import numpy as np
+
 from duplex_codecs import pcm
 from gateway.client.dialects import GeminiClientDialect
 from gateway.dialects.gemini.handle import Handle
@@ -352,9 +354,92 @@ class Gemini(Client):
                     self.judge.call_was_closed(call_id)
 
 
+class Live(Client):
+    url = "/v1/live/sessions"
+    sets_detection = False
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.errors, self._count, self._response = [], 0, None
+        self.judge.sent_is_heard = True
+
+    def send(self, type, is_answered=False, **fields):
+        self._count += 1
+        self.awaited |= {str(self._count)} if is_answered else set()
+        self.socket.write({"type": type, "event_id": str(self._count), **fields})
+
+    def open(self):
+        self.connect()
+        responses = {"model": "any", "tools": [{"type": "function", "name": name} for name in TOOLS]}
+        session = {
+            "model": "main",
+            "audio": {"format": {"rate": 16_000}},
+            "delegation": {"type": "responses", "responses": responses},
+            "speech_eagerness": "medium" if self.options.detection == "semantic_vad" else None,
+        }
+        self.send("session.start", is_answered=True, session=session)
+
+    def audio(self, sound):
+        self.send("session.input_audio.append", audio=sound)
+
+    def show(self, picture):
+        self.send("input_video_frame.append", image=picture)
+
+    def mute(self, is_muted):
+        self.send(f"session.input_audio.{'mute' if is_muted else 'unmute'}", is_answered=True)
+
+    def add(self, role, text):
+        if role == "system":
+            self.send("session.instructions.append", is_answered=True, content=text)
+        else:
+            self.send("response.item.create", item={"content": [{"type": "input_text", "text": text}]})
+
+    def comment(self, text):
+        self.send("session.commentary.append", is_answered=True, content=text)
+
+    def answer(self, call_id, text, scheduling=None):
+        self.send(
+            "response.item.create", item={"type": "function_call_output", "call_id": call_id, "output": text}
+        )
+
+    def respond(self):
+        self.send("response.create")
+
+    def close(self):
+        self.send("session.close")
+
+    def tap(self, event):
+        if event["type"] == "session.output_audio.delta":
+            sound = np.frombuffer(base64.b64decode(event["delta"]), "<i2")
+            # It has been resampled, which blurs its edges and leaves a short tail.
+            if len(sound) > 300 and (level := int(np.median(sound))):
+                self.judge.speech_was_sent(np.full(len(sound) * 3 // 2, level, "<i2").tobytes())
+
+    def take(self, event):
+        self.awaited.discard(event.get("client_event_id"))
+        match event:
+            case {"type": "session.started", "session": {"id": call_id}}:
+                self.call_id = call_id
+            case {"type": "error", "error": {"code": code}}:
+                self.errors.append(code)
+            case {"event": {"type": "response.created", "response": {"id": name}}}:
+                assert self._response is None, "2: a second start"
+                self._response = name
+            case {"event": {"type": "response.completed", "response": {"id": name}}}:
+                assert self._response == name, "2: an ending without its start"
+                self._response = None
+            case {"event": {"item": {"call_id": call_id, "name": name}}}:
+                assert self._response and call_id not in self.judge.issued, (
+                    "5: a call came twice or outside a response"
+                )
+                self.calls[call_id] = name
+                self.judge.call_was_issued(call_id)
+
+
 DIALECTS = {
     "openai": OpenAI,
     "openai-beta": OpenAIBeta,
+    "openai-live": Live,
     "vllm-omni": VllmOmni,
     "minicpm": MiniCpm,
     "gemini": Gemini,

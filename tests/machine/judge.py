@@ -46,6 +46,7 @@ class Judge:
         # The model's words.
         self.written, self.plays_at, self.silenced, self.unheard = [], {}, set(), set()
         self._played_to = 0.0
+        self.sent_is_heard = False  # The client cannot be told to drop what it has been sent.
         self._is_in_reply = self._speaks_on = False  # A model with endless speech cannot be stopped.
         # Tools.
         self.issued, self.closed, self.stored_calls = {}, set(), set()
@@ -154,7 +155,7 @@ class Judge:
         word = f"wrd{level - WORD_LEVEL}"
         self.check(word not in self.silenced, "2: speech followed its interrupt")
         self.check(word in self.written, "4: speech was sent that was not written")
-        self.plays_at.setdefault(word, starts_at)
+        self.plays_at.setdefault(word, 0 if self.sent_is_heard else starts_at)
 
     def call_was_issued(self, call_id):
         self.issued.setdefault(call_id, time.monotonic())

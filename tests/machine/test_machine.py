@@ -159,6 +159,21 @@ class CallMachine(RuleBasedStateMachine):
         self.worker.stall(self.worker.is_stalled and seconds < 1)
         self.flush()
 
+    @step(can("mute"))
+    def speak_while_muted(self):
+        self.caller.mute(True)
+        self.caller.audio(sound := self.judge.new_sound(0.9, is_loud=True))
+        self.judge.sound[-len(sound) :], self.judge.heard[-len(sound) // 2 :] = bytes(len(sound)), True
+        self.judge.is_whole, self.judge.talking_until = False, 0
+        self.caller.mute(False)
+
+    @step(lambda self: can("comment")(self) and not self.options.is_locked)
+    def comment(self):
+        if self.judge.talking_until < self.world.now and self.call._session._call.turn.state == "quiet":
+            self.request(self.caller, lambda: self.caller.comment("Good news."))
+        else:
+            self.caller.comment("Good news.")
+
     @step(can("show"))
     def show(self):
         self.caller.show(PICTURE)

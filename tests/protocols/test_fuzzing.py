@@ -44,6 +44,7 @@ SESSION = {
 }
 PARTS = [{"type": "input_text", "text": "x"}, {"type": "input_image", "image_url": IMAGE}]
 TOOL = {"name": "t", "parameters": {"type": "OBJECT", "properties": {"a": {"items": {"type": "STRING"}}}}}
+DELEGATION = {"type": "responses", "responses": {"instructions": "x", "tools": [TOOL], "tool_choice": TOOL}}
 CLIENT_EVENTS = [
     {"type": "session.update", "session": SESSION},
     {"type": "session.init", "payload": {"config": {"temperature": 1}, "voice": {"ref_audio_base64": AUDIO}}},
@@ -82,6 +83,15 @@ CLIENT_EVENTS = [
             "turnComplete": True,
         }
     },
+    {
+        "type": "session.start",
+        "session": {"model": "m", "audio": {"format": FORMAT}, "delegation": DELEGATION},
+    },
+    {"type": "session.start", "session": {"model": "m", "input": [{"role": "user", "content": PARTS[:1]}]}},
+    {"type": "session.update", "session": {"delegation": DELEGATION}},
+    {"type": "session.input_audio.append", "audio": AUDIO},
+    {"type": "session.commentary.append", "content": "x", "delegation_id": None},
+    {"type": "response.item.create", "item": {"content": PARTS}},
     {"toolResponse": {"functionResponses": [{"id": "c", "response": {"a": 1}}]}},
 ]
 SERVER_EVENTS = [

@@ -7,10 +7,15 @@ import time
 from contextlib import asynccontextmanager
 
 from openai import AsyncOpenAI
+from openai.types.live import ServerEvent
+from pydantic import TypeAdapter
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from tests.support.media import level, pieces, solid
+from gateway.base.tasks import in_background
+from tests.support.media import level, pieces, silence, solid
+
+LIVE_EVENT = TypeAdapter(ServerEvent)
 
 
 def b64(data):
@@ -140,3 +145,61 @@ async def sdk_client(server, first="session.created"):
         call = SdkClient(connection)
         await call.next(first)
         yield call
+
+
+class LiveClient(Client):
+    """OpenAI's SDK in the Live protocol. Every event must be one of the SDK's own types."""
+
+    async def send(self, type, **fields):
+        await self.socket.send({"type": type, **fields})
+
+    async def receive(self):
+        return LIVE_EVENT.validate_json(await self.socket.recv_bytes(), strict=True).model_dump(
+            exclude_unset=True
+        )
+
+    async def start(self, first="session.started", **session):
+        audio = {"format": {"type": "audio/pcm", "rate": 16_000}}
+        await self.send(
+            "session.start", event_id="start", session={"model": "gpt-live-1", "audio": audio, **session}
+        )
+        return await self.next(first)
+
+    async def append(self, data):
+        await self.send("session.input_audio.append", audio=b64(data))
+
+    def audio(self):
+        return b"".join(base64.b64decode(e["delta"]) for e in self.all("session.output_audio.delta"))
+
+    def text(self, side="output"):
+        return "".join(event["delta"] for event in self.all(f"session.{side}_transcript.delta"))
+
+    async def until(self, words):
+        async with asyncio.timeout(60):
+            while words not in self.text():
+                await self.next("session.output_transcript.delta")
+
+
+@asynccontextmanager
+async def live_client(server, key="unused", sideband_of=None):
+    async with AsyncOpenAI(base_url=f"{server.http}/v1", api_key=key) as sdk:
+        opening = sdk.live.sideband.connect(session_id=sideband_of) if sideband_of else sdk.live.connect()
+        async with opening as connection:
+            call = LiveClient(connection)
+            call.sdk = sdk
+            yield call
+
+
+@asynccontextmanager
+async def microphone(call):
+    """It is on in real time. Gives a function that says something into it."""
+    waiting = []
+
+    async def stream():
+        started, count = time.monotonic(), 0
+        while count := count + 1:
+            await call.append(waiting.pop(0) if waiting else silence(0.1))
+            await asyncio.sleep(started + count / 10 - time.monotonic())
+
+    async with in_background(stream()):
+        yield lambda pcm: waiting.extend(pieces(pcm + silence(0.1), 3200)[:-1])

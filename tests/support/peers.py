@@ -74,8 +74,8 @@ class Beep(AudioStreamTrack):
 
 
 @asynccontextmanager
-async def stock_peer(video=None):
-    """aiortc as people use it, with its own encoders and jitter buffer, and no data channel."""
+async def stock_peer(video=None, on_event=None):
+    """aiortc as people use it, with its own codecs and jitter buffer. Only `on_event` adds a data channel."""
     ice = Ice("127.0.0.1")
     peer = ice.new_peer()
     peer.heard = []
@@ -83,6 +83,8 @@ async def stock_peer(video=None):
     if video:
         codecs = RTCRtpSender.getCapabilities("video").codecs
         peer.addTransceiver(Red(), "sendonly").setCodecPreferences([c for c in codecs if c.mimeType == video])
+    if on_event:
+        peer.createDataChannel("oai-events").on("message", on_event)
     ice.bind(peer)
 
     async def listen():

@@ -15,6 +15,7 @@ class Audit:
 
     def __init__(self) -> None:
         self.sent = 0
+        self._text = ""
         self._received = 0.0
         self._converted_replies: set[str | None] = set()
         self._next_offset: tuple[str | None, int] = None, 0
@@ -36,7 +37,10 @@ class Audit:
             self._next_offset, self._has_offsets = (reply, max(expected, offset + samples)), True
 
     def text(self, text: str) -> None:
-        self._echoed.update((int(index), int(samples)) for index, samples in _ECHOED.findall(text))
+        """It may come a word at a time."""
+        self._text += text
+        self._echoed.update((int(index), int(samples)) for index, samples in _ECHOED.findall(self._text))
+        self._text = _ECHOED.split(self._text)[-1][-100:]
 
     def unit(self, index: int, start: int, end: int) -> None:
         self._reported_end = end

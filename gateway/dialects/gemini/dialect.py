@@ -35,7 +35,7 @@ class Gemini(Dialect):
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         super().__init__(call_id, query)
         self.client_speaks_first = True
-        self._writer = MessageWriter(self)
+        self._writer = MessageWriter(self, is_for_adk="google-adk/" in query.get("user_agent", ""))
         self._takes_history = False
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
@@ -50,7 +50,7 @@ class Gemini(Dialect):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal("invalid_json", "the first message is not a JSON object") from error
         self._writer.setup, self.resumable = given, given.session_resumption is not None
-        self.model = self.model or given.model.removeprefix("models/") or None
+        self.model = self.model or setup.model_name(given)
         handle = _handle(given)
         return ResumeRequest(handle.call_id, handle.token, is_also_opening=True) if handle.call_id else None
 
@@ -95,7 +95,7 @@ class Gemini(Dialect):
         self._takes_history = given.history_config.initial_history_in_client_content and not handle.call_id
         is_resumed = handle.call_id == self.call_id
         if not is_resumed:  # A new call takes the place of the one that the handle names.
-            yield from (ev.AddItem(Turn("", said.role, said.text)) for said in handle.said)
+            yield from (ev.AddItem(Turn("", said.role, said.text), is_history=True) for said in handle.said)
         writer.known_calls = list(handle.calls) if is_resumed else []
         yield from setup.settings(given)
         yield ev.Rejoined()
@@ -116,11 +116,11 @@ class Gemini(Dialect):
             yield ev.AudioEnded() if given.activity_end is None else ev.Commit(answered=True)
 
     def _typed(self, text: str) -> Decoded:
-        """Pipecat sends a blank to have its history answered, even if it has already asked for that."""
-        if text.strip():
+        """To have a history answered, Pipecat sends a blank and ADK a dot, even if it has already asked."""
+        if has_words := text.strip() not in ("", "."):
             yield from self._barge_in()
             yield ev.AddItem(Turn("", "user", text))
-        yield ev.Respond(waits=True, only_for_news=not text.strip())
+        yield ev.Respond(waits=True, only_for_news=not has_words)
 
     def _client_content(self, given: wire.ClientContent) -> Decoded:
         if given.turn_complete:

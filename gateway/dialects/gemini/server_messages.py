@@ -1,6 +1,7 @@
 """A session's updates as Gemini Live's server messages."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,12 +21,13 @@ AUDIO_TYPE = "audio/pcm;rate=24000"
 
 
 class MessageWriter:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, is_for_adk: bool) -> None:
         self.setup = wire.Setup()
         self.awaits_setup = True
         self.known_calls: list[str] = []  # The ids of the tool calls that this client has been sent.
         self.last_problem: fx.Problem | None = None
         self._dialect = dialect
+        self._is_for_adk = is_for_adk
         self._queue = QueueMessages(dialect.call_id)
         self._is_set_up = False
         self._problems = 0
@@ -89,6 +91,9 @@ class MessageWriter:
                 "toolCall": {"functionCalls": [{"id": c.id, "name": c.name, "args": _args(c)} for c in new]}
             }
             yield from self._new_handle()
+            # Unless the model's name is Gemini 3's or later, ADK runs no tool before the turn is complete.
+            if self._is_for_adk and not re.search(r"gemini-([3-9]|\d\d).*-live", self.setup.model):
+                yield _content(turnComplete=True)
 
     def _cancel(self, call_ids: Sequence[str]) -> Iterator[Message]:
         if ids := [each for each in call_ids if each in self.known_calls]:

@@ -21,6 +21,11 @@ def interrupts(setup: wire.Setup) -> bool:
     return setup.realtime_input_config.activity_handling != "NO_INTERRUPTION"
 
 
+def model_name(setup: wire.Setup) -> str | None:
+    """Vertex puts a project and a publisher before it."""
+    return setup.model.partition("models/")[2] or setup.model or None
+
+
 def settings(setup: wire.Setup) -> Iterator[Unsupported | Configure]:
     config, told = setup.generation_config, setup.system_instruction
     instructions = (

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import pybase64
@@ -11,6 +11,8 @@ from msgspec import Meta, Struct, field
 from duplex.config import UnitReports
 from duplex.errors import Refusal
 from gateway.protocols.openai import MAX_TOOLS, Name, Temperature, Text, Whole
+
+T = TypeVar("T")
 
 # Below these keys are the app's own names, which must stay as they are.
 _APP_DATA = frozenset({"parameters", "parameters_json_schema", "args", "response"})
@@ -155,8 +157,12 @@ class ClientMessage(Struct):
 
 
 def parse(message: dict[str, Any]) -> ClientMessage:
+    return convert(message, ClientMessage)
+
+
+def convert(fields: Any, kind: type[T]) -> T:
     try:
-        return msgspec.convert(_normalised(message), ClientMessage, strict=False)
+        return msgspec.convert(_normalised(fields), kind, strict=False)
     except msgspec.ValidationError as error:
         raise Refusal("invalid_value", str(error).replace("$.", "")) from error
 

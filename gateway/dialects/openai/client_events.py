@@ -53,7 +53,7 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
         case wire.Clear():
             yield ev.ClearInput()
         case wire.ItemCreate():
-            yield from _create_item(event, dialect)
+            yield from create_item(event.item, dialect, event.previous_item_id)
         case wire.ItemTruncate():
             yield ev.Played(event.item_id, event.audio_end_ms, truncate=True)
         case wire.ItemDelete():
@@ -97,12 +97,12 @@ def _input(item: wire.Item) -> Turn | str:
     return turn
 
 
-def _create_item(event: wire.ItemCreate, dialect: Dialect) -> Decoded:
-    turn, audio = _turn(event.item)
+def create_item(item: wire.Item, dialect: Dialect, after: str | None = None) -> Decoded:
+    turn, audio = _turn(item)
     if turn.text or turn.images or not audio:
-        yield ev.AddItem(replace(turn, id="") if audio else turn, event.previous_item_id)
+        yield ev.AddItem(replace(turn, id="") if audio else turn, after)
     if audio:
-        yield ev.AudioItem([Sound(audio, dialect.input_format)], event.item.id)
+        yield ev.AudioItem([Sound(audio, dialect.input_format)], item.id)
 
 
 def _turn(item: wire.Item) -> tuple[Turn, bytes]:

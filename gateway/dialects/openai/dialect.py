@@ -36,8 +36,14 @@ class OpenAI(Dialect):
         self.resumable = "resumable" in query
         self._left_out = EXTENSIONS if query.get("extensions") in ("0", "false") else frozenset()
         self._writer = server_events.EventWriter(self)
+        self._asked_rate = query.get("pcm_rate")
+        self._rate = self.input_format.rate
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
+        if self._asked_rate:
+            rate = int(self._asked_rate) if self._asked_rate.isdecimal() and len(self._asked_rate) < 9 else 0
+            self._rate = sessions.parsed({"rate": rate}, wire.Format, "pcm_rate").rate or self._rate
+            self.input_format = self.loudspeaker.target = AudioFormat("pcm16", self._rate)
         if session:
             self._writer.created_on_update = True
             self.model = self.model or sessions.parsed(session, wire.SessionFields, "session").model
@@ -62,9 +68,13 @@ class OpenAI(Dialect):
         change = sessions.to_configure(fields)
         audio = fields.audio or wire.AudioConfig()
         if audio.input and audio.input.format:
-            self.input_format = sessions.audio_format(audio.input.format)
+            self.input_format = sessions.audio_format(audio.input.format, self._rate)
         if audio.output and audio.output.format:
-            yield server_events.OutputFormat(sessions.audio_format(audio.output.format))
+            yield server_events.OutputFormat(sessions.audio_format(audio.output.format, self._rate))
+        formats = [side.format for side in (audio.input, audio.output) if side and side.format]
+        if not self._asked_rate and any(each.type == "audio/pcm" and each.rate is None for each in formats):
+            message = "a null rate is taken for 24000; if the audio has another, put pcm_rate=N in the URL"
+            yield fx.Unsupported("rate", message)
         yield from sessions.unsupported(session, fields)
         yield change
 

@@ -56,6 +56,10 @@ def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsup
                 "transcription.prompt": transcription.prompt,
             }
     asked |= {f"{tool.type} tools": True for tool in known.tools or () if tool.type != "function"}
+    return left_out(asked)
+
+
+def left_out(asked: dict[str, Any]) -> Iterator[Unsupported]:
     for name in [name[:64] for name, value in asked.items() if value][:16]:
         yield Unsupported(name, f"this gateway does not support {name}")
 
@@ -113,9 +117,9 @@ def preset(dialect: Dialect, session: dict[str, Any] | None) -> Iterator[Configu
         yield msgspec.structs.replace(to_configure(fields), kind="preset")
 
 
-def audio_format(given: wire.Format) -> AudioFormat:
+def audio_format(given: wire.Format, usual_rate: int = 24_000) -> AudioFormat:
     encoding = _ENCODINGS[given.type]
-    return AudioFormat(encoding, given.rate or (8000 if encoding in ("ulaw", "alaw") else 24_000))
+    return AudioFormat(encoding, given.rate or (8000 if encoding in ("ulaw", "alaw") else usual_rate))
 
 
 def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) -> Message:
@@ -133,12 +137,12 @@ def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) ->
         else {"type": "function", "name": choice},
         "audio": {
             "input": {
-                "format": _describe_format(source),
+                "format": describe_format(source),
                 "transcription": {"language": persona.language} if persona.language else None,
                 "turn_detection": detection and _describe_detection(detection),
             },
             "output": {
-                "format": _describe_format(target),
+                "format": describe_format(target),
                 "voice": persona.voice,
                 "speed": persona.speed or 1.0,
             },
@@ -170,7 +174,7 @@ def _describe_detection(detection: VoiceDetection) -> Message:
     }
 
 
-def _describe_format(given: AudioFormat) -> Message:
+def describe_format(given: AudioFormat) -> Message:
     name = next(name for name, encoding in _ENCODINGS.items() if encoding == given.encoding)
     return {"type": name} if given.encoding in ("ulaw", "alaw") else {"type": name, "rate": given.rate}
 

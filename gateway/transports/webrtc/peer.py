@@ -33,7 +33,8 @@ MAX_UNREAD_MESSAGES = 256
 
 
 class Peer:
-    def __init__(self, call: Call, dialect: Dialect, ice: Ice) -> None:
+    def __init__(self, call: Call, dialect: Dialect, ice: Ice, first: bytes | None = None) -> None:
+        """`first` is a message that came with the offer."""
         self.call = call
         self._dialect = dialect
         self._ice = ice
@@ -47,6 +48,8 @@ class Peer:
         self._unread: asyncio.Queue[str | bytes] = asyncio.Queue(MAX_UNREAD_MESSAGES)
         self._connected = asyncio.Event()
         self._candidates = 0
+        if first:
+            self._unread.put_nowait(first)
 
     async def answer(self, offer: str) -> str:
         """If this raises, `close` is still due."""
@@ -74,6 +77,8 @@ class Peer:
         return sdp.with_error_correction(sdp.with_less_video(connection.localDescription.sdp))
 
     async def trickle(self, fragment: str) -> None:
+        if sdp.ice_names(fragment) - sdp.ice_names(self._connection.remoteDescription.sdp):
+            raise Refusal("ice_restart_unsupported", "this gateway cannot restart ICE; make a new call")
         candidates = sdp.candidates(fragment)
         self._candidates += len(candidates)
         if self._candidates > sdp.MAX_CANDIDATES:
@@ -149,6 +154,8 @@ class Peer:
             self._outbound.take(update)
             if isinstance(update, fx.Speech):
                 update = replace(update, pcm=b"")
+            elif isinstance(update, fx.Silence):
+                update = replace(update, duration_s=0)
             elif isinstance(update, fx.UnitReport):
                 update = self._outbound.add_to(update)
             elif isinstance(update, fx.Ended) and update.reason == "client_closed":

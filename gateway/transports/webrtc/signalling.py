@@ -1,10 +1,12 @@
 """The HTTP side of WebRTC: OpenAI's `/v1/realtime/calls`, with WHIP's PATCH and DELETE."""
 
+import re
+
 import msgspec
 from python_multipart.exceptions import FormParserError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from duplex import effects as fx
 from duplex.errors import Refusal
@@ -30,11 +32,19 @@ class Signalling:
         self._peers: dict[str, Peer] = {}
 
     async def create(self, request: Request, permit: Permit) -> Response:
-        offer, session = await _offer_and_session(request)
+        dialect, first = webrtc_dialect(request, new_call_id()), None
+        session: dict[str, object] = {}
+        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if kind == "application/sdp" and not dialect.offers_in_json:
+            offer = (await read_body(request, sdp.MAX_SDP_BYTES)).decode(errors="replace")
+        elif kind == "multipart/form-data" and not dialect.offers_in_json:
+            offer, session = await _offer_and_session(request)
+        else:
+            check_size(body := await read_body(request, MAX_FORM_BYTES), count_values(body))
+            offer, first = dialect.unwrap_offer(body)
         offer = sdp.checked_offer(offer)
-        dialect = webrtc_dialect(request, new_call_id())
         call, opening = await start_call(self._registry, dialect, permit, session)
-        peer = Peer(call, dialect, self._registry.ice)
+        peer = Peer(call, dialect, self._registry.ice, first)
         try:
             await call.placed()
             answer = await peer.answer(offer)
@@ -49,7 +59,10 @@ class Signalling:
             raise
         self._peers[call.id] = peer
         self._registry.spawn(self._run(peer))
-        return Response(answer, 201, {"Location": _location(request, call.id)}, "application/sdp")
+        location = {"Location": _location(request, call.id)}
+        if first:
+            return JSONResponse(dialect.wrap_answer(answer), 201, location)
+        return Response(answer, 201, location, "application/sdp")
 
     async def control(self, request: Request, permit: Permit) -> Response:
         """PATCH brings candidates; anything else hangs up."""
@@ -66,7 +79,8 @@ class Signalling:
             await peer.trickle(body.decode(errors="replace"))
             return Response(status_code=204)
         call.end("hung_up")
-        return Response()
+        # FFmpeg logs an error over an empty answer to its DELETE.
+        return JSONResponse({}) if request.method == "DELETE" else Response()
 
     async def _run(self, peer: Peer) -> None:
         try:
@@ -76,24 +90,19 @@ class Signalling:
 
 
 def _location(request: Request, call_id: str) -> str:
-    """A proxy may have stripped a prefix, so behind one this is relative. Others expect a full path."""
+    """A proxy may have stripped a prefix, so behind one that does not name it, this is relative."""
+    if re.fullmatch(r"(/[\w.~-]+)*/?", prefix := request.headers.get("x-forwarded-prefix", "?"), re.ASCII):
+        return f"{prefix.rstrip('/')}{request.url.path}/{call_id}"
     port = request.url.port or (443 if request.url.scheme == "https" else 80)
     is_direct = (
         request.scope["http_version"] != "1.0"
         and port == (request.scope.get("server") or (None, None))[1]
         and not any(name.startswith(("x-forwarded-", "forwarded", "via")) for name in request.headers)
     )
-    return f"{request.url.path if is_direct else 'calls'}/{call_id}"
+    return f"{request.url.path if is_direct else request.url.path.rpartition('/')[2]}/{call_id}"
 
 
 async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind == "application/sdp":
-        return (await read_body(request, sdp.MAX_SDP_BYTES)).decode(errors="replace"), {}
-    if kind != "multipart/form-data":
-        raise Refusal(
-            "unsupported_media_type", "send application/sdp, or multipart/form-data with sdp and session"
-        )
     body = await read_body(request, MAX_FORM_BYTES)
 
     async def receive() -> dict[str, object]:
@@ -111,6 +120,4 @@ async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
         session = msgspec.json.decode(text, type=dict[str, object])
     except (HTTPException, FormParserError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal("invalid_value", f"cannot read the form: {error}") from error
-    if len(offer := parts.get("sdp", b"")) > sdp.MAX_SDP_BYTES:
-        raise Refusal("body_too_large", f"an offer may hold at most {sdp.MAX_SDP_BYTES} bytes")
-    return offer.decode(errors="replace"), session
+    return parts.get("sdp", b"").decode(errors="replace"), session

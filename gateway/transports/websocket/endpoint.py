@@ -32,7 +32,7 @@ class WebSocketEndpoint:
         # A browser drops a socket that accepts none of the subprotocols in which it sent its key.
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         try:
-            if call_id := socket.query_params.get("call_id"):
+            if call_id := socket.path_params.get("call_id") or socket.query_params.get("call_id"):
                 await self._join(socket, call_id, permit)
             elif not dialect.client_speaks_first:
                 await self._begin(socket, dialect, permit, None)

@@ -1,4 +1,4 @@
-"""`?call_id=`: a backend's own socket to a call that a browser holds. It carries events, and no media."""
+"""A backend's own socket to a call that a browser holds."""
 
 from contextlib import suppress
 
@@ -47,5 +47,6 @@ async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) ->
 
     current_call.set(call.id)
     controls(socket).admit()
-    with call.side_channels.join(call.introduction()) as outbox, suppress(WebSocketDisconnect, TimeoutError):
+    joined = call.side_channels.join(call.introduction(), dialect.side_channel_hears)
+    with joined as outbox, suppress(WebSocketDisconnect, TimeoutError):
         await race(read(_SideReader(call, dialect, outbox)), write(outbox))

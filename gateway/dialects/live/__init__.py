@@ -1,0 +1,1 @@
+"""OpenAI Live, the protocol for full-duplex models."""

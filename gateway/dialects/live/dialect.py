@@ -1,0 +1,108 @@
+"""The OpenAI Live dialect: a client's messages as session events."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.contract import Turn
+from duplex.errors import Refusal
+from duplex_codecs.pcm import AudioFormat
+from gateway.dialects.base import Decoded, Dialect, Message
+from gateway.dialects.live import session as sessions
+from gateway.dialects.live import wire
+from gateway.dialects.live.server_events import EventWriter
+from gateway.dialects.openai import client_events
+from gateway.dialects.openai.session import preset
+from gateway.protocols.inline import Sound
+from gateway.protocols.openai import FrameAppend, SessionClose
+
+# It stays in the history, so it must not read as a standing rule.
+COMMENTARY = "Say this to the user once, in your own words: {}"
+
+
+class Live(Dialect):
+    decoder = msgspec.json.Decoder(wire.Event)
+    input_format = output_format = AudioFormat("pcm16", 24_000)
+    offers_in_json = True
+
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
+        super().__init__(call_id, query)
+        self.client_speaks_first = self._awaits_start = True
+        self._writer = EventWriter(self)
+
+    def opening(self, session: dict[str, Any] | None) -> Decoded:
+        return preset(self, session)
+
+    def inspect_first(self, text: str | bytes) -> None:
+        """A bad start is refused before it takes a place in line."""
+        for event, _ in self.decode(text):
+            if isinstance(event, fx.Problem):
+                raise Refusal(event.code, event.message, event.param)
+        self._awaits_start = True
+
+    def unwrap_offer(self, body: bytes) -> tuple[str, bytes]:
+        try:
+            offer = msgspec.json.decode(body, type=wire.Offer)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise Refusal("invalid_value", f"send JSON with a session and a transport: {error}") from error
+        unknown = {"wake_policy": offer.transport.wake_policy} if offer.transport.wake_policy else {}
+        self.inspect_first(first := msgspec.json.encode(wire.Start(offer.session | unknown)))
+        return offer.transport.sdp, first
+
+    def wrap_answer(self, sdp: str) -> Message:
+        return {"session": {"id": self.call_id}, "transport": {"type": "webrtc", "sdp": sdp}}
+
+    def plain_audio(self, event: Any) -> bytes | None:
+        return event.audio if isinstance(event, wire.Append) else None
+
+    def events(self, event: Any) -> Decoded:
+        if self._awaits_start != isinstance(event, wire.Start):
+            raise Refusal("invalid_event", "session.start must be the first event, and is sent only once")
+        match event:
+            case wire.Append():
+                yield Sound(event.audio, self.input_format)
+            case wire.Start():
+                given, opening = sessions.start(event.session)
+                self.input_format = self.loudspeaker.target = sessions.audio_format(given)
+                self.model, self._awaits_start = self.model or given.model, False
+                self._writer.is_extended = given.gateway is not None
+                yield from opening
+            case wire.Update():
+                yield from sessions.update(event.session, self._writer.delegates)
+            case FrameAppend():
+                yield from client_events.translate(self, event)
+            case wire.Mute() | wire.Unmute():
+                yield ev.Mute(isinstance(event, wire.Mute))
+            case wire.Commentary():
+                yield ev.AddItem(_note("commentary", COMMENTARY.format(event.content)), then="speak")
+            case wire.Instructions():
+                kind = "thinking" if isinstance(event, wire.Thinking) else "instructions"
+                yield ev.AddItem(_note(kind, event.content))
+            case wire.ItemCreate():
+                yield from client_events.create_item(event.item, self)
+            case wire.ResponseCreate():
+                yield ev.Respond(metadata={"delegation_id": self._writer.delegation_id}, waits=True)
+            case SessionClose():
+                if not self._writer.is_extended:  # A load test waits for the answers to all that it sent.
+                    yield ev.Interrupt("barge_in")
+                yield ev.Close()
+
+    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
+        return self._writer.with_ids(update)
+
+
+class Sideband(Live):
+    side_channel_hears = True
+
+    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
+        super().__init__(call_id, query)
+        self._awaits_start, self._writer.is_sideband = False, True
+
+
+def _note(kind: str, text: str) -> Turn:
+    """The id tells which kind of append is to be acknowledged."""
+    return Turn(f"{kind}_{secrets.token_hex(8)}", "system", text)

@@ -91,7 +91,7 @@ def has_red(model):
     return any(unit.base and near(opened(unit.base).getpixel((9, 9)), (255, 0, 0)) for unit in model.units)
 
 
-async def test_ffmpeg_publishes_over_whip_with_no_complaint():
+async def test_ffmpeg_publishes_over_whip_and_its_end_frees_the_slot():
     async with gateway_for(model := Witness(), api_keys=["key"]) as server:
         output = (
             f"-c:a libopus -ar 48000 -ac 2 -t 4 -f whip -authorization key {server.http}/v1/realtime/calls"
@@ -99,7 +99,9 @@ async def test_ffmpeg_publishes_over_whip_with_no_complaint():
         command = ffmpeg(f"{CAMERA} {MICROPHONE} {H264} {output}")
         result = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=60)
         await until(lambda: not server.registry.calls, 5)
-    assert (result.returncode, result.stderr) == (0, "")
+    # FFmpeg 9.0 takes the status line of any answer to its DELETE for the size of a chunk.
+    complaints = [line for line in result.stderr.splitlines() if "read response from DELETE" not in line]
+    assert (result.returncode, complaints) == (0, [])
     assert has_red(model) and any(unit.composite for unit in model.units) and rms(model.units[1].pcm) > 1000
 
 

@@ -38,7 +38,9 @@ async def test_every_route_that_costs_or_reveals_needs_the_key():
             for route in routes
             for method in route.methods
             for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer ek_x.y"})
-            if (await http.request(method, route.path.format(call_id="x"), headers=headers)).status_code
+            if (
+                await http.request(method, route.path.format(call_id="x", version="v1alpha"), headers=headers)
+            ).status_code
             != 401
         }
         assert open_to_all == {"/healthz", "/readyz"} and len(routes) > 8

@@ -62,7 +62,7 @@ async def test_any_connection_header_that_the_standard_allows_gets_a_call(echo, 
         ({"method": "POST"}, (400, 405)),
         ({"Sec_WebSocket_Key": ""}, (400,)),
         ({"Sec_WebSocket_Version": "8"}, (400, 426)),
-        ({"path": "/nowhere/else"}, (403,)),
+        ({"path": "/nowhere/else"}, (404,)),
     ],
 )
 async def test_a_bad_handshake_gets_an_http_error(echo, request_, statuses):

@@ -79,8 +79,7 @@ class Signalling:
             await peer.trickle(body.decode(errors="replace"))
             return Response(status_code=204)
         call.end("hung_up")
-        # FFmpeg logs an error over an empty answer to its DELETE.
-        return JSONResponse({}) if request.method == "DELETE" else Response()
+        return Response()
 
     async def _run(self, peer: Peer) -> None:
         try:

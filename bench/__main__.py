@@ -7,6 +7,7 @@ import uvloop
 from bench import (
     capacity,
     cost,
+    deploy,
     endurance,
     first_audio,
     loss,
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "extras": cost.extras,
     "memory": endurance.memory,
     "failover": endurance.failover,
+    "deploy": deploy.deploy,
     "admission": endurance.admission,
     "opus": opus.opus,
     "loss": loss.loss,

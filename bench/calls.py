@@ -101,12 +101,12 @@ def frame_times(work, ticks):
 
 @cache
 def websocket_ticks(work):
-    ticks = []
+    ticks, append = [], "session.input_audio.append" if work.live else "input_audio_buffer.append"
     for chunk in pieces(resample(work.sound(), 16_000, work.rate), work.rate * work.chunk_ms // 500):
         ticks += [b""] * (work.chunk_ms // 20 - 1) + [
             wire(
                 {
-                    "type": "session.input_audio.append" if work.live else "input_audio_buffer.append",
+                    "type": append,
                     "audio": chunk,
                 }
             )
@@ -120,7 +120,8 @@ def websocket_ticks(work):
 @asynccontextmanager
 async def websocket_caller(server, work):
     ticks = websocket_ticks(work)
-    url = f"{server.url}/v1/{'live/sessions' if work.live else 'realtime'}?detects={bool(work.detection):d}&rate={work.rate}"
+    path = "live/sessions" if work.live else "realtime"
+    url = f"{server.url}/v1/{path}?detects={bool(work.detection):d}&rate={work.rate}"
     async with connect(url, compression=None, ping_interval=None, close_timeout=0) as socket:
         caller = Caller(
             lambda tick: socket.transport.is_closing() or socket.transport.write(ticks[tick % len(ticks)])

@@ -1,6 +1,6 @@
 """The transcript of a call. The session owns it, so a worker can be replaced without losing any of it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from duplex.config import Origin
 from duplex.contract import Turn
-from duplex.effects import ItemAdded
+from duplex.effects import Earlier, ItemAdded
 from duplex.errors import Refusal
 from duplex.history import fitting, has_words, paired
 from duplex.part import Part
@@ -21,6 +21,7 @@ HISTORY_CHARACTERS = 64_000
 class Item(Struct):
     turn: Turn
     origin: Origin
+    is_tool: bool = False  # A call or a result, even a call that was never finished.
 
 
 @dataclass(eq=False)
@@ -43,10 +44,12 @@ class Conversation(Part):
         previous_id = self.last_known(self.store(turn, origin, after))
         self._call.effects.append(ItemAdded(turn, previous_id, origin))
 
-    def store(self, turn: Turn, origin: Origin, after: str | None = None) -> str | None:
+    def store(
+        self, turn: Turn, origin: Origin, after: str | None = None, is_tool: bool = False
+    ) -> str | None:
         """Returns the id of the item before it."""
         place = len(self.items) if after is None else 0 if after == "root" else self._place(after) + 1
-        self.items.insert(place, Item(turn, origin))
+        self.items.insert(place, Item(turn, origin, is_tool or bool(turn.tool_call)))
         if turn.images:
             self._forget_old_images()
         if len(self.items) > MAX_ITEMS:
@@ -68,6 +71,20 @@ class Conversation(Part):
         unknown = self._call.playback.unannounced_items | hidden
         earlier = self.items[: self._place(item_id) + 1] if item_id and self.get(item_id) else []
         return next((item.turn.id for item in reversed(earlier) if item.turn.id not in unknown), None)
+
+    def so_far(self) -> Iterator[Earlier]:
+        """What the other observers have been told of."""
+        tools, previous_id = self._call.tools, None
+        untold = self._call.playback.unannounced_items | set(tools.item_ids) - {
+            e.item_id for e in tools.issued
+        }
+        for turn in (item.turn for item in self.items if item.turn.id not in untold):
+            yield Earlier(turn, previous_id, any(each.item_id == turn.id for each in tools.issued))
+            previous_id = turn.id
+
+    @property
+    def tool_item_ids(self) -> set[str]:
+        return {item.turn.id for item in self.items if item.is_tool}
 
     def update(self, item_id: str, **fields: object) -> None:
         if item := self.get(item_id):

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -231,6 +231,35 @@ class TurnOver(ClientUpdate, frozen=True):
     heard: tuple[Turn, ...]
 
 
+# "client" is the time until it asks for a reply.
+Stage = Literal["detection", "transcription", "model", "tool", "speech", "client", "gateway"]
+Outcome = Literal["answered", "interrupted", "silent"]
+
+
+class TurnTimed(ClientUpdate, frozen=True):
+    """For the backend and the operator. `item_id` is that of the spoken turn, if there was one."""
+
+    reply_id: str
+    item_id: str | None
+    outcome: Outcome
+    started_at: float
+    stages_s: dict[Stage, float]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        stages = {stage: round(1000 * self.stages_s.get(stage, 0), 1) for stage in get_args(Stage)}
+        ids = {"response_id": self.reply_id, "item_id": self.item_id, "outcome": self.outcome}
+        return ids | {"total_ms": round(1000 * sum(self.stages_s.values()), 1), "stages_ms": stages}
+
+
+class Earlier(ClientUpdate, frozen=True):
+    """An item from before this observer joined. `is_open` marks a tool call that awaits its result."""
+
+    turn: Turn
+    previous_id: str | None
+    is_open: bool
+
+
 class Recap(ClientUpdate, frozen=True):
     """Where the call stands, for a client that has come back to it."""
 
@@ -350,7 +379,7 @@ def size_of(update: ClientUpdate) -> int:
             return 256 + len(update.pcm)
         case ToolArguments():
             return 256 + len(update.text)
-        case ItemAdded() | ItemRetrieved():
+        case ItemAdded() | ItemRetrieved() | Earlier():
             return 256 + len(update.turn.text)
         case UnitReport():
             return 256 + len(update.base or b"") + len(update.composite or b"")

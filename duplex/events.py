@@ -137,6 +137,7 @@ class Rejoined(Struct, frozen=True):
 
 class Close(Struct, frozen=True):
     reason: str = "client_closed"
+    after_playback: bool = False
 
 
 class End(Struct, frozen=True):
@@ -171,6 +172,10 @@ class WorkerReady(Struct, frozen=True):
     capabilities: Capabilities
 
 
+class Moving(Struct, frozen=True):
+    """The call is about to be saved, and to go on in another process."""
+
+
 class WorkerLost(Struct, frozen=True):
     cause: str
 
@@ -194,4 +199,4 @@ ClientEvent = (
     | Rejoined
     | Close
 )
-Event = ClientEvent | Answer | End | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost
+Event = ClientEvent | Answer | End | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost | Moving

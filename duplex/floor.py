@@ -90,7 +90,12 @@ class Floor(Part):
     def interrupted(self) -> None:
         """What the user has cut in on is no longer wanted. A request that needs an answer still gets one."""
         self.reply_is_owed = False
-        self._reasons = [r for r in self._reasons if r.why not in ("turn", "result") and not r.request.waits]
+        self._reasons = [
+            reason
+            for reason in self._reasons
+            if reason.why not in ("turn", "result")
+            and not (reason.request.waits and reason.request.origin == "caller")
+        ]
 
     def serve(self) -> None:
         """Start a reply for the first reason that may be served now."""

@@ -24,6 +24,8 @@ from duplex.state import VERSION, CallState
 
 # Model servers drop a connection that opens no session.
 OPEN_WITHIN_S = 3
+# A client plays speech about this much later than it is sent.
+PLAYER_DELAY_S = 0.5
 
 MakeMeter = Callable[[], VoiceMeter] | None
 
@@ -58,6 +60,14 @@ class Session:
         return self._call.conversation
 
     @property
+    def position(self) -> int:
+        return self._call.user.position
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._call.floor.is_quiet
+
+    @property
     def is_muted(self) -> bool:
         """The caller of `handle` silences the audio, so that nothing else can keep what was muted."""
         return self._call.user.is_muted
@@ -84,7 +94,7 @@ class Session:
 
     def introduction(self) -> list[fx.ClientUpdate]:
         """What an observer that joins now must be told first."""
-        return [self._opened(), *self._call.playback.under_way]
+        return [self._opened(), *self.conversation.so_far(), *self._call.playback.under_way]
 
     def handle(self, event: ev.Event, now: float, event_id: str | None = None) -> list[fx.Effect]:
         call = self._call
@@ -105,6 +115,7 @@ class Session:
             call.playback.end_turn()
             call.floor.serve()
             call.dispatcher.send_due()
+            call.stopwatch.lap()
             self._finish_closing()
         effects, call.effects = call.effects, []
         if event_id:
@@ -168,7 +179,7 @@ class Session:
                 if call.config.turn_detection and call.config.turn_detection.eagerness:
                     call.turn.end_speech()  # It may be waiting out a pause.
                 call.user.flush()
-                call.closing = event.reason, call.now
+                call.closing, call.hears_out = (event.reason, call.now), event.after_playback
 
     def _from_worker_or_clock(self, event: ev.Event) -> None:
         call = self._call
@@ -177,6 +188,7 @@ class Session:
                 self._output(event)
             case ev.Sent():
                 call.playback.sent(event.speech)
+                call.stopwatch.sound_left(event.speech)
                 call.closing = call.closing and (call.closing[0], call.now)
             case Done():
                 call.dispatcher.done(event)
@@ -194,6 +206,8 @@ class Session:
                 self._worker_ready(event.capabilities)
             case ev.WorkerLost():
                 self._worker_lost(event.cause)
+            case ev.Moving():
+                call.dispatcher.leave(asks_again=not self._break_off("model_reopened"))
             case ev.Tick():
                 self._tick(event)
             case ev.End():
@@ -275,6 +289,9 @@ class Session:
             return
         (reason, since), dispatcher, reply = call.closing, call.dispatcher, call.playback.active
         is_owed = call.floor.owes_client or call.turn.awaits_transcript or call.playback.holds_speech
+        if call.hears_out:
+            is_owed |= bool(call.playback.audible) or call.now < call.playback.ends_at + PLAYER_DELAY_S
+            since = max(since, call.playback.ends_at)
         allowed_s = call.limits.busy_timeout_s if dispatcher.model_is_busy else call.limits.close_timeout_s
         if dispatcher.idle and not (dispatcher.prompt or dispatcher.model_is_busy or is_owed):
             call.reports.flush()
@@ -328,9 +345,7 @@ class Session:
         lifecycle.abandon(self._call, "failed", code)
 
     def _worker_lost(self, cause: str) -> None:
-        call, reply = self._call, self._call.playback.active
-        # A prompt that has had no answer at all is sent again. A reply that has begun breaks off.
-        breaks_off = reply is not None and reply.has_content
+        call = self._call
         if call.dispatcher.is_last_loss():
             self._end("worker_failed", f"the call lost one worker after another ({cause})")
             return
@@ -340,9 +355,13 @@ class Session:
                 "transcript and unanswered audio, but not the model's memory of earlier sound and pictures."
             )
             call.effects.append(fx.Notice("worker_lost", message))
-        if breaks_off:
-            lifecycle.end(call, "incomplete", "worker_lost")
-        call.dispatcher.worker_lost(asks_again=not breaks_off)
+        call.dispatcher.worker_lost(asks_again=not self._break_off("worker_lost"))
+
+    def _break_off(self, reason: str) -> bool:
+        """A reply that has begun ends with its worker. A prompt with no answer at all is sent again."""
+        if has_begun := bool((reply := self._call.playback.active) and reply.has_content):
+            lifecycle.end(self._call, "incomplete", reason)
+        return has_begun
 
     # Deadlines, and the end.
 
@@ -350,7 +369,7 @@ class Session:
         call = self._call
         now, limits, dispatcher, reply = call.now, call.limits, call.dispatcher, call.playback.active
         call.turn.check_hold()
-        if call.tools.cancel_overdue() and call.config.auto_tools:
+        if call.tools.cancel_overdue():
             call.floor.add("result")
         if limit := call.deadlines.expired():
             self._end(limit)

@@ -17,6 +17,7 @@ from duplex.input.user_turn import UserTurn
 from duplex.part import Part
 from duplex.replies.playback import Playback
 from duplex.replies.speech_finder import SpeechFinder
+from duplex.replies.stopwatch import Stopwatch
 from duplex.tools import Tools
 
 # Raise it when a saved state would be misread. A new field with a default does not need that.
@@ -34,6 +35,7 @@ class CallState:
     config: SessionConfig = field(default_factory=SessionConfig)
     defaults: SessionConfig | None = None  # What a replacement of the settings starts from.
     closing: tuple[str, float] | None = None  # The reason, and since when.
+    hears_out: bool = False  # The closing call goes on until its last reply has been played.
     ended: bool = False
 
     conversation: Conversation = field(default_factory=Conversation)
@@ -45,6 +47,7 @@ class CallState:
     dispatcher: Dispatcher = field(default_factory=Dispatcher)
     reports: Reports = field(default_factory=Reports)
     finder: SpeechFinder = field(default_factory=SpeechFinder)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     deadlines: Deadlines = field(default_factory=Deadlines)
 
     def __post_init__(self) -> None:

@@ -106,7 +106,7 @@ class Tools(Part):
             item.id, made, blocks=not (auto and made.name in auto.non_blocking)
         )
         # The item stays empty until the call is issued, so no history has a call that was never run.
-        previous_id = conversation.store(item, "model") if reply.ref.in_conversation else None
+        previous_id = conversation.store(item, "model", is_tool=True) if reply.ref.in_conversation else None
         self._call.playback.send_ahead(
             reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
         )

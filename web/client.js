@@ -190,7 +190,7 @@ export class DuplexCall extends EventTarget {
       onCallId: (id) => { this.#callId = id; },
       onEvent: (event) => link === this.#link && this.#receive(event),
       onLost: (error) => link === this.#link && this.#lost(sound, error),
-      onSilent: () => link === this.#link && this.#silent(),
+      onSilent: (cause) => link === this.#link && this.#silent(cause),
     };
     const link = this.#link = transport === "webrtc" ? new WebRtcLink(settings) : new WebSocketLink(settings);
     this.transport = transport;
@@ -207,10 +207,11 @@ export class DuplexCall extends EventTarget {
     if (sound === this.#sound) await this.#connect(sound, "websocket");
   }
 
-  #silent() {
+  /** @param {"moved"} [cause] */
+  #silent(cause) {
     if (this.#phase !== "live" && this.#phase !== "waiting") return;
     this.#happened("silent");
-    this.#notice("reconnecting", "The connection is down. Reconnecting; check your network.");
+    this.#notice("reconnecting", cause ? "The gateway is restarting. The call goes on in a moment." : "The connection is down. Reconnecting; check your network.");
   }
 
   /** The microphone's chunks are the clock, since timers stop in a hidden tab. @param {Sound} sound @param {Int16Array<ArrayBuffer>} samples */
@@ -258,6 +259,7 @@ export class DuplexCall extends EventTarget {
         this.#handBack(event.error.event_id);
         return this.#emit("notice", this.#lastError = explained(event.error));
       case "gateway.warning":
+        if (event.code === "server_moving") return;
         this.#activity.modelLost ||= event.code === "worker_lost";
         this.#happened("news");
         return this.#emit("notice", event);

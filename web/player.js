@@ -25,9 +25,10 @@ export class Player {
 
   get #now() { return Math.round(this.#context.currentTime * this.#context.sampleRate); }
 
-  /** Queues PCM16 at the context's rate, and returns the milliseconds until it plays. @param {string} itemId @param {Int16Array} samples */
-  add(itemId, samples) {
+  /** Queues PCM16, and returns the milliseconds until it plays. @param {string} itemId @param {Int16Array} samples */
+  add(itemId, samples, itsRate = this.#context.sampleRate) {
     const rate = this.#context.sampleRate;
+    const length = Math.round(samples.length * rate / itsRate);
     if (itemId !== this.#itemId) [this.#itemId, this.#sentFrames] = [itemId, 0];
     if (this.#endFrame < this.#now + 256) {
       if (this.#sentFrames) {
@@ -36,15 +37,15 @@ export class Player {
       }
       this.#endFrame = this.#now + Math.round(this.#cushionS * rate);
     }
-    const buffer = this.#context.createBuffer(1, samples.length, rate);
+    const buffer = this.#context.createBuffer(1, samples.length, itsRate);
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     const start = this.#endFrame; // Whole frames, so that chunks meet exactly.
     source.connect(this.#output);
     source.start(start / rate);
-    this.#chunks.push({ itemId, source, start, length: samples.length, offset: this.#sentFrames });
-    this.#endFrame += samples.length;
-    this.#sentFrames += samples.length;
+    this.#chunks.push({ itemId, source, start, length, offset: this.#sentFrames });
+    this.#endFrame += length;
+    this.#sentFrames += length;
     return 1000 * (start - this.#now) / rate;
   }
 

@@ -6,6 +6,7 @@ const CONNECT_TIMEOUT_MS = 8000;
 const FIRST_CANDIDATE_MS = 1000;
 // By then the gateway has ended the call.
 const DEAD_AFTER_S = 14;
+const MOVE_TRIES = 5;
 const BITS_PER_PIXEL = 0.25;
 const UNREACHABLE = "WebRTC could not connect: a firewall may block UDP, or this browser may refuse the gateway's address.";
 
@@ -23,6 +24,10 @@ export class WebRtcLink {
   #quietSamples = 0;
   #connected = false;
   #closed = false;
+  /** @type {RTCIceServer[] | null} */
+  #iceServers = null;
+  /** What lets a new connection go on with the call, once its gateway has handed it to another. @type {Record<string, string>} */
+  #resume = {};
   playing = false;
 
   /** @param {import("./websocket-link.js").LinkSettings} call */
@@ -37,9 +42,10 @@ export class WebRtcLink {
 
   async open() {
     const { url, key, model } = this.#call;
-    const { ice_servers } = await (await request(new URL("v1/realtime/ice_servers", url), key, { method: "POST" })).json();
+    // They are asked for only once, because the secret may have expired by the time that the call moves.
+    this.#iceServers ??= (await (await request(new URL("v1/realtime/ice_servers", url), key, { method: "POST" })).json()).ice_servers;
     if (this.#closed) return;
-    const peer = this.#peer = new RTCPeerConnection({ iceServers: ice_servers, bundlePolicy: "max-bundle" });
+    const peer = this.#peer = new RTCPeerConnection({ iceServers: this.#iceServers ?? [], bundlePolicy: "max-bundle" });
     peer.addTransceiver("audio");
     peer.addTransceiver("video", { direction: "sendonly", sendEncodings: [this.#encoding()] });
     this.setTracks(...this.#tracks);
@@ -68,7 +74,7 @@ export class WebRtcLink {
     await peer.setLocalDescription();
     await gathering; // A gateway on loopback can meet Firefox only at an address that the offer names.
     if (this.#closed) return;
-    if (model) calls.searchParams.set("model", model);
+    calls.search = String(new URLSearchParams({ resumable: "1", ...(model && { model }), ...this.#resume }));
     const response = await request(calls, key, { method: "POST", headers: { "Content-Type": "application/sdp" }, body: peer.localDescription?.sdp });
     const id = response.headers.get("Location")?.split("/").at(-1) ?? "";
     if (this.#closed) return hangUp(url, key, id);
@@ -140,7 +146,24 @@ export class WebRtcLink {
   #receive(event) {
     this.#quietSamples = 0;
     if (event.type.startsWith("output_audio_buffer.")) this.playing = event.type.endsWith("started");
-    this.#call.onEvent(event);
+    if (event.resume_token) this.#resume = { resume_call: event.session.id, resume_token: event.resume_token };
+    if (event.type === "session.closed" && event.reason === "moved") this.#followMove();
+    else this.#call.onEvent(event);
+  }
+
+  async #followMove() {
+    if (this.#channel) this.#channel.onclose = null;
+    this.#peer?.close();
+    this.playing = false;
+    this.#call.onSilent("moved");
+    // A balancer may still send a request to the gateway that is stopping.
+    for (let tries = 0; tries < MOVE_TRIES && !this.#closed; tries++) {
+      if (await this.open().then(() => true, () => false)) return;
+      if (this.#channel) this.#channel.onclose = null;
+      this.#peer?.close();
+      await new Promise((resolve) => setTimeout(resolve, 200 * 2 ** tries));
+    }
+    this.#lost();
   }
 
   #lost() {

@@ -13,7 +13,7 @@ import { Player } from "./player.js";
  * @property {(id: string) => void} onCallId
  * @property {(event: any) => void} onEvent
  * @property {(error: CallError) => void} onLost
- * @property {() => void} onSilent
+ * @property {(cause?: "moved") => void} onSilent
  * @property {() => void} onBlocked
  */
 
@@ -26,6 +26,7 @@ const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
 // As long as the gateway keeps the slot.
 const RESUME_FOR_MS = 30000;
 const DEAD_AFTER_S = 6;
+const RESTARTING = 1012;
 /** These requests do no harm if they arrive twice. @type {Record<string, string>} */
 const CONFIRMATIONS = { "session.update": "session.updated", "conversation.item.truncate": "conversation.item.truncated" };
 
@@ -59,6 +60,8 @@ export class WebSocketLink {
   #attempts = 0;
   #giveUpAt = 0;
   #lastItemId = "";
+  // A backend may have the model speak before our own format has taken effect.
+  #replyRate = 24000;
   #stoppedItemId = "";
   /** By the event that will confirm it, the newest request that must not be lost with a socket. @type {Map<string, object>} */
   #unconfirmed = new Map();
@@ -90,7 +93,7 @@ export class WebSocketLink {
     this.#quietSamples = 0;
     const socket = this.#socket = new WebSocket(url, protocols);
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    socket.onclose = () => this.#dropped();
+    socket.onclose = ({ code }) => this.#dropped(code === RESTARTING);
     socket.onopen = () => {
       if (this.#resume) this.send({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
     };
@@ -182,14 +185,15 @@ export class WebSocketLink {
       [this.#resume, this.#ticketId] = [null, ""];
       if (this.#attempts) return;
     }
+    this.#replyRate = event.session?.audio.output.format.rate ?? this.#replyRate;
     if (event.type === "response.output_item.added") this.#lastItemId = event.item.id;
     if (event.type === "response.output_audio.delta" && event.item_id !== this.#stoppedItemId) {
-      this.#playbackMs = this.#player.add(event.item_id, fromBase64(event.delta));
+      this.#playbackMs = this.#player.add(event.item_id, fromBase64(event.delta), this.#replyRate);
     }
     this.#call.onEvent(event);
   }
 
-  #dropped() {
+  #dropped(hasMoved = false) {
     if (this.#closed || !this.#socket) return;
     this.#inStep &&= !this.#live;
     this.#live = false;
@@ -199,7 +203,7 @@ export class WebSocketLink {
     if (!(this.#resume || this.#ticketId) || performance.now() > this.#giveUpAt) {
       return this.#call.onLost(new CallError("connection_lost", "The connection to the gateway was lost. Check your network."));
     }
-    this.#call.onSilent();
+    this.#call.onSilent(hasMoved ? "moved" : undefined);
     setTimeout(async () => {
       // A place in line cannot be resumed, so it is given up for a new one.
       if (this.#ticketId) await hangUp(this.#call.url, this.#call.key, this.#ticketId);

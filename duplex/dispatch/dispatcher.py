@@ -170,6 +170,11 @@ class Dispatcher(Part):
         self._was_lost |= self.connected
         self._disconnect(same_slot=False, prompt=prompt if asks_again else None)
 
+    def leave(self, asks_again: bool) -> None:
+        """As `worker_lost`, but through no fault of the worker's or the call's."""
+        prompt, self.prompt = self.prompt, None
+        self._disconnect(same_slot=True, prompt=prompt if asks_again else None)
+
     def _release_input(self) -> None:
         """Keep only what another worker would need, which includes the picture that came with a prompt."""
         if self._call.profile.resends_turn:

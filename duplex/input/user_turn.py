@@ -17,7 +17,7 @@ from duplex.contract import Cue, Transcript, Turn
 from duplex.errors import Refusal
 from duplex.input.echo_guard import AUDIBLE, loudness
 from duplex.input.semantic import Pause
-from duplex.input.turns import MAX_TURN_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.input.turns import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
 from duplex.input.words import is_backchannel
 from duplex.part import Part
 from duplex.replies import lifecycle
@@ -134,7 +134,7 @@ class UserTurn(Part):
             call.effects.append(fx.SpeechStopped(self._item_id, edge.at))
             if call.profile.cuts_at_turn_end:
                 call.user.flush()
-            self._commit_microphone(edge.end)
+            self._commit_microphone(edge.end, edge.at - edge.end + PAUSE_SAMPLES * (edge.at > edge.end))
             if options.responds and not call.profile.speaks_by_itself:
                 call.floor.add("turn")
 
@@ -268,17 +268,24 @@ class UserTurn(Part):
         if self.detector and (eagerness := self.detector.options.eagerness):
             self.on_edge(self.detector.wait(pause.wait_ms(eagerness), self._call.user.position))
 
-    def _commit_microphone(self, end: int) -> None:
+    def _commit_microphone(self, end: int, silence: int = 0) -> None:
+        """`silence` is the samples since the user stopped speaking."""
         item_id = self._item_id if self.is_detected else self._call.conversation.new_id("item")
         start, self._start = self._start, end
         while self._skipped and self._skipped[-1][1] >= end:
             end = min(end, self._skipped.pop()[0])
-        self._commit(item_id, "caller", start, end, tuple(self._skipped))
+        self._commit(item_id, "caller", start, end, tuple(self._skipped), silence)
         self._skipped = []
         self._become("quiet")
 
     def _commit(
-        self, item_id: str, origin: Origin, start: int, end: int, skipped: tuple[tuple[int, int], ...] = ()
+        self,
+        item_id: str,
+        origin: Origin,
+        start: int,
+        end: int,
+        skipped: tuple[tuple[int, int], ...] = (),
+        silence: int = 0,
     ) -> None:
         call = self._call
         call.conversation.add(Turn(item_id, "user", spoken=True), origin)
@@ -288,6 +295,7 @@ class UserTurn(Part):
             message = f"Only the last {MAX_TURN_SAMPLES // RATE} s of the turn count."
             call.effects.append(fx.Notice("turn_too_long", message))
         cue = Cue("committed", item_id, start, end, skipped=skipped)
+        call.stopwatch.start_turn(item_id, silence / RATE)
         call.dispatcher.add(cue)
         if call.profile.resends_turn:
             transcribes = "transcription" in call.capabilities.features

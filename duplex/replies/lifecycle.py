@@ -25,6 +25,8 @@ def prompt(call: "CallState", request: Respond) -> None:
         )
     history = call.conversation.history(given)
     reply = call.playback.active
+    if request.in_conversation:
+        call.stopwatch.start_request()
     if call.profile.marks_replies and not reply:
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         reply = begin(call, request, persona, -(-characters // CHARACTERS_PER_TOKEN))
@@ -70,6 +72,7 @@ def interrupt(call: "CallState", reason: str) -> None:
     playback = call.playback
     stops_model = not (playback.active and playback.active.ref.is_background)
     playback.epoch += stops_model
+    call.stopwatch.stop("interrupted")
     playback.silence(reason)
     call.finder.mute()
     if stops_model:

@@ -272,7 +272,7 @@ class Playback(Part):
     def _ahead_s(self) -> float:
         """A closing call is sent all that is left."""
         config = self._call.config
-        if self._call.closing:
+        if self._call.closing and not self._call.hears_out:
             return 0
         return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
 

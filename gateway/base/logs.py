@@ -10,7 +10,8 @@ import msgspec
 
 LogFormat = Literal["text", "json"]
 
-current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
+# The fields that name a call: its id, and its tenant if that has a name.
+current_call: ContextVar[dict[str, str] | None] = ContextVar("current_call", default=None)
 
 
 def start_logging(style: LogFormat = "text") -> None:
@@ -24,8 +25,7 @@ def start_logging(style: LogFormat = "text") -> None:
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     """Give more with `extra={"fields": ...}`."""
-    call = current_call.get()
-    return ({"call": call} if call else {}) | getattr(record, "fields", {})
+    return {**(current_call.get() or {}), **getattr(record, "fields", {})}
 
 
 class _Text(logging.Formatter):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
@@ -37,6 +37,17 @@ class Metrics:
         self.underruns = counter("underruns", "Gaps inside a reply because its speech came late.")
         self.warnings = counter("warnings", "Warnings sent to clients, such as worker_lost.", "code")
         self.bytes = counter("transfer_bytes", "Bytes of media and events.", "transfer")
+        self.tenant_calls = Gauge(
+            "duplex_tenant_calls",
+            "A tenant's calls that have a slot.",
+            ["tenant"],
+            registry=registry,
+            multiprocess_mode="livesum",
+        )
+        self.tenant_slot_seconds = counter(
+            "tenant_slot_seconds", "Time with a slot, of ended calls.", "tenant"
+        )
+        self.webhooks_lost = counter("webhooks_lost", "Webhooks that were given up.", "tenant")
         self.stage = cache(histogram("unit_stage", "A unit's time in each stage.", "stage").labels)
         self._loop_lag = histogram("event_loop_lag", "How late the event loop wakes.")
 
@@ -46,8 +57,8 @@ class Metrics:
             await asyncio.sleep(LAG_CHECK_S)
             self._loop_lag.observe(max(0.0, time.monotonic() - due))
 
-    def render(self, groups: Mapping[str, Mapping[str, int]]) -> bytes:
-        """`groups` has the counts of each model, over every gateway that shares the store."""
+    def render(self, groups: Mapping[str, Mapping[str, int]], tenant: str = "") -> bytes:
+        """`groups` has the counts of each model, over the whole store. A tenant gets only its own figures."""
         now = CollectorRegistry()
         for name, field, meaning in (
             ("duplex_slots", "slots", "Slots of healthy workers."),
@@ -57,14 +68,19 @@ class Metrics:
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
             for model, group in (groups or {"": {}}).items():
                 gauge.add_metric([model or "default"], group.get(field, 0))
-            now.register(_Fixed(gauge))
+            now.register(_Fixed([gauge]))
         now.register(MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry)  # type: ignore[no-untyped-call]
-        return generate_latest(now)
+        if not tenant:
+            return generate_latest(now)
+        families = list(now.collect())
+        for family in families:
+            family.samples = [sample for sample in family.samples if sample.labels.get("tenant") == tenant]
+        return generate_latest(_Fixed([family for family in families if family.samples]))
 
 
 class _Fixed(Collector):
-    def __init__(self, metric: GaugeMetricFamily) -> None:
-        self._metric = metric
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
 
-    def collect(self) -> list[GaugeMetricFamily]:
-        return [self._metric]
+    def collect(self) -> list[Metric]:
+        return self._families

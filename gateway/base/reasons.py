@@ -5,7 +5,7 @@ The metrics and the manual follow these tables.
 
 from typing import NamedTuple
 
-NORMAL, POLICY_VIOLATION, SERVER_ERROR, TRY_AGAIN = 1000, 1008, 1011, 1013
+NORMAL, POLICY_VIOLATION, SERVER_ERROR, RESTARTING, TRY_AGAIN = 1000, 1008, 1011, 1012, 1013
 
 
 class Reason(NamedTuple):
@@ -30,6 +30,7 @@ END_REASONS = {
     "idle_timeout": Reason(NORMAL, 400, "the client sent nothing for too long"),
     "max_duration": Reason(NORMAL, 400, "the call reached its time limit"),
     "server_shutdown": Reason(NORMAL, 400, "the gateway was shut down"),
+    "moved": Reason(RESTARTING, 503, "the call goes on at another gateway; resume it or join it again"),
     "queue_full": Reason(TRY_AGAIN, 429, "every slot is taken and the waiting line is full; try again later"),
     "queue_timeout": Reason(TRY_AGAIN, 503, "no slot came free in time"),
     "too_many_calls": Reason(TRY_AGAIN, 429, "this key has reached its limit of calls at once"),

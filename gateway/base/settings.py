@@ -27,6 +27,7 @@ class Settings:
 
     host: str = "127.0.0.1"
     api_keys: Sequence[str] = field(default=(), repr=False)
+    tenants: Path | None = None
     calls_per_key: int | None = None
     allowed_origins: Sequence[str] = ()
     ice_port_range: str | None = None
@@ -44,6 +45,7 @@ class Settings:
     idle_timeout_s: float = 300
     max_duration_s: float | None = None
     worker_timeout_s: float = 30
+    tool_timeout_s: float = 120
 
     def __post_init__(self) -> None:
         children = [text for text in self.workers if parse_spec(text).is_child]
@@ -58,4 +60,5 @@ class Settings:
             idle_timeout_s=self.idle_timeout_s,
             max_duration_s=self.max_duration_s,
             worker_timeout_s=self.worker_timeout_s,
+            tool_timeout_s=self.tool_timeout_s,
         )

@@ -70,8 +70,10 @@ class Alarm:
                 ring()
 
 
-def signals() -> "asyncio.Queue[signal.Signals]":
+def signals(on_hangup: Callable[[], object] | None = None) -> "asyncio.Queue[signal.Signals]":
     """From now on, SIGINT and SIGTERM arrive in the queue."""
+    if on_hangup:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     received: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)

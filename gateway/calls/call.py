@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Origin
-from duplex.contract import Done, Output
+from duplex.contract import Done, Output, Turn
 from duplex.errors import Refusal
 from duplex.session import Session
 from duplex.timeline import RATE
@@ -21,15 +21,16 @@ from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
 from gateway.base.tasks import Alarm, race
 from gateway.calls.intake import Intake, PendingInput
-from gateway.calls.lock import Lock
 from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
+from gateway.calls.rights import Rights
 from gateway.calls.side_channels import SideChannels
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge
 from gateway.calls.worker_connection import Listeners, WorkerConnection
 from gateway.protocols.inline import Sound
 from gateway.recording.recorder import Recorder
+from gateway.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +53,15 @@ class Call:
         media: MediaWork,
         judge: TurnJudge,
         stats: CallStats,
+        reporter: Reporter,
         recorder: Recorder | None,
     ) -> None:
         self.id = worker.lease.ticket.id
-        self.key_id = worker.lease.ticket.key
-        self.secret_id: str | None = None
-        self.lock: Lock | None = None
+        self.lease = worker.lease
+        self.reporter = reporter
+        self.tenant = reporter.tenant
+        self.names = {"call": self.id} | ({"tenant": self.tenant.name} if self.tenant.name else {})
+        self.rights = Rights()
         self.stats = stats
         self.closing = False
         self.intake = Intake()
@@ -75,14 +79,42 @@ class Call:
         self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # The call has a worker, or a place in line.
         self._progress = asyncio.Event()
+        self._frozen, self._unlinked = asyncio.Event(), asyncio.Event()
 
     @property
     def admitted(self) -> bool:
         return self._session is not None
 
     @property
-    def group(self) -> str:
-        return self._worker.lease.ticket.group
+    def session(self) -> Session:
+        assert self._session
+        return self._session
+
+    @property
+    def is_moving(self) -> bool:
+        return self._frozen.is_set()
+
+    def adopt(self) -> None:
+        """Go on with a session that another gateway has begun, even before there is a worker."""
+        self._session = session = self._new_session()
+        self._observe(session.introduction()[0])
+        self._apply_settings()
+        self._placed.set()
+
+    def freeze(self, deliver: Callable[[fx.ClientUpdate], None]) -> None:
+        """Before a move: `deliver` gets all that the caller has yet to be sent, and nothing more happens."""
+        self.hear(self.intake.drain())
+        self._worker.is_leaving = True
+        self._handle(ev.Moving())
+        while self.outbox:
+            deliver(self._taken(self.outbox.take()))
+        self._frozen.set()
+        self._progress.set()
+
+    async def unlinked(self) -> None:
+        """After `freeze`: wait for the worker to finish, and leave the slot to the next gateway."""
+        await self._unlinked.wait()
+        await self.lease.let_go()
 
     async def placed(self) -> None:
         """Wait until the call has a worker or a place in line. Raises what refused it both."""
@@ -124,25 +156,16 @@ class Call:
             self._take(ev.Audio(pcm), None, "caller")
 
     async def next_update(self) -> fx.ClientUpdate:
-        update = await self.outbox.get()
-        if isinstance(update, fx.Speech) and update.pcm:
-            self._handle(ev.Sent(update))
-        return update
+        return self._taken(await self.outbox.get())
 
     def notify(self, update: fx.ClientUpdate, asked_by: Origin = "caller") -> None:
         if self.ended.is_set():
             return
-        visible: fx.ClientUpdate | None = update
-        if self.lock and asked_by == "backend" and isinstance(update, fx.Problem) and not update.ours:
-            visible = None
-        elif self.lock and self._session:
-            visible = self.lock.visible_part(update, self._session.conversation)
-        if visible:
+        conversation = self._session.conversation if self._session else None
+        if visible := self.rights.visible_part(update, asked_by, conversation):
             self.outbox.put(visible)
         self.side_channels.share(update)
-        self.stats.observe(update)
-        if self._recorder and self._session:
-            self._recorder.observe(update)
+        self._observe(update)
         if isinstance(update, fx.Ended):
             self.ended.set()
             self._placed.set()
@@ -163,30 +186,48 @@ class Call:
         self.end(code, self._refusal.message)
 
     async def run(self) -> None:
-        current_call.set(self.id)
+        current_call.set(self.names)
         try:
             listeners = Listeners(self._from_worker, self.notify, self._while_waiting, self.fail)
             await race(
                 self.ended.wait(),
+                self._frozen.wait(),
                 self._tick(),
                 self._alarm.run(lambda: self._handle(ev.Wake())),
                 self._judge.run(self._from_worker),
                 self._worker.run(listeners),
             )
+            self._unlinked.set()
+            await self.ended.wait()  # A move ends it.
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
             log.exception("the call hit a bug in the gateway")
             self.fail("internal_error")
         finally:
+            self._unlinked.set()
             self.end("server_shutdown")
             self.stats.close()
             if self._recorder:
                 self._recorder.close()
-            await self._worker.lease.release()
+            await self.lease.release()
+
+    def _observe(self, update: fx.ClientUpdate) -> None:
+        self.reporter.observe(update, self._turns)
+        self.stats.observe(update)
+        if self._recorder and self._session:
+            self._recorder.observe(update)
+
+    def _turns(self) -> list[Turn]:
+        return [item.turn for item in self._session.conversation.items] if self._session else []
+
+    def _taken(self, update: fx.ClientUpdate) -> fx.ClientUpdate:
+        if isinstance(update, fx.Speech) and update.pcm:
+            self._handle(ev.Sent(update))
+        return update
 
     async def _until_not_saturated(self) -> None:
-        while not self.ended.is_set() and (
+        while not (self.ended.is_set() or self.is_moving) and (
             self.outbox.crowded or (self._session and self._session.saturated(time.monotonic()))
         ):
             self._progress.clear()
@@ -212,28 +253,29 @@ class Call:
         elif isinstance(event, ev.AddItem | ev.AudioItem | ev.Respond):
             event = replace(event, origin=origin)
         elif (
-            isinstance(event, ev.Configure)
-            and event.model
-            and (stays := self._worker.lease.cannot_move(event.model))
+            isinstance(event, ev.Configure) and event.model and (stays := self.lease.cannot_move(event.model))
         ):
             self.notify(stays)
             event = replace(event, model=UNSET)
         try:
-            if self.lock and origin == "caller":
-                event = self.lock.allowed_part(event, self._session.conversation, self.notify)
+            event = self.rights.allowed_part(event, origin, self._session.conversation, self.notify)
         except Refusal as refusal:
             self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
             return
         self._handle(event, event_id, origin)
         if isinstance(event, ev.Configure):
-            config = self._session.config
-            self.media.reports = config.unit_reports
-            if config.turn_detection and config.turn_detection.eagerness:
-                self._judge.model.want()
+            self._apply_settings()
+
+    def _apply_settings(self) -> None:
+        config = self.session.config
+        self.media.reports = config.unit_reports
+        if config.turn_detection and config.turn_detection.eagerness:
+            self._judge.model.want()
 
     def _handle(self, event: ev.Event, event_id: str | None = None, origin: Origin = "caller") -> None:
-        assert self._session
-        session = self._session
+        if self.is_moving:
+            return
+        session = self.session
         if self._recorder and not self.ended.is_set():
             self._recorder.received(event)
         for effect in session.handle(event, time.monotonic(), event_id):

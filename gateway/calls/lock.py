@@ -27,11 +27,11 @@ class Lock(NamedTuple):
         match event:
             case ev.AddItem() if event.turn.role == "system":
                 raise Refusal("locked", "a call with locked settings takes no system message", "item.role")
-            case ev.AddItem() if event.after and event.after in _hidden(conversation):
+            case ev.AddItem() if event.after and event.after in backends_items(conversation):
                 raise no_such_item(event.after)
-            case ev.RetrieveItem() if event.item_id in _hidden(conversation):
+            case ev.RetrieveItem() if event.item_id in backends_items(conversation):
                 raise no_such_item(event.item_id, "retrieve")
-            case ev.DeleteItem() if event.item_id in _hidden(conversation):
+            case ev.DeleteItem() if event.item_id in backends_items(conversation):
                 raise no_such_item(event.item_id, "delete")
             case ev.DeleteItem() if _has_hidden_result(conversation, event.item_id):
                 raise Refusal("locked", "the backend has answered this tool call", "item_id")
@@ -47,7 +47,7 @@ class Lock(NamedTuple):
                     warn(_LOCKED)
                 return replace(allowed, kind="patch")
             case ev.Respond():
-                hidden = _hidden(conversation) if event.input else set()
+                hidden = backends_items(conversation) if event.input else set()
                 given = event.input and tuple(
                     each
                     for each in event.input
@@ -74,21 +74,17 @@ class Lock(NamedTuple):
                 persona = replace(update.config.persona, instructions=None)
                 delegate = update.config.delegate and replace(update.config.delegate, instructions=None)
                 return replace(update, config=replace(update.config, persona=persona, delegate=delegate))
-            case fx.ItemAdded() | fx.MessageStarted() | fx.ToolCallStarted():
-                return replace(
-                    update, previous_id=conversation.last_known(update.previous_id, _hidden(conversation))
-                )
-            case fx.Transcribed() if update.item_id in _hidden(conversation):
+            case fx.Transcribed() if update.item_id in backends_items(conversation):
                 return None
             case fx.ReplyStarted() if update.reply.origin == "backend":
                 return replace(update, reply=replace(update.reply, metadata=None))
             case fx.TurnOver() | fx.Recap():
-                hidden = _hidden(conversation)
+                hidden = backends_items(conversation)
                 return replace(update, heard=tuple(turn for turn in update.heard if turn.id not in hidden))
         return update
 
 
-def _hidden(conversation: Conversation) -> set[str]:
+def backends_items(conversation: Conversation) -> set[str]:
     return {item.turn.id for item in conversation.items if item.origin == "backend"}
 
 

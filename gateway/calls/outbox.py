@@ -15,6 +15,9 @@ class Outbox:
         self._bytes = 0
         self._filled = asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._updates)
+
     @property
     def crowded(self) -> bool:
         return self._bytes > MAX_BYTES // 2
@@ -40,6 +43,9 @@ class Outbox:
 
     async def get(self) -> ClientUpdate:
         await self.wait()
+        return self.take()
+
+    def take(self) -> ClientUpdate:
         self._bytes -= size_of(self._updates[0])
         return self._updates.popleft()
 

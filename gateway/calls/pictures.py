@@ -8,6 +8,12 @@ from duplex_codecs import EncodedPicture, MediaError, composite, fit
 from duplex_codecs.pictures import Picture, encode_jpeg
 
 THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 240, 70
+LARGEST_SAVED = 1280 * 720
+
+
+def saved(picture: Picture) -> bytes:
+    """A frame for a saved session, in which `render` finds it again."""
+    return picture.data if isinstance(picture, EncodedPicture) else fit(picture, LARGEST_SAVED)
 
 
 def render(chosen: Slice, budget: int) -> tuple[Unit, list[MediaError]]:

@@ -1,13 +1,13 @@
 """Counts one call's time and bytes, for the metrics and for one log line at its end."""
 
 import logging
-import time
 from collections import Counter, defaultdict
 from typing import Any, Literal
 
 from duplex import effects as fx
 from gateway.base.metrics import Metrics
 from gateway.base.reasons import END_REASONS
+from gateway.reporting.account import Account
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,12 @@ MAX_LOGGED_SETTINGS = 16
 
 
 class CallStats:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, account: Account | None = None) -> None:
         self._metrics = metrics
-        self._started_at = time.monotonic()
+        self._account = account or Account()
         self._reason = ""
         self._logged: set[str] = set()
-        self._admitted_at: float | None = None
+        self._is_admitted = False
         self._counts: Counter[str] = Counter(units=0, late_units=0, shed_frames=0, underruns=0)
         self._stages_s: defaultdict[str, float] = defaultdict(float)
         self._worker_stages_s: defaultdict[str, float] = defaultdict(float)
@@ -51,7 +51,7 @@ class CallStats:
             case fx.Unsupported():
                 self._left_out(update)
             case fx.Opened():
-                self._admitted_at = time.monotonic()
+                self._is_admitted = True
                 self._metrics.calls.inc()
             case fx.Ended():
                 self._reason = update.reason
@@ -59,17 +59,17 @@ class CallStats:
                 self._metrics.warnings.labels(update.code).inc()
 
     def close(self) -> None:
-        now, reason = time.monotonic(), self._reason
+        seconds, reason = self._account.seconds(), self._reason
         self._close_reply()
         self._report_bytes()
-        self._metrics.calls.dec(self._admitted_at is not None)
+        self._metrics.calls.dec(self._is_admitted)
         # A model may end a call with any code, and labels must be few.
         self._metrics.calls_ended.labels(reason if reason in END_REASONS else "other").inc()
         writing_s = self._worker_stages_s.get("language_model")
         summary = {
             "reason": reason,
-            "duration_s": round(now - self._started_at, 2),
-            "waited_s": round((self._admitted_at or now) - self._started_at, 2),
+            "duration_s": round(sum(seconds.values()), 2),
+            **seconds,
             **self._counts,
             "stages_ms": _in_ms(self._stages_s),
             "worker_stages_ms": _in_ms(self._worker_stages_s),

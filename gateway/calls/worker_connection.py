@@ -16,7 +16,7 @@ from gateway.base.tasks import race
 from gateway.calls.media_work import MediaWork
 from gateway.calls.stats import CallStats
 from gateway.links.base import Link, LinkError
-from gateway.pool.pool import Lease
+from gateway.pool.lease import Lease
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class Listeners(NamedTuple):
 class WorkerConnection:
     def __init__(self, lease: Lease, media: MediaWork, stats: CallStats) -> None:
         self.lease = lease
+        self.is_leaving = False
         self._media = media
         self._stats = stats
         self._has_had_link = False
@@ -47,7 +48,8 @@ class WorkerConnection:
         self._requests.put_nowait(request)
 
     def reconnect(self, request: fx.Reconnect) -> None:
-        self._reconnects.put_nowait(request)
+        if not self.is_leaving:
+            self._reconnects.put_nowait(request)
 
     async def run(self, listeners: Listeners) -> None:
         """Until cancelled. Raises `Refusal` if the call can get no worker."""

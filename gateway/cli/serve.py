@@ -52,6 +52,9 @@ def serve(
         DialectName, setting("--default-dialect", "What a bare /v1/realtime speaks.")
     ] = Settings.default_dialect,
     api_keys: Annotated[Texts, setting("--api-key KEY", "A key that clients must give. Repeatable.")] = None,
+    tenants: Annotated[
+        Path | None, setting("--tenants FILE", "Keys, limits and webhooks by tenant, in TOML.")
+    ] = None,
     calls_per_key: Annotated[int | None, setting("--calls-per-key N", "Calls at once.", min=1)] = None,
     allowed_origins: Annotated[
         Texts, setting("--allow-origin ORIGIN", "Another site whose pages may call, or *. Repeatable.")
@@ -84,6 +87,9 @@ def serve(
     worker_timeout_s: Annotated[
         float, setting("--worker-timeout SECONDS", "How long a worker may take over a unit.", min=0.1)
     ] = Settings.worker_timeout_s,
+    tool_timeout_s: Annotated[
+        float, setting("--tool-timeout SECONDS", "How long a tool call may go unanswered.", min=1)
+    ] = Settings.tool_timeout_s,
     record: Annotated[
         Path | None, setting("--record FOLDER", "Write each call to a file in this folder.")
     ] = None,
@@ -100,7 +106,7 @@ def serve(
 ) -> None:
     """Run the gateway."""
     start_logging(log_format)
-    if not (api_keys or allow_anyone or is_loopback(host)):
+    if not (api_keys or tenants or allow_anyone or is_loopback(host)):
         raise UserError(f"anyone who can reach {host} could use your models: add --api-key or --allow-anyone")
     if "" in (api_keys or ()):
         raise UserError("--api-key is empty")
@@ -111,7 +117,7 @@ def serve(
     workers = _with_options(workers or ([] if store else Settings.workers), servers)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
-        frontend = Frontend(listener, certificate, drain_s, advertised_host)
+        frontend = Frontend(listener, certificate, drain_s, advertised_host, reloads=bool(tenants))
         tls_cert = certificate.chain if certificate else None
         flags = locals()  # They have the names of their settings.
         given = {field.name: flags.get(field.name) for field in dataclasses.fields(Settings)}

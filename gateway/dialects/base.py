@@ -14,6 +14,7 @@ from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
+from gateway.dialects.kept import Kept
 from gateway.protocols.inline import Sound
 from gateway.protocols.openai import MAX_ID_LENGTH
 
@@ -65,9 +66,15 @@ class _Header(msgspec.Struct):
     event_id: Any = None
 
 
-class Dialect(ABC):
+class Dialect(Kept, ABC):
     """One call's translator. It keeps wire ids and codec state, and nothing that a rule needs."""
 
+    kept: ClassVar[dict[str, Any]] = {
+        "model": str | None,
+        "resume_token": str | None,
+        "input_format": AudioFormat,
+        "spoken_format": AudioFormat,
+    }
     decoder: ClassVar[msgspec.json.Decoder[Any]]
     input_format: AudioFormat  # A client may change it.
     output_format: ClassVar[AudioFormat]
@@ -78,6 +85,7 @@ class Dialect(ABC):
 
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         self.call_id = call_id
+        self.query = query
         self.model = query.get("model")
         # If set, the transport shows the first message to `inspect_first` before it starts a call.
         self.client_speaks_first = False
@@ -85,6 +93,14 @@ class Dialect(ABC):
         self.resumable = False
         self.resume_token: str | None = None
         self.loudspeaker = AudioEncoder(self.output_format)
+
+    @property
+    def spoken_format(self) -> AudioFormat:
+        return self.loudspeaker.target
+
+    @spoken_format.setter
+    def spoken_format(self, given: AudioFormat) -> None:
+        self.loudspeaker = AudioEncoder(given)
 
     @abstractmethod
     def events(self, wire: Any) -> Decoded:

@@ -90,4 +90,6 @@ def _is_live(request: HTTPConnection) -> bool:
 def _options(request: HTTPConnection) -> dict[str, str]:
     agent, query = request.headers.get("user-agent", ""), request.query_params
     known = {"extensions": "0" if agent.startswith(STRICT_CLIENTS) else "1", "user_agent": agent}
-    return known | ({"model": query["deployment"]} if "deployment" in query else {}) | dict(query)
+    # A dialect's options go into the store when its call moves, so they must hold no key.
+    asked = {name: value for name, value in query.items() if not name.endswith(("key", "token"))}
+    return known | ({"model": query["deployment"]} if "deployment" in query else {}) | asked

@@ -57,6 +57,7 @@ local function release(id)
   if not ticket then return end
   db('HDEL', 'tickets', id)
   db('ZREM', 'ticket_expiry', id)
+  db('SREM', 'calls:' .. ticket.key, id)
   count('keys', ticket.key, -1)
   count('members', ticket.group, -1)
   if ticket.worker then
@@ -105,13 +106,14 @@ local function enter(ticket)
     ticket.order, ticket.since = read('state', 'order') + 1, now
   end
   db('HSET', 'state', 'order', math.max(ticket.order, read('state', 'order')))
+  db('SADD', 'calls:' .. ticket.key, ticket.id)
   count('keys', ticket.key, 1)
   count('members', ticket.group, 1)
   if ticket.worker then
     occupy(ticket, ticket.worker)
   else
     db('HSET', 'tickets', ticket.id, cjson.encode(ticket))
-    db('ZADD', 'line:' .. ticket.group, ticket.order, ticket.id)
+    db('ZADD', 'line:' .. ticket.group, ticket.order - ticket.priority * 1e12, ticket.id)
   end
 end
 
@@ -150,12 +152,36 @@ function operations.release() release(request.id) end
 
 function operations.owner() return { owner = (get('tickets', request.id) or {}).owner } end
 
+function operations.calls()
+  expire()
+  local calls = {}
+  for _, id in ipairs(db('SMEMBERS', 'calls:' .. request.key)) do
+    calls[id] = (get('tickets', id) or {}).about
+    -- An earlier release knows nothing of this set, and may have let the ticket expire.
+    if not calls[id] then db('SREM', 'calls:' .. request.key, id) end
+  end
+  return calls
+end
+
+function operations.gateways()
+  if request.leaving then db('ZREM', 'gateways', request.url) else db('ZADD', 'gateways', now, request.url) end
+  db('ZREMRANGEBYSCORE', 'gateways', '-inf', now - request.silence_s)
+  local others = {}
+  for _, url in ipairs(request.leaving and db('ZRANGE', 'gateways', 0, -1) or {}) do others[url] = true end
+  return others
+end
+
 function operations.sync()
   expire()
   local standings, groups = {}, {}
   for _, ticket in ipairs(request.tickets) do
     local known = get('tickets', ticket.id)
-    local refusal = not (known and (not ticket.worker or ticket.worker == known.worker)) and enter(ticket)
+    local is_renewed = known and (not ticket.worker or ticket.worker == known.worker)
+    if is_renewed and (known.owner ~= ticket.owner or known.about ~= ticket.about) then
+      known.owner, known.about = ticket.owner, ticket.about
+      db('HSET', 'tickets', known.id, cjson.encode(known))
+    end
+    local refusal = not is_renewed and enter(ticket)
     if refusal then
       standings[ticket.id] = { refusal = refusal }
     else

@@ -47,7 +47,8 @@ class Ledger:
         for ticket in holders_first(tickets):
             known = self._tickets.get(ticket.id)
             if known and ticket.worker in (None, known[0].worker):
-                self._tickets[ticket.id] = known[0], now + LEASE_S
+                renewed = replace(known[0], owner=ticket.owner, about=ticket.about)
+                self._tickets[ticket.id] = renewed, now + LEASE_S
                 self._tickets.move_to_end(ticket.id)
             elif refusal := self._enter(ticket, now):
                 refusals[ticket.id] = refusal
@@ -69,6 +70,10 @@ class Ledger:
 
     def owner(self, ticket_id: str) -> str | None:
         return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
+
+    def calls_of(self, key: str, now: float) -> list[str]:
+        self._expire(now)
+        return [ticket.about for ticket, _ in self._tickets.values() if ticket.key == key and ticket.about]
 
     def spend(self, secret_id: str, keep_s: int, now: float) -> bool:
         while self._spent_until and next(iter(self._spent_until.values())) < now:
@@ -102,7 +107,7 @@ class Ledger:
         if ticket.worker:
             self._occupy(ticket.id, ticket.worker)
         else:
-            insort(self._lines[ticket.group], (order, ticket.id))
+            insort(self._lines[ticket.group], (self._tickets[ticket.id][0].rank, ticket.id))
             # A call that has lost its worker does not wait again for an overflow worker.
             self._waiting_since[ticket.id] = now if ticket.order is None else -math.inf
         return None
@@ -152,7 +157,7 @@ class Ledger:
                 drop(oldest)
 
     def _place(self, ticket: Ticket) -> int:
-        return bisect_left(self._lines[ticket.group], (ticket.order, ticket.id))
+        return bisect_left(self._lines[ticket.group], (ticket.rank, ticket.id))
 
     def _status(self, ticket: Ticket) -> TicketStatus:
         if ticket.worker:

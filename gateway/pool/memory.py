@@ -27,6 +27,9 @@ class MemoryStore:
     async def owner(self, ticket_id: str) -> str | None:
         return self._ledger.owner(ticket_id)
 
+    async def calls_of(self, key: str) -> list[str]:
+        return self._ledger.calls_of(key, self._clock())
+
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         return self._ledger.spend(secret_id, keep_s, self._clock())
 

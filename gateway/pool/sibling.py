@@ -60,6 +60,9 @@ class SiblingStore:
     async def owner(self, ticket_id: str) -> str | None:
         return await self._call("owner", ticket_id) or None
 
+    async def calls_of(self, key: str) -> list[str]:
+        return list(await self._call("calls_of", key, timed=True))
+
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         return bool(await self._call("spend", secret_id, keep_s, timed=True))
 

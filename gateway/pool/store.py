@@ -34,6 +34,13 @@ class Ticket(Struct, frozen=True):
     order: int | None = None
     worker: str | None = None
     owner: str = ""  # the URL of the process that has the call
+    priority: int = 0
+    about: str = ""  # What a list of calls shows, as JSON.
+
+    @property
+    def rank(self) -> int:
+        """The lowest is at the head of the line."""
+        return (self.order or 0) - self.priority * 10**12
 
 
 class TicketStatus(Struct, frozen=True):
@@ -71,6 +78,9 @@ class Store(Protocol):
     async def release(self, ticket_id: str) -> None: ...
 
     async def owner(self, ticket_id: str) -> str | None: ...
+
+    async def calls_of(self, key: str) -> list[str]:
+        """The `about` of each ticket with that key."""
 
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         """Whether this is the secret's first use."""

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 PREFIX = "duplex-gateway:1"
 TIMEOUT_S = 1
+# For a moving call's state: to be written or read, and to be kept.
+PARKING_S, PARKED_S = 3, 30
 # A store that has heard from nobody for SILENCE_S may have lost its data. It then admits nobody for GRACE_S,
 # which gives every gateway time to renew its tickets.
 SILENCE_S = 2.5 * RENEW_S
@@ -71,6 +73,27 @@ class ValkeyStore:
     async def owner(self, ticket_id: str) -> str | None:
         return (await self._run("owner", dict[str, str], id=ticket_id)).get("owner") or None
 
+    async def calls_of(self, key: str) -> list[str]:
+        return list((await self._run("calls", dict[str, str], key=key)).values())
+
+    async def offer_to_adopt(self, own_url: str) -> None:
+        """Renew this as often as a ticket."""
+        await self._run("gateways", object, url=own_url)
+
+    async def adopters(self, own_url: str) -> list[str]:
+        """The other gateways that would take a call. This one no longer will."""
+        return list(await self._run("gateways", dict[str, bool], url=own_url, leaving=True))
+
+    async def park(self, token: str, state: bytes) -> None:
+        async with _deadline(PARKING_S):
+            await self._client.set(f"{PREFIX}:parked:{token}", state, ex=PARKED_S)
+
+    async def unpark(self, token: str) -> bytes | None:
+        """Only the first to ask gets it."""
+        async with _deadline(PARKING_S):
+            state = await self._client.getdel(f"{PREFIX}:parked:{token}")
+        return state if isinstance(state, bytes) else None
+
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         mark = secrets.token_hex(8).encode()  # A request that is repeated finds its own mark.
         async with _deadline():
@@ -99,9 +122,9 @@ def _for_lua(entry: Listing | Ticket) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _deadline() -> AsyncIterator[None]:
+async def _deadline(seconds: float = TIMEOUT_S) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(TIMEOUT_S):
+        async with asyncio.timeout(seconds):
             yield
     except (RedisError, OSError) as error:
         raise StoreError(str(error) or "it did not answer in time") from error

@@ -28,6 +28,7 @@ from gateway.base.metrics import SHARED_FOLDER
 from gateway.base.network import listen, reachable_url
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background, signals
+from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
 from gateway.processes.single import Frontend, run_process
@@ -54,7 +55,20 @@ async def run_siblings(
     frontend.listener.close()  # It was opened only to prove that no other program has the port.
     os.environ[SHARED_FOLDER] = str(folder)
     store = settings.store or serve_ledger()
-    spawner, received = multiprocessing.get_context("spawn"), signals()
+    # The children read a copy, so that one which restarts never meets a file that is being edited.
+    tenants, copy = Tenants(settings), folder / "tenants.toml"
+
+    def share_tenants() -> None:
+        copy.with_suffix(".new").write_text(tenants.text, "utf-8")
+        copy.with_suffix(".new").replace(copy)
+
+    def reload() -> None:
+        if tenants.reload():
+            share_tenants()
+            signal_all(signal.SIGHUP)
+
+    share_tenants()
+    spawner, received = multiprocessing.get_context("spawn"), signals(reload if frontend.reloads else None)
     running: dict[int, BaseProcess] = {}
     mistakes = spawner.SimpleQueue()
     readiness = [spawner.Event() for _ in range(count)]
@@ -95,7 +109,10 @@ async def run_siblings(
             signal_all(await received.get())
 
     async with children([parse_spec(text) for text in settings.workers]) as specs:
-        settings = dataclasses.replace(settings, workers=[spec.text for spec in specs], store=store)
+        workers = [spec.text for spec in specs]
+        settings = dataclasses.replace(
+            settings, workers=workers, store=store, tenants=settings.tenants and copy
+        )
         with ExitStack() as stack:
             # The parent holds each listener, so that connections wait while a child restarts.
             frontends = [

@@ -23,6 +23,7 @@ class Frontend(NamedTuple):
     certificate: Certificate | None
     drain_s: float
     advertised_host: str | None
+    reloads: bool
 
     @property
     def scheme(self) -> str:
@@ -32,7 +33,8 @@ class Frontend(NamedTuple):
 async def run_process(
     gateway: Gateway, frontend: Frontend, on_ready: Callable[[], object], *more: socket.socket
 ) -> None:
-    received = signals()
+    # With no file to read again, a closed terminal ends the gateway as it does any program.
+    received = signals(gateway.reload if frontend.reloads else None)
 
     async def announce() -> None:
         while not gateway.ready:

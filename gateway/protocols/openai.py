@@ -212,7 +212,7 @@ class Heartbeat(Wire, tag="session.heartbeat"):
 
 
 class SessionClose(Wire, tag="session.close"):
-    pass
+    after_playback: bool = False
 
 
 # The events that other dialects of this family take as they are.

@@ -13,17 +13,20 @@ from gateway.recording.records import Control, Event, Record
 
 
 class Recorder:
-    def __init__(self, archive: Archive, call_id: str) -> None:
+    def __init__(self, archive: Archive, call_id: str, tenant: str = "", origin: int = 0) -> None:
+        """A call that has moved here is at the sample `origin`, from which its new file counts."""
         self._archive = archive
         self._file = archive.open(call_id)
         self._position = 0
+        self._tenant = {"tenant": tenant} if tenant else {}
+        self._origin = origin
 
     def received(self, event: ev.Event) -> None:
         if isinstance(event, ev.Audio | ev.AudioItem):
             self._position += len(event.pcm) // 2
             self._archive.write(self._file, records.InputAudio(event.pcm), len(event.pcm))
         elif isinstance(event, ev.Frame):
-            at = self._position if event.at is None else event.at
+            at = self._position if event.at is None else event.at - self._origin
             self._archive.write(self._file, msgspec.structs.replace(event, at=at), event.byte_count)
         if control := _control(event):
             self._archive.write(self._file, control, len(msgspec.msgpack.encode(control)))
@@ -38,16 +41,23 @@ class Recorder:
     def _record(self, effect: fx.ClientUpdate | fx.Cut) -> Record | None:
         match effect:
             case fx.Cut():
-                return records.Cut(effect.kind, effect.end)
+                return records.Cut(effect.kind, effect.end - self._origin)
             case fx.Speech() if not effect.reply.is_background:
                 return records.OutputSpeech(effect.reply.id, effect.pcm, effect.rate, effect.text)
             case fx.UnitReport():
-                return msgspec.convert(effect, records.Timing, from_attributes=True)
+                span = {"start": effect.start - self._origin, "end": effect.end - self._origin}
+                return msgspec.convert(
+                    msgspec.structs.replace(effect, **span), records.Timing, from_attributes=True
+                )
+            case fx.TurnTimed():
+                return Event("turn", effect.fields)
             case fx.Opened(model):
                 slicing = {"stack_frames": effect.stack_frames, "image_budget": effect.image_budget}
-                return Event("opened", {"model": model.name, "step_ms": model.step_ms, **slicing})
+                return Event(
+                    "opened", {"model": model.name, "step_ms": model.step_ms, **slicing, **self._tenant}
+                )
             case fx.SpeechStarted(item_id, at):
-                return Event("speech_started", {"item": item_id, "at": at})
+                return Event("speech_started", {"item": item_id, "at": at - self._origin})
             case fx.Transcribed(item_id, text):
                 return Event("transcript", {"item": item_id, "text": text})
             case fx.Attached(reply, attachments):

@@ -17,37 +17,33 @@ from starlette.requests import HTTPConnection
 from duplex.errors import Refusal
 from gateway.base.network import is_loopback
 from gateway.base.settings import Settings
-from gateway.transports.credentials import Permit, token_of
+from gateway.base.tenants import Tenants, id_of_key
+from gateway.transports.credentials import Permit, Terms, token_of
 
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000
 _SEALED = "sealed."
 
 
-class Terms(msgspec.Struct, forbid_unknown_fields=True):
-    locked: bool = False
-    one_call: bool = False
-
-
 class Access:
-    def __init__(self, settings: Settings) -> None:
-        self._keys = {hashlib.sha256(key.encode()).hexdigest()[:12]: key for key in settings.api_keys}
+    def __init__(self, settings: Settings, tenants: Tenants) -> None:
+        self._tenants = tenants
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
-        self._any_host = bool(self._keys) or not is_loopback(settings.host)
+        self._any_host = tenants.are_required or not is_loopback(settings.host)
 
     def admit(self, request: HTTPConnection, key_only: bool = False, returning: bool = False) -> Permit:
         """A call may outlive its secret, so for a client `returning` to one the permit may have expired."""
         self._check_origin(request)
         token = token_of(request)
-        if token.startswith("ek_") and not key_only and token not in self._keys.values():
+        key, tenant = self._tenants.by_key_id.get(key_id := id_of_key(token), ("", None))
+        if tenant and hmac.compare_digest(token.encode(errors="replace"), key.encode()):
+            return Permit(tenant, key_id)
+        if token.startswith("ek_") and not key_only:
             return self._redeem(token) if returning else self._redeem(token).unexpired()
-        for key_id, key in self._keys.items():
-            if hmac.compare_digest(token.encode(errors="replace"), key.encode()):
-                return Permit(key_id)
-        if self._keys:
+        if self._tenants.are_required:
             cause = "wrong" if token else "missing"
             raise Refusal("invalid_api_key", f"the API key is {cause}", cause)
-        return Permit()
+        return Permit(self._tenants.anyone)
 
     def client_secret(self, permit: Permit, expires_at: int, session: dict[str, Any], terms: Terms) -> str:
         """Made with the key that asked for it, so every gateway that has the key honours it.
@@ -57,11 +53,13 @@ class Access:
         session = session | {"id": secrets.token_urlsafe(12)}
         if terms == Terms():
             body = self._signer(permit.key_id).dumps([expires_at, session])
-        elif self._keys:
+        elif permit.key_id:
             content = zlib.compress(msgspec.json.encode([expires_at, session, terms]))
             body = _SEALED + self._sealer(permit.key_id).encrypt(content).decode().rstrip("=")
         else:
-            raise Refusal("invalid_value", "a secret's terms mean nothing without --api-key", "gateway")
+            raise Refusal(
+                "invalid_value", "a secret's terms mean nothing without --api-key or --tenants", "gateway"
+            )
         if len(secret := f"ek_{permit.key_id}.{body}") > MAX_SECRET_LENGTH:
             message = "the session is too large for a client secret; send long values with session.update"
             raise Refusal("invalid_value", message, "session")
@@ -69,10 +67,11 @@ class Access:
 
     def _redeem(self, secret: str) -> Permit:
         key_id, _, body = secret.removeprefix("ek_").partition(".")
+        known = self._tenants.by_key_id if self._tenants.are_required else {"": ("", self._tenants.anyone)}
         try:
-            if len(secret) > MAX_SECRET_LENGTH or key_id not in (self._keys or [""]):
+            if len(secret) > MAX_SECRET_LENGTH or key_id not in known:
                 raise BadData("unknown key")
-            if body.startswith(_SEALED) and self._keys:
+            if body.startswith(_SEALED) and key_id:
                 token = body.removeprefix(_SEALED)
                 content = zlib.decompress(self._sealer(key_id).decrypt(token + "=" * (-len(token) % 4)))
                 expires_at, session, terms = msgspec.json.decode(
@@ -83,18 +82,23 @@ class Access:
             secret_id, expired = str(session.pop("id", secret)), time() >= expires_at
         except (BadData, InvalidToken, ValueError, TypeError, AttributeError):
             raise Refusal("invalid_api_key", "the client secret is not valid", "wrong") from None
-        return Permit(key_id, session, expired, secret_id, terms.locked, terms.one_call)
+        return Permit(known[key_id][1], key_id, session, expired, secret_id, terms)
+
+    def _key(self, key_id: str) -> str:
+        if key_id and key_id not in self._tenants.by_key_id:  # The tenants were read again meanwhile.
+            raise Refusal("invalid_api_key", "the API key is wrong", "wrong")
+        return key_id and self._tenants.by_key_id[key_id][0]
 
     def _sealer(self, key_id: str) -> Fernet:
         return Fernet(
             base64.urlsafe_b64encode(
-                hmac.digest(self._keys[key_id].encode(), b"sealed-client-secret", "sha256")
+                hmac.digest(self._key(key_id).encode(), b"sealed-client-secret", "sha256")
             )
         )
 
     def _signer(self, key_id: str) -> URLSafeSerializer:
         options = {"digest_method": hashlib.sha256, "key_derivation": "hmac"}
-        return URLSafeSerializer(self._keys.get(key_id, ""), salt="client-secret", signer_kwargs=options)
+        return URLSafeSerializer(self._key(key_id), salt="client-secret", signer_kwargs=options)
 
     def _check_origin(self, request: HTTPConnection) -> None:
         origin = request.headers.get("origin", "").lower()

@@ -8,12 +8,12 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from duplex.errors import Refusal
 from gateway.base.http import refusal_response
 from gateway.base.settings import Settings
+from gateway.base.tasks import in_background
 from gateway.calls.registry import CallRegistry
 from gateway.server.routes import Routes
 from gateway.server.startup import open_registry
@@ -24,7 +24,7 @@ class Gateway:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self._running: tuple[CallRegistry, Router] | None = None
+        self._running: tuple[CallRegistry, Routes] | None = None
         cors = Middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/").lower() for origin in self._settings.allowed_origins],
@@ -38,9 +38,10 @@ class Gateway:
     @asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
         async with open_registry(self._settings) as registry:
-            self._running = registry, Routes(registry).router
+            self._running = registry, Routes(registry)
             try:
-                yield
+                async with in_background(self._running[1].mover.run()):
+                    yield
             finally:
                 self._running = None
 
@@ -50,16 +51,21 @@ class Gateway:
         return self._running is not None and self._running[0].ready
 
     async def drain(self, timeout_s: float) -> None:
-        """Refuse new calls, wait up to `timeout_s` for the others to finish, then end the rest."""
+        """Refuse new calls, move those that can move, give the others `timeout_s`, and end the rest."""
         if self._running:
-            await self._running[0].drain(timeout_s)
+            await self._running[1].mover.drain(timeout_s)
+
+    def reload(self) -> None:
+        """Read the tenants' file again. If it is bad, that is logged and nothing changes."""
+        if self._running:
+            self._running[0].tenants.reload()
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._running is None:
             raise RuntimeError(
                 "the gateway is not running: give lifespan=gateway.lifespan to the app that mounts it"
             )
-        await self._running[1](scope, receive, send)
+        await self._running[1].router(scope, receive, send)
 
 
 async def _refuse(request: HTTPConnection, refusal: Exception) -> Response:

@@ -16,10 +16,13 @@ from duplex.errors import Refusal
 from gateway.base.http import path_not_found, read_body, refusal_response
 from gateway.calls.registry import CallRegistry
 from gateway.dialects import choice
-from gateway.server.access import Access, Terms
+from gateway.pool.store import StoreError
+from gateway.server.access import Access
 from gateway.server.page import Page
-from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S
+from gateway.transports import moving
+from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms, token_of
 from gateway.transports.forwarding import Forwarder
+from gateway.transports.resumption import Resumables
 from gateway.transports.webrtc.signalling import Signalling
 from gateway.transports.websocket.endpoint import WebSocketEndpoint
 
@@ -39,10 +42,11 @@ class _SecretRequest(msgspec.Struct):
 class Routes:
     def __init__(self, registry: CallRegistry) -> None:
         self._registry = registry
-        self._access = Access(registry.settings)
-        forwarder = Forwarder(registry.pool, registry.settings.tls_cert)
-        self._websockets = WebSocketEndpoint(registry, forwarder)
-        self._signalling = Signalling(registry, forwarder)
+        self._access = Access(registry.settings, registry.tenants)
+        forwarder, resumables = Forwarder(registry), Resumables(registry)
+        self._websockets = WebSocketEndpoint(registry, forwarder, resumables)
+        self._signalling = Signalling(registry, forwarder, resumables)
+        self.mover = moving.Mover(registry, resumables, forwarder)
         call, live, page = "/realtime/calls/{call_id}", "/live/sessions", Page()
         posts: dict[str, Callable[[Request], Awaitable[Response]]] = {
             "/realtime/calls": self._offer,
@@ -58,11 +62,13 @@ class Routes:
             routes += (WebSocketRoute(prefix + path, self._websocket) for path in choice.OPENAI_SOCKETS)
             routes += (Route(prefix + path, serve, methods=["POST"]) for path, serve in posts.items())
             routes.append(Route(prefix + call, self._control, methods=["PATCH", "DELETE"]))
+            routes.append(Route(f"{prefix}/realtime/calls", self._calls))
             routes.append(Route(f"{prefix}/models", self._models))
         for slash in ("", "/"):  # Google's JavaScript SDK doubles the slash.
             routes += (WebSocketRoute(slash + path, self._websocket) for path in choice.GEMINI_SOCKETS)
         routes += [
             Route("/{version}/auth_tokens", self._gemini_secret, methods=["POST"]),
+            Route(moving.PATH, self._adopt, methods=["POST"]),
             Route("/metrics", self._metrics),
             Route("/healthz", self._health),
             Route("/readyz", self._readiness),
@@ -80,10 +86,35 @@ class Routes:
         await self._websockets.serve(socket, permit)
 
     async def _offer(self, request: Request) -> Response:
-        return await self._signalling.create(request, self._access.admit(request))
+        return await self._signalling.create(
+            request, self._access.admit(request, returning=choice.may_resume(request))
+        )
 
     async def _control(self, request: Request) -> Response:
         return await self._signalling.control(request, self._access.admit(request, returning=True))
+
+    async def _calls(self, request: Request) -> Response:
+        tenant, registry = self._access.admit(request, key_only=True).tenant, self._registry
+        try:
+            listed = map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id))
+        except StoreError as error:
+            raise Refusal(
+                "store_unavailable", "the store that knows of all calls is down; try again"
+            ) from error
+        # The store may be a second behind what this process knows of its own calls.
+        own = (
+            call.reporter.account.listed
+            for call in registry.calls.values()
+            if call.tenant.id == tenant.id and not call.ended.is_set()
+        )
+        calls = {each["id"]: each for each in (*listed, *own)}
+        return JSONResponse(
+            {"object": "list", "data": sorted(calls.values(), key=lambda each: each["created_at"])}
+        )
+
+    async def _adopt(self, request: Request) -> Response:
+        await self.mover.take(token_of(request))
+        return Response()
 
     async def _client_secret(self, request: Request) -> Response:
         permit = self._access.admit(request, key_only=True)
@@ -125,9 +156,9 @@ class Routes:
         return JSONResponse({"object": "list", "data": models})
 
     async def _metrics(self, request: Request) -> Response:
-        self._access.admit(request, key_only=True)
+        tenant = self._access.admit(request, key_only=True).tenant
         groups = msgspec.to_builtins(self._registry.pool.groups)
-        return Response(self._registry.metrics.render(groups), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._registry.metrics.render(groups, tenant.name), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})

@@ -9,6 +9,7 @@ from gateway.base.errors import first_cause
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
+from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
 from gateway.links.base import LinkOptions
@@ -17,11 +18,14 @@ from gateway.pool.choice import open_store
 from gateway.pool.pool import Pool
 from gateway.protocols.inline import read_reference
 from gateway.recording.archive import Archive
+from gateway.reporting.traces import open_provider
+from gateway.reporting.webhooks import Webhooks
 from gateway.worker.children import children
 
 
 @asynccontextmanager
 async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
+    tenants, metrics = Tenants(settings), Metrics()
     options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
     backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
     specs = [parse_spec(text) for text in settings.workers]
@@ -36,10 +40,22 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
             archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
             stack.push_async_callback(asyncio.to_thread, archive.close)
         pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
-        metrics = Metrics()
+        if traces := open_provider():
+            stack.push_async_callback(asyncio.to_thread, traces.shutdown)
+        tracer = traces.get_tracer("duplex-gateway") if traces else None
+        await stack.enter_async_context((webhooks := Webhooks(tenants, metrics)).running())
         try:
             async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
-                registry = CallRegistry(settings, pool, metrics, archive, tasks)
+                registry = CallRegistry(
+                    settings,
+                    pool,
+                    metrics,
+                    archive,
+                    tasks,
+                    tenants,
+                    webhooks,
+                    tracer,
+                )
                 try:
                     yield registry
                 finally:

@@ -11,9 +11,11 @@ from gateway.base.reasons import reason_for
 from gateway.calls.call import Call
 from gateway.calls.lock import Lock
 from gateway.calls.registry import CallRegistry
+from gateway.calls.rights import Rights
 from gateway.dialects.base import Dialect
 from gateway.pool.store import StoreError
 from gateway.protocols.inline import Sound
+from gateway.reporting.account import Account
 from gateway.transports.credentials import MAX_SECRET_LIFETIME_S, Permit
 
 
@@ -22,20 +24,23 @@ async def start_call(
 ) -> tuple[Call, list[ev.ClientEvent | fx.ClientUpdate]]:
     """The call, and its first events, which pass any lock. `offered` is the session of a WebRTC offer."""
     session = permit.unexpired().session or {}
-    if permit.is_locked:
+    terms = permit.terms
+    if terms.locked:
         dialect.model = session.get("model") or dialect.model
     else:
-        session = session | (offered or {})
+        own = {name: value for name, value in (offered or {}).items() if not name.startswith("tool")}
+        session = session | (own if terms.backend_tools else offered or {})
     opening = [event for event in dialect.opening(session) if not isinstance(event, Sound)]
-    if permit.is_for_one_call and permit.secret_id:
+    if terms.one_call and permit.secret_id:
         await _spend(registry, permit.secret_id)
-    call = registry.start_call(dialect.call_id, dialect.model, permit.key_id)
-    call.secret_id = permit.secret_id
-    if permit.is_locked:
+    account = Account(id=dialect.call_id, tenant=permit.tenant.name or None, metadata=terms.metadata)
+    call, lock = registry.start_call(account, dialect.model, permit.tenant, terms.max_duration_s), None
+    if terms.locked:
         settings = next(
             (each for each in opening if session and isinstance(each, ev.Configure)), ev.Configure()
         )
-        call.lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
+        lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
+    call.rights = Rights(permit.secret_id, lock, terms.backend_tools)
     return call, opening
 
 

@@ -1,10 +1,12 @@
 """The key or secret that a request carries, and what it was found to allow."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from msgspec import Meta, Struct
 from starlette.requests import HTTPConnection
 
 from duplex.errors import Refusal
+from gateway.base.tenants import Tenant
 
 MAX_SECRET_LIFETIME_S = 7200
 KEY_SUBPROTOCOL = "openai-insecure-api-key."
@@ -12,15 +14,30 @@ KEY_SUBPROTOCOL = "openai-insecure-api-key."
 GEMINI_SECRET = "auth_tokens/"  # Google's clients know a secret by this prefix.
 
 
-class Permit(NamedTuple):
-    """`key_id` names a key without revealing it. A client secret may come with a `session`."""
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
 
+
+class Terms(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A release refuses a secret with a term that it does not know."""
+
+    locked: bool = False
+    one_call: bool = False
+    backend_tools: bool = False
+    metadata: Metadata = {}
+    max_duration_s: Annotated[float, Meta(ge=1, le=1e9)] | None = None
+
+
+class Permit(NamedTuple):
+    """A client secret may come with a `session` and `terms`."""
+
+    tenant: Tenant
     key_id: str = ""
     session: dict[str, Any] | None = None
     expired: bool = False
     secret_id: str | None = None
-    is_locked: bool = False
-    is_for_one_call: bool = False
+    terms: Terms = Terms()
 
     def unexpired(self) -> "Permit":
         if self.expired:

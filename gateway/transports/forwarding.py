@@ -6,35 +6,35 @@ The client's own credentials go with it, so the owner judges it as it would any 
 import asyncio
 import ssl
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from duplex.errors import Refusal
 from gateway.base.tasks import race
-from gateway.pool.pool import Pool
+from gateway.calls.registry import CallRegistry
 from gateway.pool.store import StoreError
 from gateway.transports.credentials import token_of
 from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, controls, receive, send
 
+GATEWAY_LOST = "gateway_lost"
 FORWARDED = "x-duplex-forwarded"
 TIMEOUT_S = 3
 MAX_MESSAGE_BYTES = 64 << 20
 
 
 class Forwarder:
-    def __init__(self, pool: Pool, certificate: Path | None) -> None:
-        self._pool = pool
+    def __init__(self, registry: CallRegistry) -> None:
+        self._registry, self._pool = registry, registry.pool
         # Gateways that share a name share its certificate, but reach each other by address.
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.check_hostname = False
         self._tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if certificate:
+        if certificate := registry.settings.tls_cert:
             self._tls.load_verify_locations(certificate)
 
     async def owner(self, request: HTTPConnection, call_id: str) -> str | None:
@@ -55,7 +55,19 @@ class Forwarder:
                 )
         except httpx.HTTPError as error:
             raise Refusal("call_not_found", "the gateway that had this call is gone") from error
-        return Response(answer.content, answer.status_code, media_type=answer.headers.get("content-type"))
+        if answer.status_code == 401:  # A key that the owner does not know has no call there.
+            raise Refusal("call_not_found", "there is no such call")
+        passed = {
+            name: answer.headers[name] for name in ("content-type", "location") if name in answer.headers
+        }
+        return Response(answer.content, answer.status_code, passed)
+
+    async def post(self, url: str, token: str) -> bool | None:
+        """Whether another gateway did as it was asked. None if there was no answer."""
+        with suppress(httpx.HTTPError):
+            async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=TIMEOUT_S) as http:
+                return (await http.post(url, headers={"Authorization": f"Bearer {token}"})).is_success
+        return None
 
     async def socket(self, owner: str, near: WebSocket, first: str | bytes | None) -> None:
         try:
@@ -70,12 +82,18 @@ class Forwarder:
                 compression=None,
                 proxy=None,
             )
+        except InvalidStatus as error:
+            raise Refusal("call_not_found", "there is no such call") from error
         except (OSError, WebSocketException) as error:
             raise Refusal("session_resume_expired", "the gateway that had this call is gone") from error
         controls(near).admit()
-        async with far:
-            with suppress(WebSocketDisconnect, ConnectionClosed, TimeoutError):
-                await race(_inward(near, far, first), _outward(far, near))
+        self._registry.forwarded += 1
+        try:
+            async with far:
+                with suppress(WebSocketDisconnect, ConnectionClosed, TimeoutError):
+                    await race(_inward(near, far, first), _outward(far, near))
+        finally:
+            self._registry.forwarded -= 1
 
 
 async def _inward(near: WebSocket, far: ClientConnection, text: str | bytes | None) -> None:
@@ -93,9 +111,10 @@ async def _outward(far: ClientConnection, near: WebSocket) -> None:
     with suppress(ConnectionClosed):
         while True:
             await send(near, [await far.recv(decode=True)])
-    await send(
-        near, [], (far.close_code if far.close_code in (1000, 1008, 1013) else 1011, far.close_reason or "")
-    )
+    if far.close_code == 1006:
+        raise Refusal(GATEWAY_LOST, "the gateway that had this call has stopped or cannot be reached")
+    code = far.close_code if far.close_code in (1000, 1008, 1012, 1013) else 1011
+    await send(near, [], (code, far.close_reason or ""))
 
 
 def _url(owner: str, request: HTTPConnection) -> str:
@@ -104,4 +123,7 @@ def _url(owner: str, request: HTTPConnection) -> str:
 
 def _headers(request: HTTPConnection) -> dict[str, str]:
     token = token_of(request)
-    return {FORWARDED: "1"} | ({"Authorization": f"Bearer {token}"} if token and token.isascii() else {})
+    kind = {"Content-Type": request.headers.get("content-type", "").encode("ascii", "ignore").decode()}
+    return {FORWARDED: "1", **kind} | (
+        {"Authorization": f"Bearer {token}"} if token and token.isascii() else {}
+    )

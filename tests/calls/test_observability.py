@@ -45,7 +45,7 @@ async def test_metrics_and_the_summary_account_for_a_call(tmp_path):
     ] == [3] * 4
     assert metrics["duplex_event_loop_lag_seconds_count",] and "anything" not in str(metrics)
     lines = map(json.loads, server.log.read_text().splitlines())
-    (summary,) = (line for line in lines if line.get("call") == call.events[0]["session"]["id"])
+    *_, summary = (line for line in lines if line.get("call") == call.events[0]["session"]["id"])
     assert (summary["units"], summary["tokens"], summary["tokens_per_s"]) == (3, 20, 20)
     assert summary["worker_stages_ms"] == {"language_model": 1000} and summary["stages_ms"]["tile"] > 0
     assert (

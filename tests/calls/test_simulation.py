@@ -6,6 +6,7 @@ import struct
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 
@@ -13,14 +14,18 @@ from duplex import Capabilities, Open, Unit
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Output
+from duplex.session import Session
 from gateway import Settings
 from gateway.base.metrics import Metrics
 from gateway.base.tasks import in_background
+from gateway.base.tenants import ANYONE, Tenants
 from gateway.base.worker_spec import WorkerSpec
-from gateway.calls.registry import new_call
+from gateway.calls.registry import CallRegistry
 from gateway.links.base import LinkError
+from gateway.pool.lease import Lease
 from gateway.pool.memory import MemoryStore
-from gateway.pool.pool import Lease, Pool
+from gateway.pool.pool import Pool
+from gateway.reporting.account import Account
 from tests.support.virtual_time import run_stepped
 
 SETTINGS = Settings(worker_timeout_s=3)
@@ -97,9 +102,19 @@ class Link:
         return self.answers.pop(0)
 
 
+def new_call(pool, call_id):
+    with mock.patch("gateway.calls.registry.packaged_model", lambda: None):
+        registry = CallRegistry(SETTINGS, pool, METRICS, None, None, Tenants(SETTINGS))
+
+    def new_session():
+        return Session(call_id, SETTINGS.limits, time.monotonic())
+
+    return registry._new_call(Lease(pool, call_id, None), Account(id=call_id), ANYONE, new_session)
+
+
 async def caller(number, pool, chance, processed):
     await asyncio.sleep(chance.random() * 4)
-    call = new_call(Lease(pool, f"call_{number}", None), SETTINGS, METRICS)
+    call = new_call(pool, f"call_{number}")
     seconds, news, interrupts = chance.randint(2, 7), [], chance.random() < 0.3
 
     async def speak():

@@ -126,7 +126,7 @@ def test_what_waits_in_line_is_bounded():
     for _ in range(500):
         for event in (ev.Audio(level(1)), ev.Frame("720p", byte_count=1 << 20), ev.Commit()):
             told += lobby.hold(event, None, "caller")
-    assert [event for event, *_ in lobby.held] == [ev.Commit()] * 100
+    assert [event for event, *_ in lobby.held] == [ev.Commit()] * 256
     assert {news.code for news in told} == {"media_skipped", "not_ready"}
 
 

@@ -46,6 +46,8 @@ class Client:
         if self.is_caller:
             self.judge.caller_was_sent(message)
             self.tap(message)
+        elif self.judge.has_private_tools:
+            self.tap(message)
 
 
 class OpenAI(Client):
@@ -217,6 +219,7 @@ class SideChannel(OpenAI):
     audio = show = resume = add_audio = None
 
     def join(self, call_id):
+        self.reply, self.awaited = None, set()  # It is told again of a reply that is under way.
         self.connect(f"/v1/realtime?call_id={call_id}")
 
 

@@ -51,6 +51,7 @@ class Judge:
         # Tools.
         self.issued, self.closed, self.stored_calls = {}, set(), set()
         self.non_blocking = set()
+        self.has_private_tools = False
         self.has_lost_calls = False  # One may have gone into a dead link, and been cancelled there.
         # Who is owed what.
         self.prompts, self.answered = [], set()
@@ -142,6 +143,8 @@ class Judge:
     # What the caller is sent.
 
     def caller_was_sent(self, message):
+        if self.has_private_tools:
+            self.check(not re.search(r"quick|slow'|res\d|call_id", str(message)), "7: the caller saw a tool")
         if self.is_locked and "delta" not in message:
             self.check(
                 not re.search(r"['\" ]bak\d+", str(message)), "7: the caller saw what its backend wrote"

@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 
 from duplex import ToolCall
 from duplex.contract import Failure, Output
+from gateway.transports.credentials import Terms
 from tests.machine.clients import DIALECTS, TOOLS, SideChannel
 from tests.machine.judge import Judge, Report, tokens
 from tests.machine.models import CONTEXT_TOKENS, MODELS, Worker
@@ -43,6 +44,7 @@ class Options(NamedTuple):
     max_ahead_ms: int | None
     is_locked: bool
     has_backend: bool
+    backend_tools: bool
 
 
 options = st.builds(
@@ -53,6 +55,7 @@ options = st.builds(
     st.booleans(),
     st.booleans(),
     st.sampled_from([None, 400]),
+    st.booleans(),
     st.booleans(),
     st.booleans(),
 )
@@ -87,7 +90,9 @@ class CallMachine(RuleBasedStateMachine):
         self.world = World(lambda url: self.worker if "main" in url else spare, self.judge.session_decided)
         self.instructions = self.judge.token("bak") if options.is_locked else None
         session = {"instructions": self.instructions, "tools": [{"name": name} for name in TOOLS]}
-        token = self.world.locked_secret(session) if options.is_locked else KEY
+        terms = Terms(locked=options.is_locked, backend_tools=options.has_backend and options.backend_tools)
+        self.judge.has_private_tools = terms.backend_tools
+        token = KEY if terms == Terms() else self.world.secret(session, terms)
         self.caller, self.backend = DIALECTS[options.dialect](self.world, self.judge, token, options), None
         self.caller.open()
         self.world.wait()
@@ -438,6 +443,25 @@ class CallMachine(RuleBasedStateMachine):
         self.caller.socket.cut(noticed=False)
         self.caller.resume_with(text := self.judge.token("sys"))
         self.instructions = self.instructions if self.options.is_locked else text
+
+    @step(lambda self: getattr(self.caller, "resume", None) and self.call.admitted)
+    def move_to_another_gateway(self):
+        self.disturb()
+        self.worker.stall(False)
+        self.caller.socket.reading.set()
+        self.flush()
+        link, judge = self.worker.link, self.judge
+        if link and link.prompt and link.prompt is self.begun:
+            judge.reply_ended(link.prompt)
+        moving = self.world.move(self.call.id)
+        while not moving.done():
+            self.world.wait(0.1)
+        self.world.wait(0.1)
+        self.call = self.world.registry.calls.get(self.call.id, self.call)
+        if self.is_live:
+            self.resume()
+            if self.backend:
+                self.backend.join(self.call.id)
 
     @step()
     def save_and_restore(self):

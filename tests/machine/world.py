@@ -12,11 +12,12 @@ from duplex.session import Session
 from gateway import Settings
 from gateway.base.metrics import Metrics
 from gateway.base.tasks import in_background
+from gateway.base.tenants import ANYONE, Tenants, id_of_key
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
-from gateway.server.access import Access, Terms
+from gateway.server.access import Access
 from gateway.server.routes import Routes
 from gateway.transports.credentials import Permit
 from tests.support.stepped import loudness_meter
@@ -133,13 +134,27 @@ class World:
         }
         socket = Socket(tap, deliver)
         self._sockets.append(
-            self._loop.create_task(self._router(scope, socket.inbox.get, socket.from_server))
+            self._loop.create_task(self._routes.router(scope, socket.inbox.get, socket.from_server))
         )
         return socket
 
-    def locked_secret(self, session):
-        access = Access(SETTINGS)
-        return access.client_secret(Permit(*access._keys), 2**40, session, Terms(locked=True))
+    def secret(self, session, terms):
+        permit = Permit(ANYONE, id_of_key(KEY))
+        return Access(SETTINGS, self.registry.tenants).client_secret(permit, 2**40, session, terms)
+
+    def move(self, call_id):
+        """As a drain does, but to this same gateway."""
+
+        async def move():
+            held = self._routes.mover._resumables.by_id[call_id]
+            if state := await self._routes.mover.save(held):
+                moved = await self._routes.mover.adopt(state)
+                moved.call.session.__class__, moved.call.session.on_effects = Twin, self._on_effects
+                self.sessions[0] = moved.call.session
+                held.call.end("moved")
+
+        self._sockets.append(moving := self._loop.create_task(move()))
+        return moving
 
     def busy_slots(self):
         groups = self._loop.run_until_complete(self.registry.pool.store.groups())
@@ -160,8 +175,8 @@ class World:
             MemoryStore(time.monotonic), list(map(parse_spec, SETTINGS.workers)), SETTINGS, backend_for
         )
         async with in_background(pool.run()), asyncio.TaskGroup() as tasks:
-            self.registry = CallRegistry(SETTINGS, pool, METRICS, None, tasks)
-            self.registry._make_meter = loudness_meter
-            self._router = Routes(self.registry).router
+            self.registry = CallRegistry(SETTINGS, pool, METRICS, None, tasks, Tenants(SETTINGS))
+            self.registry.make_meter = loudness_meter
+            self._routes = Routes(self.registry)
             await self._stop.wait()
             await self.registry.drain(0)

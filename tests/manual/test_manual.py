@@ -157,6 +157,11 @@ def test_someone_elses_variable_is_only_warned_of(tmp_path, monkeypatch):
     assert result.returncode == 0 and result.stderr.startswith("warning: there is no variable")
 
 
+def test_the_backend_page_shows_the_example_that_the_tests_run():
+    shown = re.findall(r"```python\n(.*?)```", page("backend"), re.S)
+    assert shown and all(lines in (ROOT / "examples/backend.py").read_text() for lines in shown)
+
+
 def test_the_frameworks_page_shows_the_examples_that_the_tests_run():
     examples = [path.read_text() for path in (ROOT / "examples/frameworks").glob("*.*")]
     shown = re.findall(r"```(?:python|js)\n(.*?)```", page("frameworks"), re.S)

@@ -8,8 +8,9 @@ from itertools import pairwise
 from duplex.effects import Queued
 from gateway import Settings
 from gateway.base.tasks import in_background
+from gateway.pool.lease import PLACE_NEWS_S, Lease
 from gateway.pool.memory import MemoryStore
-from gateway.pool.pool import PLACE_NEWS_S, Lease, Pool
+from gateway.pool.pool import Pool
 from tests.support.virtual_time import run_stepped
 
 

@@ -32,7 +32,7 @@ async def test_every_route_that_costs_or_reveals_needs_the_key():
         gateway_for(Echo(), api_keys=["sesame"]) as server,
         httpx.AsyncClient(base_url=server.http) as http,
     ):
-        routes = [route for route in server.app._running[1].routes if getattr(route, "methods", None)]
+        routes = [route for route in server.app._running[1].router.routes if getattr(route, "methods", None)]
         open_to_all = {
             route.path
             for route in routes

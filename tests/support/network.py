@@ -7,7 +7,7 @@ from contextlib import suppress
 class Relay:
     def __init__(self, address, bits_per_s=None):
         self._bits_per_s, self._first_bytes = bits_per_s, {}
-        self._host, _, self._port = address.rpartition(":")
+        self.lead_to(address)
         self._pairs, self._dead, self._tasks = [], set(), set()
 
     async def __aenter__(self):
@@ -19,6 +19,10 @@ class Relay:
     async def __aexit__(self, *_):
         self.shut()
         await asyncio.gather(*self._tasks)
+
+    def lead_to(self, address):
+        """Where new connections go."""
+        self._host, _, self._port = address.rpartition(":")
 
     def shut(self):
         """As if the server were gone for good."""

@@ -48,9 +48,10 @@ async def worker(model, **options):
 
 @asynccontextmanager
 async def gateway(*workers, wait=True, certificate=None, **settings):
-    running = Gateway(Settings(workers=workers, **{"turn_model": TURN_MODEL} | settings))
     with listen("127.0.0.1", 0) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
+        usual = {"turn_model": TURN_MODEL, "own_url": f"http://{address}" if "store" in settings else None}
+        running = Gateway(Settings(workers=workers, **usual | settings))
         async with serving(running, [listener], certificate):
             await until(lambda: running.ready or not wait)
             yield SimpleNamespace(

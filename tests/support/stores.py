@@ -4,9 +4,9 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
-from tests.support.servers import free_port
+from tests.support.servers import free_port, gateway, worker
 
 
 class StoreServer:
@@ -41,3 +41,15 @@ def wait_for_port(port, timeout_s=10):
             return
         time.sleep(0.02)
     raise AssertionError(f"nothing listens on port {port}")
+
+
+@asynccontextmanager
+async def two_gateways(model, slots=None, **settings):
+    """They share a store and a worker."""
+    with StoreServer() as store:
+        async with (
+            worker(model, slots=slots) as served,
+            gateway(served.url, store=store.url, **settings) as one,
+            gateway(served.url, store=store.url, **settings) as other,
+        ):
+            yield one, other

@@ -15,6 +15,7 @@ from tests.support.media import opened, tone
 from tests.support.models import Answerer, Witness
 from tests.support.network import Relay
 from tests.support.servers import gateway, gateway_for, until, worker
+from tests.support.stores import two_gateways
 from tests.web.test_page import both_transports, loudness, start
 
 TRACKS = """window.tracks = [];
@@ -202,3 +203,28 @@ async def test_the_page_sends_only_the_pixels_that_the_model_uses_and_an_early_m
     assert base.width <= 517 and (
         transport == "WebRTC" or (base.width, composite.height <= 400) == (516, True)
     )
+
+
+@both_transports
+async def test_a_call_goes_on_through_another_gateway_when_its_own_drains(browser, transport):
+    model = Answerer()
+    async with two_gateways(model) as (old, new), Relay(old.address) as front, browser(front.http) as page:
+        await start(page, transport)
+        for text in ("Before.", "After."):
+            await page.get_by_label("Type a message").fill(text)
+            await page.keyboard.press("Enter")
+            await loudness(page, lambda value: value > 0.5)
+            await expect(page.locator("#state")).to_have_text("Listening")
+            if text == "Before.":
+                front.lead_to(new.address)
+                await old.app.drain(20)
+        seen = len(model.units)
+        await until(lambda: any(unit.base for unit in model.units[seen:]))
+        await expect(page.locator("#facts")).to_contain_text(transport)
+        await expect(page.locator("#notice")).to_be_hidden()
+        await expect(page.locator("#captions p")).to_have_count(4)
+    assert [turn.text for turn in model.prompts[-1].history] == [
+        "Before.",
+        "First sentence. Second sentence.",
+        "After.",
+    ]

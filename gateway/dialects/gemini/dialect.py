@@ -17,6 +17,7 @@ from gateway.dialects.base import Decoded, Dialect, Message, ResumeRequest
 from gateway.dialects.gemini import setup, wire
 from gateway.dialects.gemini.handle import Handle
 from gateway.dialects.gemini.server_messages import MessageWriter
+from gateway.dialects.kept import Kept
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai.session import preset
 from gateway.protocols.inline import Sound
@@ -27,6 +28,7 @@ _SCHEDULING: dict[str | None, ev.AfterResult] = {"SILENT": "wait", "INTERRUPT": 
 
 
 class Gemini(Dialect):
+    kept = Dialect.kept | {"_writer": Kept}
     decoder = msgspec.json.Decoder(dict[str, Any])
     input_format = AudioFormat("pcm16", RATE)
     output_format = AudioFormat("pcm16", 24_000)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from duplex.contract import ToolCall, Turn
 from duplex.tools import MAX_OPEN
 from gateway.dialects.base import Dialect, Message, QueueMessages, Resumption, unit_report, warning
 from gateway.dialects.gemini import handle, wire
+from gateway.dialects.kept import Kept
 from gateway.protocols.openai import error_fields
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,16 @@ MAX_LOGGED_PROBLEMS = 20
 AUDIO_TYPE = "audio/pcm;rate=24000"
 
 
-class MessageWriter:
+class MessageWriter(Kept):
+    kept: ClassVar[dict[str, Any]] = {
+        "setup": wire.Setup,
+        "known_calls": list[str],
+        "_last_handle": handle.Handle,
+        "_is_set_up": bool,
+        "_has_called": bool,
+        "_usage": tuple[int, int],
+    }
+
     def __init__(self, dialect: Dialect, is_for_adk: bool) -> None:
         self.setup = wire.Setup()
         self.awaits_setup = True
@@ -62,7 +72,7 @@ class MessageWriter:
                 yield from self._cancel(update.cancelled_calls)
                 yield from self._new_handle(update.heard)
                 yield from self._tool_call(update.open_calls)
-            case fx.Notice(code="server_draining" | "max_duration"):
+            case fx.Notice(code="server_draining" | "server_moving" | "max_duration"):
                 yield {"goAway": {"timeLeft": f"{update.ends_in_s:.0f}s"}}
             case fx.Problem():
                 self._log(update)

@@ -67,7 +67,7 @@ class Live(Dialect):
                 yield Sound(event.audio, self.input_format)
             case wire.Start():
                 given, opening = sessions.start(event.session)
-                self.input_format = self.loudspeaker.target = sessions.audio_format(given)
+                self.input_format = self.spoken_format = sessions.audio_format(given)
                 self.model, self._awaits_start = self.model or given.model, False
                 self._writer.is_extended = given.gateway is not None
                 yield from opening
@@ -87,9 +87,10 @@ class Live(Dialect):
             case wire.ResponseCreate():
                 yield ev.Respond(metadata={"delegation_id": self._writer.delegation_id}, waits=True)
             case SessionClose():
-                if not self._writer.is_extended:  # A load test waits for the answers to all that it sent.
+                # A load test waits for the answers to all that it sent.
+                if not (event.after_playback or self._writer.is_extended):
                     yield ev.Interrupt("barge_in")
-                yield ev.Close()
+                yield ev.Close(after_playback=event.after_playback)
 
     def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
         return self._writer.with_ids(update)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from duplex import effects as fx
 from duplex.config import SessionConfig
-from duplex.contract import Capabilities
+from duplex.contract import Capabilities, ToolCall
 from duplex.preferences import lacks
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.resample import LiveResampler
@@ -72,6 +72,8 @@ class EventWriter:
                 yield from self._lacks("text_input", "appends do not reach it")
             case fx.ReplyStarted() | fx.ToolsIssued() | fx.ReplyEnded():
                 yield from self._delegation(update)
+            case fx.Earlier(is_open=True) if call := update.turn.tool_call:
+                yield self._wrapped(_tool_call(call))
             case fx.Opened() | fx.Updated() | fx.Ended():
                 yield from self._session(update)
             case fx.UnitReport():
@@ -120,10 +122,7 @@ class EventWriter:
                 at = {"offset_ms": round(1000 * self._now_s)}
                 yield {"type": "session.delegation.created", "delegation": delegation, **at}
                 yield self._response("response.created", "in_progress")
-            for call in update.calls:
-                named = {"id": f"fc_{call.id}", "call_id": call.id, "name": call.name}
-                item = {"type": "function_call", "status": "completed", **named, "arguments": call.arguments}
-                yield self._wrapped({"type": "response.output_item.done", "item": item})
+            yield from (self._wrapped(_tool_call(call)) for call in update.calls)
 
     def _response(self, kind: str, status: str, **more: Message) -> Message:
         assert self._reply
@@ -202,6 +201,14 @@ class EventWriter:
 
 def _info(code: str, message: str) -> Message:
     return {"type": "info", "code": code, "message": message}
+
+
+def _tool_call(call: ToolCall) -> Message:
+    named = {"id": f"fc_{call.id}", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+    return {
+        "type": "response.output_item.done",
+        "item": {"type": "function_call", "status": "completed", **named},
+    }
 
 
 def _span(piece: fx.Speech | fx.Silence) -> Message:

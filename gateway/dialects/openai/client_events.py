@@ -74,7 +74,7 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
             yield ev.Heartbeat()
             yield Direct({"type": "session.heartbeat_ack", "session_id": dialect.call_id})
         case wire.SessionClose():
-            yield ev.Close()
+            yield ev.Close(after_playback=event.after_playback)
 
 
 def _respond(response: dict[str, Any]) -> Decoded:

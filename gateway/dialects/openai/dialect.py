@@ -13,6 +13,7 @@ from gateway.dialects.base import (
     Message,
     ResumeRequest,
 )
+from gateway.dialects.kept import Kept
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
@@ -21,12 +22,13 @@ from gateway.protocols.inline import Sound
 # Server events that OpenAI does not have. A client that validates events takes each for an error.
 EXTENSIONS = frozenset(
     {"response.output_payload"}
-    | {f"gateway.{name}" for name in ("warning", "unit", "ducking", "worker_back")}
+    | {f"gateway.{name}" for name in ("warning", "unit", "ducking", "worker_back", "turn")}
     | {f"session.{name}" for name in ("queued", "queue_update", "closed", "heartbeat_ack")}
 )
 
 
 class OpenAI(Dialect):
+    kept = Dialect.kept | {"_writer": Kept, "_rate": int}
     decoder = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
     input_format = output_format = AudioFormat("pcm16", 24_000)
 
@@ -43,7 +45,7 @@ class OpenAI(Dialect):
         if self._asked_rate:
             rate = int(self._asked_rate) if self._asked_rate.isdecimal() and len(self._asked_rate) < 9 else 0
             self._rate = sessions.parsed({"rate": rate}, wire.Format, "pcm_rate").rate or self._rate
-            self.input_format = self.loudspeaker.target = AudioFormat("pcm16", self._rate)
+            self.input_format = self.spoken_format = AudioFormat("pcm16", self._rate)
         if session:
             self._writer.created_on_update = True
             self.model = self.model or sessions.parsed(session, wire.SessionFields, "session").model

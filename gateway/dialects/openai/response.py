@@ -1,12 +1,14 @@
 """The events of one response in the OpenAI Realtime dialect."""
 
 from collections.abc import Iterator
+from typing import Any, ClassVar
 
 from duplex import effects as fx
 from duplex.contract import Turn
 from duplex_codecs.pcm import SAMPLE_BYTES
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import Message
+from gateway.dialects.kept import Kept
 
 _REASONS = {
     "turn_detected": "turn_detected",
@@ -38,9 +40,15 @@ def describe_item(turn: Turn, status: str = "completed") -> Message:
     return item | {"type": "message", "role": turn.role, "content": content}
 
 
-class ResponseWriter:
+class ResponseWriter(Kept):
+    kept: ClassVar[dict[str, Any]] = {
+        "_ids": Message,
+        "_samples": int,
+        "_items": dict[str, tuple[Message, str | None]],
+    }
+
     def __init__(self, reply: fx.ReplyRef, loudspeaker: AudioEncoder) -> None:
-        self._reply = reply
+        self.reply = reply
         self._loudspeaker = loudspeaker
         self._ids: Message = {
             "response_id": reply.id,
@@ -105,8 +113,8 @@ class ResponseWriter:
     def _end(self, update: fx.ReplyEnded) -> Iterator[Message]:
         if (tail := self._loudspeaker.finish()) and update.status != "cancelled":
             yield self._audio(tail)
-        if self._reply.item_id in self._items:
-            if self._reply.speaks:
+        if self.reply.item_id in self._items:
+            if self.reply.speaks:
                 yield {"type": "response.output_audio.done", **self._ids}
             yield {"type": f"{self._text_event}.done", **self._ids, self._text_key: update.text}
             yield {"type": "response.content_part.done", **self._ids, "part": self._part(update.text)}
@@ -131,12 +139,12 @@ class ResponseWriter:
 
     def _announce(self, item: Message, step: str) -> Iterator[Message]:
         yield {"type": f"response.output_item.{step}", **self._place(item["id"]), "item": item}
-        if self._reply.in_conversation:
+        if self.reply.in_conversation:
             previous_id = self._items[item["id"]][1]
             yield {"type": f"conversation.item.{step}", "previous_item_id": previous_id, "item": item}
 
     def _place(self, item_id: str) -> Message:
-        return {"response_id": self._reply.id, "output_index": list(self._items).index(item_id)}
+        return {"response_id": self.reply.id, "output_index": list(self._items).index(item_id)}
 
     def _call_ids(self, item_id: str) -> Message:
         return self._place(item_id) | {"item_id": item_id, "call_id": self._items[item_id][0]["call_id"]}
@@ -147,21 +155,21 @@ class ResponseWriter:
         return {"type": "response.output_audio.delta", **self._ids, "delta": audio, "sample_offset": offset}
 
     def _message(self, text: str, status: str) -> Message:
-        return describe_item(Turn(self._reply.item_id, "assistant", text, spoken=self._reply.speaks), status)
+        return describe_item(Turn(self.reply.item_id, "assistant", text, spoken=self.reply.speaks), status)
 
     def _part(self, text: str) -> Message:
-        return {"type": "audio" if self._reply.speaks else "text", self._text_key: text}
+        return {"type": "audio" if self.reply.speaks else "text", self._text_key: text}
 
     def _response(self, status: str) -> Message:
         return {
-            "id": self._reply.id,
+            "id": self.reply.id,
             "object": "realtime.response",
             "status": status,
             "status_details": None,
-            "conversation_id": "conv_default" if self._reply.in_conversation else None,
+            "conversation_id": "conv_default" if self.reply.in_conversation else None,
             "output": [item for item, _ in self._items.values()],
-            "output_modalities": ["audio" if self._reply.speaks else "text"],
-            "metadata": self._reply.metadata,
+            "output_modalities": ["audio" if self.reply.speaks else "text"],
+            "metadata": self.reply.metadata,
         }
 
 

@@ -1,6 +1,9 @@
 """A session's updates as OpenAI's server events. Dialects that extend OpenAI's edit what comes of it."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import msgspec
 
 from duplex import effects as fx
 from duplex.config import SessionConfig
@@ -17,6 +20,7 @@ from gateway.dialects.base import (
     unit_report,
     warning,
 )
+from gateway.dialects.kept import Kept
 from gateway.dialects.openai import session as sessions
 from gateway.dialects.openai.response import ResponseWriter, describe_item
 from gateway.protocols.openai import error_fields
@@ -29,7 +33,14 @@ class OutputFormat(fx.DialectNote, frozen=True):
     as_wav: bool = False
 
 
-class EventWriter:
+class EventWriter(Kept):
+    kept: ClassVar[dict[str, Any]] = {
+        "created_on_update": bool,
+        "_opened": fx.Opened | None,
+        "_config": SessionConfig,
+        "_count": int,
+    }
+
     def __init__(self, dialect: Dialect) -> None:
         # Set when the first session that the client sees must already hold what it has asked for.
         self.created_on_update = False
@@ -39,6 +50,18 @@ class EventWriter:
         self._config = SessionConfig()
         self._response: ResponseWriter | None = None
         self._count = 0
+
+    def save(self) -> dict[str, Any]:
+        response = self._response
+        return super().save() | ({"reply": response.reply, "response": response.save()} if response else {})
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        if "response" in saved:
+            self._response = ResponseWriter(
+                msgspec.convert(saved["reply"], fx.ReplyRef), self._dialect.loudspeaker
+            )
+            self._response.restore(saved["response"])
 
     def with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
         for message in messages:
@@ -156,6 +179,15 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
                 }
             for kind in ("conversation.item.added", "conversation.item.done"):
                 yield {"type": kind, "previous_item_id": previous_id, "item": describe_item(turn)}
+        case fx.Earlier(turn, previous_id, is_open):
+            for kind in ("conversation.item.added", "conversation.item.done"):
+                yield {"type": kind, "previous_item_id": previous_id, "item": describe_item(turn)}
+            if is_open and (call := turn.tool_call):
+                ids = {"response_id": "", "item_id": turn.id, "output_index": 0, "call_id": call.id}
+                whole = {"name": call.name, "arguments": call.arguments}
+                yield {"type": "response.function_call_arguments.done", **ids, **whole}
+        case fx.TurnTimed():
+            yield {"type": "gateway.turn", **update.fields}
         case fx.ItemDeleted(item_id):
             yield {"type": "conversation.item.deleted", "item_id": item_id}
         case fx.ItemRetrieved(turn):

@@ -13,6 +13,7 @@ from duplex.errors import Refusal
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat, to_wav
 from gateway.dialects.base import Decoded, Dialect, Direct, Message, ResumeRequest, ends_a_second, warning
+from gateway.dialects.kept import Kept
 from gateway.dialects.media import attached_frames
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
@@ -36,6 +37,13 @@ _FORMAT_NAMES = {encoding: name for name, encoding in wire.ENCODINGS.items()}
 
 
 class VllmOmni(Dialect):
+    kept = Dialect.kept | {
+        "_writer": Kept,
+        "_asked_for": openai_wire.TurnDetection | None,
+        "_asked_output": AudioFormat,
+        "_shown_epoch": int,
+    }
+    kept |= dict.fromkeys(("_configured", "_auto_response", "_has_preset_detection", "_wav"), bool)
     decoder = msgspec.json.Decoder(wire.Event)
     input_format = AudioFormat("pcm16", RATE)
     output_format = AudioFormat("pcm16", 24_000)

@@ -24,6 +24,7 @@ class Inbound:
     def __init__(self, call: Call) -> None:
         self.heard_at = 0.0
         self._call = call
+        self._origin = call.session.position if call.admitted else 0  # It may have moved here.
         self._timeline: AudioTimeline | None = None
         self._waiting: list[tuple[int, bytes, float]] = []
         self._waiting_s = self._heard_s = 0.0
@@ -52,7 +53,7 @@ class Inbound:
 
     def see(self, picture: VideoPicture, captured_at: float) -> None:
         if self._timeline:
-            at = round(self._timeline.seconds_at(captured_at) * RATE)
+            at = self._origin + round(self._timeline.seconds_at(captured_at) * RATE)
             self._call.submit_nowait(ev.Frame(picture, at, byte_count=picture.byte_count))
 
     def _live_timeline(self, now: float) -> AudioTimeline | None:

@@ -87,8 +87,19 @@ class Peer:
             if self._ice.can_reach(candidate.ip):
                 await self._connection.addIceCandidate(candidate)
 
+    def deliver(self, update: fx.ClientUpdate) -> None:
+        """Sound goes on the track, and all else on the data channel."""
+        self._outbound.take(update)
+        if isinstance(update, fx.Speech):
+            update = replace(update, pcm=b"")
+        elif isinstance(update, fx.Silence):
+            update = replace(update, duration_s=0)
+        elif isinstance(update, fx.UnitReport):
+            update = self._outbound.add_to(update)
+        self._send(update)
+
     async def run(self) -> None:
-        current_call.set(self.call.id)
+        current_call.set(self.call.names)
         cameras = [camera.watch(self._inbound.see) for camera in self._cameras]
         try:
             async with in_background(*cameras, self._read(), self._while_connected()):
@@ -149,21 +160,12 @@ class Peer:
             await reader.take(await self._unread.get())
 
     async def _write(self) -> None:
-        while True:
-            update = await self.call.next_update()
-            self._outbound.take(update)
-            if isinstance(update, fx.Speech):
-                update = replace(update, pcm=b"")
-            elif isinstance(update, fx.Silence):
-                update = replace(update, duration_s=0)
-            elif isinstance(update, fx.UnitReport):
-                update = self._outbound.add_to(update)
-            elif isinstance(update, fx.Ended) and update.reason == "client_closed":
-                await self._outbound.played_out()
-            self._send(update)
-            if isinstance(update, fx.Ended):
-                await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
-                return
+        while not isinstance(update := await self.call.next_update(), fx.Ended):
+            self.deliver(update)
+        if update.reason == "client_closed":
+            await self._outbound.played_out()
+        self._send(update)
+        await asyncio.sleep(0.1 if self._channel else 0)  # Time for the last events to leave.
 
     def _announce(self, playout: Playout) -> None:
         self._send(playout)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from duplex import effects as fx
+from duplex import events as ev
 from duplex.errors import Refusal
 from gateway.base.http import read_body
 from gateway.calls.call import new_call_id
@@ -19,6 +20,7 @@ from gateway.transports.admission import start_call
 from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.reader import check_size, count_values
+from gateway.transports.resumption import Resumables
 from gateway.transports.webrtc.peer import Peer
 
 # The session may hold reference audio.
@@ -26,12 +28,15 @@ MAX_FORM_BYTES = 4 << 20
 
 
 class Signalling:
-    def __init__(self, registry: CallRegistry, forwarder: Forwarder) -> None:
+    def __init__(self, registry: CallRegistry, forwarder: Forwarder, resumables: Resumables) -> None:
+        self._resumables = resumables
         self._forwarder = forwarder
         self._registry = registry
         self._peers: dict[str, Peer] = {}
 
     async def create(self, request: Request, permit: Permit) -> Response:
+        if call_id := request.query_params.get("resume_call"):
+            return await self._resume(request, permit, call_id)
         dialect, first = webrtc_dialect(request, new_call_id()), None
         session: dict[str, object] = {}
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -45,6 +50,31 @@ class Signalling:
         offer = sdp.checked_offer(offer)
         call, opening = await start_call(self._registry, dialect, permit, session)
         peer = Peer(call, dialect, self._registry.ice, first)
+        self._resumables.hold(call, dialect).send_to_peer = peer.deliver
+        answer, location = await self._answer(peer, offer, opening), {"Location": _location(request, call.id)}
+        if first:
+            return JSONResponse(dialect.wrap_answer(answer), 201, location)
+        return Response(answer, 201, location, "application/sdp")
+
+    async def _resume(self, request: Request, permit: Permit, call_id: str) -> Response:
+        """A new offer for a call that has moved."""
+        body, token = (
+            await read_body(request, sdp.MAX_SDP_BYTES),
+            request.query_params.get("resume_token", ""),
+        )
+        held = await self._resumables.find(call_id, token, permit)
+        if held is None and (owner := await self._forwarder.owner(request, call_id)):
+            return await self._forwarder.request(owner, request, body)
+        if held is None or held.has_client:
+            raise Refusal("session_resume_expired", "there is no such call to resume")
+        offer = sdp.checked_offer(body.decode(errors="replace"))
+        peer = Peer(held.call, held.dialect, self._registry.ice)
+        peer.deliver(held.hand_to_peer(token, peer.deliver))
+        answer = await self._answer(peer, offer, [])
+        return Response(answer, 201, {"Location": _location(request, call_id)}, "application/sdp")
+
+    async def _answer(self, peer: Peer, offer: str, opening: list[ev.ClientEvent | fx.ClientUpdate]) -> str:
+        call = peer.call
         try:
             await call.placed()
             answer = await peer.answer(offer)
@@ -59,19 +89,21 @@ class Signalling:
             raise
         self._peers[call.id] = peer
         self._registry.spawn(self._run(peer))
-        location = {"Location": _location(request, call.id)}
-        if first:
-            return JSONResponse(dialect.wrap_answer(answer), 201, location)
-        return Response(answer, 201, location, "application/sdp")
+        return answer
 
     async def control(self, request: Request, permit: Permit) -> Response:
         """PATCH brings candidates; anything else hangs up."""
         call_id, body = request.path_params["call_id"], await read_body(request, sdp.MAX_SDP_BYTES)
-        call, peer = self._registry.calls.get(call_id), self._peers.get(call_id)
-        call = peer.call if peer else call
+        call, peer = await self._registry.settled(call_id), self._peers.get(call_id)
+        # The last words of a call that has ended may still be playing.
+        call = call or (peer.call if peer and not peer.call.is_moving else None)
         if call is None and (owner := await self._forwarder.owner(request, call_id)):
             return await self._forwarder.request(owner, request, body)
-        if call is None or call.key_id != permit.key_id or permit.secret_id not in (None, call.secret_id):
+        if (
+            call is None
+            or call.tenant.id != permit.tenant.id
+            or permit.secret_id not in (None, call.rights.secret_id)
+        ):
             raise Refusal("call_not_found", "there is no such call")
         if request.method == "PATCH":
             if peer is None:
@@ -85,7 +117,8 @@ class Signalling:
         try:
             await peer.run()
         finally:
-            del self._peers[peer.call.id]
+            if self._peers.get(peer.call.id) is peer:
+                del self._peers[peer.call.id]
 
 
 def _location(request: Request, call_id: str) -> str:

@@ -1,31 +1,34 @@
 """The start of a WebSocket connection: a new call, or the return to one."""
 
 import asyncio
+import time
 
 from starlette.websockets import WebSocket
 
 from duplex import effects as fx
 from duplex.errors import Refusal
-from gateway.calls.call import new_call_id
+from gateway.base.tasks import in_background
+from gateway.calls.call import Call, new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect, ResumeRequest
 from gateway.dialects.choice import side_channel_dialect, websocket_dialect
 from gateway.transports.admission import start_call
 from gateway.transports.credentials import Permit
-from gateway.transports.forwarding import Forwarder
+from gateway.transports.forwarding import GATEWAY_LOST, Forwarder
 from gateway.transports.reader import check_size, count_values
-from gateway.transports.websocket.resumable import ResumableSocket
+from gateway.transports.resumption import Resumables
 from gateway.transports.websocket.side_channel import serve_side_channel
 from gateway.transports.websocket.sockets import controls, receive, send_last
 
 FIRST_MESSAGE_TIMEOUT_S = 10
+WARN_AGAIN_S = 5
 
 
 class WebSocketEndpoint:
-    def __init__(self, registry: CallRegistry, forwarder: Forwarder) -> None:
+    def __init__(self, registry: CallRegistry, forwarder: Forwarder, resumables: Resumables) -> None:
         self._forwarder = forwarder
         self._registry = registry
-        self._resumable: dict[str, ResumableSocket] = {}
+        self._resumables = resumables
 
     async def serve(self, socket: WebSocket, permit: Permit) -> None:
         dialect = websocket_dialect(socket, self._registry.settings.default_dialect, new_call_id())
@@ -51,10 +54,7 @@ class WebSocketEndpoint:
     ) -> None:
         call, opening = await start_call(self._registry, dialect, permit)
         controls(socket).claim()
-        resumable = ResumableSocket(call, dialect, lambda: self._registry.pool.has_line(call.group))
-        if resumable.journal:
-            self._resumable[call.id] = resumable
-            self._registry.spawn(self._forget(resumable))
+        resumable = self._resumables.hold(call, dialect)
         for event in opening:
             await resumable.reader.route(event, origin="backend")
         await resumable.serve(socket, first)
@@ -66,8 +66,8 @@ class WebSocketEndpoint:
             return False
         try:
             await self._resume(socket, request, permit, first)
-        except Refusal:
-            if request.is_also_opening:
+        except Refusal as refusal:
+            if request.is_also_opening and refusal.code != GATEWAY_LOST:
                 return False
             raise
         return True
@@ -76,36 +76,37 @@ class WebSocketEndpoint:
         self, socket: WebSocket, request: ResumeRequest, permit: Permit, first: str | bytes
     ) -> None:
         controls(socket).claim()
-        resumable = self._resumable.get(request.call_id)
+        resumable = await self._resumables.find(request.call_id, request.token, permit)
         if resumable is None and (owner := await self._forwarder.owner(socket, request.call_id)):
             await self._forwarder.socket(owner, socket, first)
             return
         if resumable is None or resumable.journal is None:
             raise Refusal("session_resume_expired", "there is no such call to resume")
-        if resumable.call.key_id != permit.key_id or not resumable.journal.honours(request.token):
-            raise Refusal("invalid_resume_token", "the resume token is wrong")
         if not 0 <= request.last_seq <= resumable.journal.last_seq:
             raise Refusal(
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
-        await resumable.resume(socket, request, first if request.is_also_opening else None)
+        async with in_background(self._warn_again(resumable.call)):
+            await resumable.resume(socket, request, first if request.is_also_opening else None)
+
+    async def _warn_again(self, call: Call) -> None:
+        """Some clients reconnect at each warning of a drain, so the next does not come at once."""
+        if drains_at := self._registry.drains_at:
+            await asyncio.sleep(min(WARN_AGAIN_S, (drains_at - time.monotonic()) / 2))
+            self._registry.warn_of_drain(call)
 
     async def _join(self, socket: WebSocket, call_id: str, permit: Permit) -> None:
         # Every browser has a secret of the same key, so a secret would open other people's calls.
         if permit.secret_id:
             raise Refusal("invalid_api_key", "a side channel needs the API key itself, not a client secret")
         controls(socket).claim()
-        call = self._registry.calls.get(call_id)
+        call = await self._registry.settled(call_id)
         if call is None and (owner := await self._forwarder.owner(socket, call_id)):
             await self._forwarder.socket(owner, socket, None)
-        elif call is None or call.key_id != permit.key_id or call.ended.is_set():
+        elif call is None or call.tenant.id != permit.tenant.id:
             raise Refusal("call_not_found", "there is no such call")
         else:
             await serve_side_channel(socket, call, side_channel_dialect(socket, call_id))
-
-    async def _forget(self, resumable: ResumableSocket) -> None:
-        await resumable.call.ended.wait()
-        del self._resumable[resumable.call.id]
 
 
 async def _first_message(socket: WebSocket) -> str | bytes | None:

@@ -2,21 +2,41 @@
 
 import hmac
 import secrets
+import time
 from collections import deque
+from typing import Any, ClassVar
+
+import msgspec
 
 from duplex.errors import Refusal
+from gateway.dialects.kept import Kept
 
 KEEP_S = 60
+MOVED_S = 10
 MAX_BYTES = 8 << 20
 
 
-class Journal:
+class Journal(Kept):
+    kept: ClassVar[dict[str, Any]] = {"last_seq": int, "ever_acknowledged": bool, "_tokens": list[str]}
+
     def __init__(self) -> None:
         self.last_seq = 0
         self.ever_acknowledged = False
         self._entries: deque[tuple[int, float, str]] = deque()
         self._bytes = 0
         self._tokens: list[str] = []
+
+    def save(self) -> dict[str, Any]:
+        """A client that is further behind than this will have to start again."""
+        since = time.monotonic() - MOVED_S
+        return super().save() | {"events": [text for _, at, text in self._entries if at >= since]}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        events = msgspec.convert(saved.get("events", []), list[str])
+        self.last_seq -= len(events)
+        for text in events:
+            self.keep(text, time.monotonic())
 
     def keep(self, text: str, now: float) -> None:
         """`text` must carry `last_seq + 1`."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -20,16 +21,26 @@ from gateway.transports.websocket.sockets import as_text, receive, send, send_la
 log = logging.getLogger(__name__)
 
 RESUME_GRACE_S = 30
+# The client of a call that has moved gets this long even if others wait.
+MOVED_GRACE_S = 10
 
 
 class ResumableSocket:
     """Each socket gets the next generation number, and only the newest has the call."""
 
-    def __init__(self, call: Call, dialect: Dialect, others_wait: Callable[[], bool]) -> None:
+    def __init__(
+        self, call: Call, dialect: Dialect, others_wait: Callable[[], bool], journal: Journal | None = None
+    ) -> None:
+        """A call that has moved here brings its `journal`."""
         self.call = call
         self.dialect = dialect
-        self.journal = Journal() if dialect.resumable else None
-        dialect.resume_token = self.journal.new_token() if self.journal else None
+        self.journal = journal or (Journal() if dialect.resumable else None)
+        if self.journal and not journal:
+            dialect.resume_token = self.journal.new_token()
+        self.has_client = not journal
+        # A WebRTC peer that has the call, in place of a socket, takes its last updates before a move.
+        self.send_to_peer: Callable[[fx.ClientUpdate], None] | None = None
+        self._last_texts: list[str] = []
         self.reader = MessageReader(call, dialect, self.journal)
         self._others_wait = others_wait
         self._generation = 0
@@ -40,9 +51,7 @@ class ResumableSocket:
     async def resume(self, socket: WebSocket, request: ResumeRequest, first: str | bytes | None) -> None:
         assert self.journal
         dialect = self.dialect
-        self._generation += 1
-        self._resumed.set()
-        self._resumed.clear()
+        self._displace()
         missed = self.journal.since(request.last_seq)
         if missed is None:
             self.call.end("resync_required")
@@ -53,9 +62,30 @@ class ResumableSocket:
         resumed = map(as_text, dialect.encode(Resumption("resumed", self._generation)))
         await self.serve(socket, first, [*resumed, *missed])
 
+    def hand_to_peer(self, token: str, deliver: Callable[[fx.ClientUpdate], None]) -> Resumption:
+        """A WebRTC peer resumes the call. It is sent no missed events."""
+        assert self.journal
+        self._displace()
+        self.dialect.resume_token = self.journal.new_token(replacing=token)
+        self.send_to_peer, self.has_client = deliver, True
+        return Resumption("resumed", self._generation)
+
+    async def freeze(self) -> bool:
+        """Stop the call between two of its client's messages. False if it has ended meanwhile."""
+        async with self._reading:
+            if self.call.ended.is_set() or self.call.closing:
+                return False
+            self._displace()
+            self.call.freeze(self.send_to_peer or self._keep_for_last)
+            return True
+
+    async def await_client(self) -> None:
+        """After a move to this gateway."""
+        await self._wait_for_return(self._generation, False, MOVED_GRACE_S)
+
     async def serve(self, socket: WebSocket, first: str | bytes | None, backlog: Sequence[str] = ()) -> None:
-        mine = self._generation
-        current_call.set(self.call.id)
+        mine, self.has_client = self._generation, True
+        current_call.set(self.call.names)
         try:
             await race(
                 self._read(socket, mine, first),
@@ -72,12 +102,25 @@ class ResumableSocket:
             self.call.end("internal_error")
             raise
         if mine == self._generation:
-            await self._wait_for_return(socket, mine)
+            self.has_client = False
+            await self._wait_for_return(mine, getattr(socket.state, "close_code", None) in (1000, 1001))
+        elif self.call.is_moving:
+            await self.call.ended.wait()
+            with suppress(WebSocketDisconnect, TimeoutError, RuntimeError):
+                await send(socket, self._last_texts, self.dialect.close_frame("moved"))
         else:
             replaced = self.dialect.encode(Resumption("replaced", self._generation))
             await send_last(socket, replaced, (1000, "replaced"))
 
-    async def _wait_for_return(self, socket: WebSocket, mine: int) -> None:
+    def _displace(self) -> None:
+        self._generation += 1
+        self._resumed.set()
+        self._resumed.clear()
+
+    def _keep_for_last(self, update: fx.ClientUpdate) -> None:
+        self._last_texts += map(self._numbered, self.dialect.encode(update))
+
+    async def _wait_for_return(self, mine: int, said_goodbye: bool, at_least_s: float = 0) -> None:
         call, left_at = self.call, time.monotonic()
         while mine == self._generation and not call.ended.is_set():
             if not (self.journal and call.admitted and not call.closing):
@@ -86,8 +129,7 @@ class ResumableSocket:
                 grace_s = RESUME_GRACE_S
             else:  # A client that never acknowledged an event is unlikely to return, so it yields.
                 grace_s = self.dialect.shortest_grace_s
-            if time.monotonic() - left_at >= grace_s:
-                said_goodbye = getattr(socket.state, "close_code", None) in (1000, 1001)
+            if time.monotonic() - left_at >= max(grace_s, at_least_s):
                 call.end("hung_up" if said_goodbye else "connection_lost")
             else:
                 await asyncio.sleep(0.1)

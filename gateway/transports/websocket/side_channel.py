@@ -45,7 +45,7 @@ async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) ->
             await send(socket, map(as_text, dialect.encode(update)))
         await send(socket, map(as_text, dialect.encode(update)), dialect.close_frame(update.reason))
 
-    current_call.set(call.id)
+    current_call.set(call.names)
     controls(socket).admit()
     joined = call.side_channels.join(call.introduction(), dialect.side_channel_hears)
     with joined as outbox, suppress(WebSocketDisconnect, TimeoutError):

@@ -1,0 +1,85 @@
+"""Where a turn's time goes, from the end of the user's speech to the first sound of the answer."""
+
+from dataclasses import dataclass, field
+
+from duplex import effects as fx
+from duplex.part import Part
+from duplex.replies.reply import Reply
+
+
+@dataclass(eq=False)
+class Stopwatch(Part):
+    _started_at: float | None = None
+    _lap_at: float = 0.0
+    _stage: fx.Stage = "gateway"
+    _stages: dict[fx.Stage, float] = field(default_factory=dict)
+    _item_id: str | None = None
+    _reply_id: str | None = None
+
+    def start_turn(self, item_id: str, detection_s: float) -> None:
+        self.stop("interrupted")
+        self.start_request()
+        self._item_id, self._stages = item_id, {"detection": detection_s}
+        self._started_at = self._call.now - detection_s
+
+    def start_request(self) -> None:
+        """A reply that answers no spoken turn is timed from when it is asked for."""
+        if self._started_at is None:
+            self._started_at = self._lap_at = self._call.now
+            self._stages, self._item_id, self._reply_id = {}, None, None
+
+    def lap(self) -> None:
+        """Call this after every event. The time until the next belongs to whatever is awaited now."""
+        if self._started_at is None:
+            return
+        call = self._call
+        self._count()
+        if (active := call.playback.active) and not active.ref.is_background:
+            self._reply_id = active.ref.id
+        reply = call.playback.find(self._reply_id) if self._reply_id else None
+        if reply and reply.has_content and not reply.ref.speaks and reply.text:
+            self.stop("answered")
+        elif reply and not (reply.is_being_written or reply.written_s or reply.tool_count):
+            self.stop("silent")
+        else:
+            self._stage = self._awaited(reply)
+
+    def sound_left(self, speech: fx.Speech) -> None:
+        if (
+            self._started_at is None
+            or not speech.pcm
+            or (self._reply_id or speech.reply.id) != speech.reply.id
+        ):
+            return
+        self._count()
+        self._reply_id, reported = speech.reply.id, speech.metadata.get("stages")
+        # A model that yields its words and their sound together can only tell us how it spent the time.
+        if isinstance(reported, dict) and isinstance(speech_s := reported.get("speech"), float):
+            speech_s = max(0.0, min(self._stages.get("model", 0.0), speech_s))
+            self._stages["model"] = self._stages.get("model", 0.0) - speech_s
+            self._stages["speech"] = self._stages.get("speech", 0.0) + speech_s
+        self.stop("answered")
+
+    def stop(self, outcome: fx.Outcome) -> None:
+        if self._started_at is not None and self._reply_id:
+            self._count()
+            timed = fx.TurnTimed(self._reply_id, self._item_id, outcome, self._started_at, self._stages)
+            self._call.effects.append(timed)
+        self._started_at = None
+
+    def _count(self) -> None:
+        if seconds := self._call.now - self._lap_at:
+            self._stages[self._stage] = self._stages.get(self._stage, 0.0) + seconds
+        self._lap_at = self._call.now
+
+    def _awaited(self, reply: Reply | None) -> fx.Stage:
+        call = self._call
+        if (reply and reply.written_s) or not call.dispatcher.connected:
+            return "gateway"
+        if call.turn.awaits_transcript and not (reply and reply.has_content):
+            return "transcription"
+        if reply and reply.is_being_written:
+            return "speech" if reply.unspoken else "model"
+        if call.tools.issued and reply and reply.tool_count:
+            return "tool"
+        return "model" if call.profile.speaks_by_itself or call.floor.owes_client else "client"

@@ -1,0 +1,56 @@
+"""What a caller may see and do, by the terms of its client secret."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from duplex import effects as fx
+from duplex import events as ev
+from duplex.config import Origin
+from duplex.conversation import Conversation
+from gateway.calls import private_tools
+from gateway.calls.lock import Lock, backends_items
+
+
+class Rights(Struct, frozen=True):
+    secret_id: str | None = None
+    lock: Lock | None = None
+    backend_tools: bool = False
+
+    def allowed_part(
+        self,
+        event: ev.ClientEvent,
+        origin: Origin,
+        conversation: Conversation,
+        warn: Callable[[fx.Unsupported], None],
+    ) -> ev.ClientEvent:
+        """Raises `Refusal` if no part of it is."""
+        if origin != "caller":
+            # A tool's answer may be ready while the sentence that fills the wait is still being written.
+            return (
+                replace(event, waits=True) if self.backend_tools and isinstance(event, ev.Respond) else event
+            )
+        if self.backend_tools:
+            event = private_tools.allowed_part(event, conversation)
+        return self.lock.allowed_part(event, conversation, warn) if self.lock else event
+
+    def visible_part(
+        self, update: fx.ClientUpdate, asked_by: Origin, conversation: Conversation | None
+    ) -> fx.ClientUpdate | None:
+        if isinstance(update, fx.TurnTimed):
+            return None
+        if not (self.lock or self.backend_tools):
+            return update
+        if asked_by == "backend" and isinstance(update, fx.Problem) and not update.ours:
+            return None
+        visible: fx.ClientUpdate | None = update
+        if conversation and self.backend_tools:
+            visible = private_tools.visible_part(update)
+        if conversation and self.lock and visible:
+            visible = self.lock.visible_part(visible, conversation)
+        if conversation and isinstance(visible, fx.ItemAdded | fx.MessageStarted | fx.ToolCallStarted):
+            hidden = conversation.tool_item_ids if self.backend_tools else set()
+            hidden |= backends_items(conversation) if self.lock else set()
+            return replace(visible, previous_id=conversation.last_known(visible.previous_id, hidden))
+        return visible

@@ -1,0 +1,128 @@
+"""One call's place: in the line, then on a worker, then perhaps on another."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from duplex.effects import ClientUpdate, Notice, Queued, Unsupported
+from duplex.errors import Refusal
+from gateway.base.reasons import reason_for
+from gateway.base.tenants import ANYONE, HIGHEST_PRIORITY, Tenant
+from gateway.links.base import Backend
+from gateway.pool.pool import Pool
+from gateway.pool.store import Group, StoreError, Ticket, TicketStatus
+
+# A caller hears of their place in line at most this often.
+PLACE_NEWS_S = 1.0
+# A call that has had a slot goes before every new one.
+UNDER_WAY = HIGHEST_PRIORITY + 1
+
+
+class Lease:
+    def __init__(self, pool: Pool, call_id: str, model: str | None, tenant: Tenant = ANYONE) -> None:
+        self.ticket = Ticket(
+            call_id,
+            "",
+            pool.settings.max_waiting,
+            tenant.id,
+            tenant.calls or 0,
+            owner=pool.own_url or "",
+            priority=tenant.priority,
+        )
+        self._entered_at, self._overtaken = time.monotonic(), 0
+        self._pool = pool
+        self._model = model
+        self._status: TicketStatus | None = None
+        self._told_at = 0.0
+        self._moved = asyncio.Event()
+        self._granted_at: float | None = None
+
+    def update(self, status: TicketStatus) -> None:
+        """The pool calls this at every poll, so news of the line that is held back now is given later."""
+        told, now = self._status, time.monotonic()
+        is_due = told and status.position != told.position and now - self._told_at >= PLACE_NEWS_S
+        if is_due or not told or (status.worker, status.refusal) != (told.worker, told.refusal):
+            self._overtaken += max(0, status.position - told.position) if told else 0
+            self._status, self._told_at = status, now
+            self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
+            self._moved.set()
+
+    async def backend(self, notify: Callable[[ClientUpdate], None]) -> Backend:
+        """Wait for a slot, and report how the wait is going."""
+        pool = self._pool
+        if not self.ticket.worker:
+            if self.ticket.order is None:
+                self.ticket = replace(self.ticket, group=pool.group_for(self._model))
+            await pool.enter(self)
+            if self.ticket.order is None and not pool.store_reachable:
+                raise Refusal("store_unavailable", reason_for("store_unavailable").message)
+            try:
+                async with asyncio.timeout(pool.settings.max_wait_s):
+                    await self._wait(notify)
+            except TimeoutError:
+                raise Refusal(
+                    "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
+                ) from None
+        assert self.ticket.worker
+        self._granted_at = self._granted_at or time.monotonic()
+        return pool.backend_for(self.ticket.worker)
+
+    def say(self, about: str) -> None:
+        """The store gets it with the next renewal."""
+        self.ticket = replace(self.ticket, about=about)
+
+    async def take_over(self, group: str, order: int) -> None:
+        """Go on with another gateway's ticket. If its slot has been given away, this is next in line."""
+        self.ticket = replace(self.ticket, group=group, order=order, priority=UNDER_WAY)
+        await self._pool.enter(self)
+
+    async def let_go(self) -> None:
+        self._granted_at = None
+        await self._pool.let_go(self)
+
+    def cannot_move(self, model: str) -> Unsupported | None:
+        """What to tell a client that asks for `model` in mid-call, unless that means its own group."""
+        with suppress(Refusal):
+            if self._pool.group_for(model) == self.ticket.group:
+                return None
+        message = f"a call cannot move to the model {model[:100]!r}; name it in the URL of a new call"
+        return Unsupported("model", message, is_error=model in self._pool.models)
+
+    async def move(self) -> None:
+        """Give up a worker that has failed. The call goes to the head of the line."""
+        if worker := self.ticket.worker:
+            with suppress(StoreError):
+                await self._pool.store.withdraw(worker)  # Its next good health check brings it back.
+        await self._pool.leave(self)
+        self.ticket, self._status = replace(self.ticket, worker=None, priority=UNDER_WAY), None
+
+    async def release(self) -> None:
+        pool = self._pool
+        if self._granted_at:
+            held_s = time.monotonic() - self._granted_at
+            pool.typical_call_s = 0.8 * (pool.typical_call_s or held_s) + 0.2 * held_s
+        await pool.leave(self)
+
+    def _estimate_s(self, position: int, slots: int) -> float | None:
+        """Callers of a higher priority are taken to go on coming as they have. Then there may be no end."""
+        if not (typical_s := self._pool.typical_call_s):
+            return None
+        per_s = slots / typical_s - self._overtaken / max(PLACE_NEWS_S, time.monotonic() - self._entered_at)
+        return position / per_s if per_s > 0 else None
+
+    async def _wait(self, notify: Callable[[ClientUpdate], None]) -> None:
+        warned = False
+        while not self.ticket.worker:
+            self._moved.clear()
+            if status := self._status:
+                if status.refusal:
+                    raise Refusal(status.refusal, reason_for(status.refusal).message)
+                slots = self._pool.groups.get(self.ticket.group, Group()).slots
+                notify(Queued(status.position, status.length, self._estimate_s(status.position, slots)))
+                if not slots and not warned:
+                    warned = True
+                    notify(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))
+            await self._moved.wait()

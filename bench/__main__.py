@@ -37,7 +37,8 @@ BENCHMARKS = {
     "first-audio": first_audio.first_audio,
     "turn-ends": turns.turn_ends,
     "backchannels": turns.backchannels,
-    "watching": watching.watching,
+    "watching": watching.glimpses,
+    "false-reports": watching.false_reports,
 }
 
 names = sys.argv[1:] or BENCHMARKS

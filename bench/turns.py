@@ -1,9 +1,15 @@
-"""Turn-taking with the built-in models, in real time. TUNING=1 uses the other half of the utterances."""
+"""Turn-taking with the built-in models, in real time.
+
+TUNING=1 uses the other half of the utterances, and BUSY=1 keeps one core busy meanwhile.
+"""
 
 import asyncio
+import json
 import os
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -17,6 +23,7 @@ from tests.support.media import silence
 from tests.support.servers import command
 
 TUNING = bool(os.environ.get("TUNING"))
+WORDS_S = 1.6  # How long after speech its words may still end the reply.
 SERVER_VAD, SEMANTIC_VAD = {"type": "server_vad"}, {"type": "semantic_vad"}
 STARTED, STOPPED = (f"input_audio_buffer.speech_{edge}" for edge in ("started", "stopped"))
 
@@ -27,14 +34,19 @@ def serving(worker="cascade", *flags):
         tempfile.TemporaryDirectory() as folder,
         command(folder, "serve", "--worker", worker, *flags, timeout_s=600) as server,
     ):
-        yield server
+        spinner = subprocess.Popen([sys.executable, "-c", f"while {bool(os.environ.get('BUSY'))}: pass"])
+        try:
+            yield server
+        finally:
+            spinner.kill()
 
 
 async def takes_over(server, detection, pcm, pause_s):
     """Whether the turn is ended within the pause. Only `semantic_vad` depends on the wall clock."""
     async with client(server) as call:
         await call.configure(turn_detection=detection | {"create_response": False})
-        await call.append(silence(0.2) + pcm + silence(pause_s), 640, real_time=detection is SEMANTIC_VAD)
+        await call.append(silence(0.2) + pcm)
+        await call.append(silence(pause_s), 640, real_time=detection is SEMANTIC_VAD)
         await call.send("session.heartbeat")
         await call.next("session.heartbeat_ack")
         return bool(call.all(STOPPED))
@@ -57,17 +69,29 @@ async def turn_ends():
     # A comma gives the first part the tune of a sentence that goes on.
     parts = [(f"{text.partition('|')[0]},", voice) for text, voice in half(utterances.HESITATIONS, TUNING)]
     hesitations = [(say(*part), chance.uniform(0.5, 1.5)) for part in parts]
-    questions = [say(*each) for each in half(utterances.QUESTIONS, TUNING)]
-    with serving() as server:
+    parts += half(utterances.DICTATIONS, TUNING)
+    hesitations += [(say(*part), 0.8) for part in parts[len(hesitations) :]]
+    questions = [say(*each) for each in half(utterances.QUESTIONS, TUNING)[::4]]
+    with serving("cascade", "--log-format", "json") as server:
         for detection in (SERVER_VAD, SEMANTIC_VAD):
             taken = [await takes_over(server, detection, *each) for each in hesitations]
             print(f"{detection['type']}: took over in {sum(taken)} of {len(taken)} pauses")
-            if TUNING and detection is SEMANTIC_VAD:
+            if detection is SEMANTIC_VAD:
                 print([part for part, was_taken in zip(parts, taken, strict=True) if was_taken])
         pairs = [
             [await first_audio_s(server, detection, pcm) for detection in (SERVER_VAD, SEMANTIC_VAD)]
             for pcm in questions
         ]
+        log = server.log.read_text()
+    turns = [json.loads(line) for line in log.splitlines() if '"stages_ms"' in line and '"outcome"' in line]
+    for name, own in (
+        ("server_vad", turns[-2 * len(pairs) :: 2]),
+        ("semantic_vad", turns[1 - 2 * len(pairs) :: 2]),
+    ):
+        stages = {stage for turn in own for stage in turn["stages_ms"]}
+        print(
+            name, {s: statistics.median(turn["stages_ms"].get(s, 0) for turn in own) for s in sorted(stages)}
+        )
     plain, semantic = map(statistics.median, zip(*pairs, strict=True))
     slowest = max(pair[1] for pair in pairs)
     print(
@@ -76,17 +100,20 @@ async def turn_ends():
 
 
 async def interrupts(call, pcm):
-    """Whether speech over a reply ends it, and after how long."""
-    await call.type("Tell me when you see a very large and very old grey elephant")  # A fixed reply of 5 s.
+    """Whether speech over a reply ends it, and after how long the reply first falls silent."""
+    await call.type("Tell me when you see a very large and very old and very tired grey elephant")  # 6 s.
     await call.next("response.done")
-    began_at = time.monotonic() + 0.2
+    began_at, silent_s = time.monotonic() + 0.2, None
     async with in_background(call.append(silence(0.2) + pcm + silence(30), 640, real_time=True)):
         with suppress(TimeoutError):
-            while (event := await call.next(STARTED, "gateway.ducking", timeout_s=3)).get("soft"):
-                pass
-            if event["type"] == STARTED:
-                return time.monotonic() - began_at
-    return None
+            async with asyncio.timeout(0.2 + len(pcm) / 32_000 + WORDS_S):
+                while True:
+                    event = await call.next(STARTED, "gateway.ducking")
+                    if silent_s is None and (event["type"] == STARTED or event.get("paused")):
+                        silent_s = time.monotonic() - began_at
+                    if event["type"] == STARTED:
+                        return True, silent_s
+    return False, silent_s
 
 
 async def backchannels():
@@ -98,8 +125,11 @@ async def backchannels():
                 async with client(server) as call:
                     await call.configure(turn_detection=SEMANTIC_VAD | {"create_response": False})
                     outcomes[each] = await interrupts(call, pcm)
-                await asyncio.sleep(0.1)
-            delays = [delay for delay in outcomes.values() if delay]
-            wrong = [each for each, delay in outcomes.items() if bool(delay) == (name == "BACKCHANNELS")]
-            print(f"{name.lower()}: {len(delays)} of {len(outcomes)} ended the reply; wrong: {wrong}")
-        print(f"an interruption ends the reply after {statistics.median(delays):.2f} s")
+            ended = {each: silent_s for each, (has_ended, silent_s) in outcomes.items() if has_ended}
+            wrong = [each for each in outcomes if (each in ended) == (name == "BACKCHANNELS")]
+            print(f"{name.lower()}: {len(ended)} of {len(outcomes)} ended the reply; wrong: {wrong}")
+    for kind, is_sentence in (("a sentence", True), ("one word", False)):
+        delays = [silent_s for (text, _), silent_s in ended.items() if (" " in text) == is_sentence]
+        print(
+            f"{kind} silences the reply after {statistics.median(delays):.2f} s, at most {max(delays):.2f} s"
+        )

@@ -60,6 +60,15 @@ Tell me a joke.|How tall is a giraffe?|What is the largest ocean?
     .strip("|")
     .split("|")
 )
+# Each is followed by a pause of 0.8 s, and then by more.
+DICTATIONS = [
+    "My number is four one seven.",
+    "The card number is five five two nine.",
+    "It is two nine three.",
+    "The code is B, seven, K.",
+    "Write to anna dot miller.",
+    "Call me on oh seven nine one.",
+]
 BACKCHANNELS = (
     """
 Yeah.|Okay.|Right.|Uh-huh.|Mm-hmm.|I see.|Sure.|Yep.|Oh.|Wow.|Ha ha ha.|Got it.|Cool.|All right.|Oh, okay.

@@ -1,65 +1,93 @@
-"""Whether the built-in model reports a cat that shows for 0.4 s in a moving scene, and nothing else."""
+"""Whether the built-in model reports a thing that shows for 0.4 s in a moving scene, and nothing else."""
 
 import asyncio
+import itertools
 import random
 import time
+from functools import cache
 
 from PIL import Image
 
 from bench import media
-from bench.turns import serving
+from bench.turns import TUNING, serving
 from gateway.base.tasks import in_background
 from tests.support.clients import client
 from tests.support.media import encoded, silence
 
-GLIMPSES = 20
-GLIMPSE_S = 0.4
-QUIET_S = 300
+if TUNING:
+    THINGS, SCENES = {"a cat": "chelsea.png", "a cup": "coffee.png"}, ["motorcycle_left.png"]
+else:
+    SCENES = ["brick.png", "grass.png", "hubble_deep_field.jpg"]
+    THINGS = {
+        "an astronaut": "astronaut.png",
+        "a rocket": "rocket.jpg",
+        "a horse": "horse.png",
+        "a man": "camera.png",
+        "coins": "coins.png",
+    }
+WIDTH, HEIGHT = 640, 480
+GLIMPSES = 8 if TUNING else 30
+GLIMPSE_S, PATIENCE_S, QUIET_S = 0.4, 8, 300
 
 
-def scene(time_s, cat=None):
-    picture = media.frame("480p", round(time_s / media.LOOP_S % 1, 2)).copy()
-    if cat:
-        picture.paste(cat, (95, 90))
-    return encoded(picture, quality=70)
+@cache
+def photograph(name):
+    return Image.open(media.photograph(name)).convert("RGB")
 
 
-async def film(call, seconds, cat_at_s=None):
-    cat, started = Image.open(media.photograph("chelsea.png")), time.monotonic()
-    for step in range(round(5 * seconds)):
-        is_shown = cat_at_s is not None and 0 <= step / 5 - cat_at_s < GLIMPSE_S
-        await call.frame(scene(step / 5, cat if is_shown else None))
+def panned(scene, time_s):
+    photo = photograph(scene)
+    width = 0.84 * photo.width
+    left = (photo.width - width) * abs(1 - 2 * (time_s / media.LOOP_S % 1))
+    return photo.resize((WIDTH, HEIGHT), box=(left, 0, left + width, width * HEIGHT / WIDTH))
+
+
+async def film(call, scene, shown=None, at_s=0, place=None):
+    started = time.monotonic()
+    for step in itertools.count():
+        picture = panned(scene, step / 5)
+        if shown and 0 <= step / 5 - at_s < GLIMPSE_S:
+            picture.paste(shown, place)
+        await call.frame(encoded(picture, quality=70))
         await asyncio.sleep(started + (step + 1) / 5 - time.monotonic())
         await call.append(silence(0.2))
 
 
-async def reports(server, seconds, cat_at_s=None):
-    """How often it speaks up, and the late units. After each report it is asked again."""
+async def reported_after_s(server, thing, seconds, *filmed):
     async with client(server) as call:
-
-        async def keep_asking():
-            while True:
-                await call.type("Tell me when you see a cat")
-                await call.next("response.done")
-                await call.next("response.done", timeout_s=seconds + 60)
-                if cat_at_s is not None:
-                    await call.rest()
-
-        await call.configure(output_modalities=["text"], gateway={"unit_reports": "timings"})
-        async with in_background(keep_asking()):
-            await film(call, seconds, cat_at_s)
-    said = [event["text"] for event in call.all("response.output_text.done")]
-    return said.count("I see a cat."), sum(unit["late"] for unit in call.all("gateway.unit"))
+        await call.configure(output_modalities=["text"])
+        await call.type(f"Tell me when you see {thing}")
+        await call.next("response.done")
+        started = time.monotonic()
+        async with in_background(film(call, *filmed)):
+            try:
+                await call.next("response.done", timeout_s=seconds)
+            except TimeoutError:
+                return None
+        return time.monotonic() - started
 
 
-async def watching():
-    for stack_frames in (5, 1):
-        chance = random.Random(1)
-        with serving("cascade", "--stack-frames", stack_frames) as server:
-            found = [(await reports(server, 7.2, chance.uniform(1, 2)))[0] for _ in range(GLIMPSES)]
-            print(f"--stack-frames {stack_frames}: {sum(found)} of {GLIMPSES} glimpses reported")
-            if stack_frames > 1:
-                print(
-                    "{} false alarms and {} late units".format(*await reports(server, QUIET_S)),
-                    f"in {QUIET_S} s",
-                )
+async def glimpses():
+    chance, delays, missed = random.Random(1), [], []
+    with serving() as server:
+        for thing, scene in itertools.islice(itertools.cycle(itertools.product(THINGS, SCENES)), GLIMPSES):
+            shown, at_s = photograph(THINGS[thing]).copy(), chance.uniform(1, 2)
+            width = round(WIDTH * chance.uniform(1 / 3, 2 / 3))
+            shown = shown.resize((width, round(width * shown.height / shown.width)))
+            place = chance.randint(0, WIDTH - width), chance.randint(0, HEIGHT - shown.height)
+            after_s = await reported_after_s(server, thing, at_s + PATIENCE_S, scene, shown, at_s, place)
+            if after_s and after_s > at_s:
+                delays.append(after_s - at_s)
+            else:
+                missed.append((thing, scene, width, "too early" if after_s else "never"))
+    typical_s = sorted(delays)[len(delays) // 2]
+    print(f"{len(delays)} of {GLIMPSES} glimpses reported, after {typical_s:.1f} s; missed: {missed}")
+
+
+async def false_reports():
+    pairs = list(itertools.product(THINGS, SCENES))
+    with serving() as server:
+        found = [
+            pair for pair in pairs if await reported_after_s(server, pair[0], QUIET_S / len(pairs), pair[1])
+        ]
+    print(f"{len(found)} false reports in {QUIET_S} s: {found}")

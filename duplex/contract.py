@@ -147,6 +147,12 @@ class Cue(Message, frozen=True):
     epoch: int = 0
     skipped: tuple[tuple[int, int], ...] = ()  # Spans within it that hold the audio of other items.
 
+    def is_outdated_by(self, newer: object) -> bool:
+        """Nobody wants the words up to a pause once the same turn has paused again or ended."""
+        if not isinstance(newer, Cue) or newer is self or newer.kind == "started":
+            return False
+        return self.kind == "paused" and newer.item_id == self.item_id
+
 
 class Prompt(Message, frozen=True):
     """Asks for a reply to the conversation so far."""
@@ -183,6 +189,7 @@ class Output(Message, frozen=True):
     warning: str = ""  # for the client
     speak_up: str = ""  # The model wants a prompt with this note at the next quiet moment.
     busy: bool = False  # It is still working on what it has heard, and may yet speak up about it.
+    truncated: bool = False  # The reply has hit its limit of tokens.
 
     @property
     def has_content(self) -> bool:
@@ -202,6 +209,7 @@ class Transcript(Message, frozen=True):
     item_id: str
     text: str
     partial_to: int | None = None  # The turn is not over, and this is its text up to that sample.
+    failure: str = ""  # Why there is no text.
 
 
 class Done(Message, frozen=True):

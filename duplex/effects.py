@@ -107,6 +107,7 @@ class Transcribed(ClientUpdate, frozen=True):
     text: str
     samples: int
     start: int = 0
+    failure: str = ""
 
 
 class ReplyRef(Struct, frozen=True):
@@ -269,9 +270,10 @@ class Recap(ClientUpdate, frozen=True):
 
 
 class Ducked(ClientUpdate, frozen=True):
-    """The reply is to be played softly while it is not known whether the user means to interrupt it."""
+    """While it is not known whether the user means to interrupt, the reply is soft, and later `paused`."""
 
     soft: bool
+    paused: bool = False
 
 
 class Silenced(ClientUpdate, frozen=True):

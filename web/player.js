@@ -4,8 +4,10 @@ const LARGEST_CUSHION_S = 0.6;
 
 export class Player {
   #context; #output;
-  /** @type {{ itemId: string, source: AudioBufferSourceNode, start: number, length: number, offset: number }[]} */
+  /** @type {{ itemId: string, source: AudioBufferSourceNode | null, buffer: AudioBuffer, start: number, length: number, offset: number }[]} */
   #chunks = [];
+  /** The frame at which the reply was paused. @type {number | null} */
+  #pausedAt = null;
   #sentFrames = 0;
   #itemId = "";
   #endFrame = 0;
@@ -23,7 +25,9 @@ export class Player {
     return this.#chunks.length > 0;
   }
 
-  get #now() { return Math.round(this.#context.currentTime * this.#context.sampleRate); }
+  get #clock() { return Math.round(this.#context.currentTime * this.#context.sampleRate); }
+
+  get #now() { return this.#pausedAt ?? this.#clock; }
 
   /** Queues PCM16, and returns the milliseconds until it plays. @param {string} itemId @param {Int16Array} samples */
   add(itemId, samples, itsRate = this.#context.sampleRate) {
@@ -39,14 +43,28 @@ export class Player {
     }
     const buffer = this.#context.createBuffer(1, samples.length, itsRate);
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
-    const source = new AudioBufferSourceNode(this.#context, { buffer });
     const start = this.#endFrame; // Whole frames, so that chunks meet exactly.
-    source.connect(this.#output);
-    source.start(start / rate);
-    this.#chunks.push({ itemId, source, start, length, offset: this.#sentFrames });
+    const source = this.#pausedAt === null ? this.#play(buffer, start) : null;
+    this.#chunks.push({ itemId, source, buffer, start, length, offset: this.#sentFrames });
     this.#endFrame += length;
     this.#sentFrames += length;
     return 1000 * (start - this.#now) / rate;
+  }
+
+  /** A paused reply goes on later from the same sample. @param {boolean} paused */
+  setPaused(paused) {
+    if (paused && this.#pausedAt === null) {
+      this.#pausedAt = this.#clock;
+      for (const { source } of this.#chunks) source?.stop();
+    } else if (!paused && this.#pausedAt !== null) {
+      const from = this.#clock + Math.round(FIRST_CUSHION_S * this.#context.sampleRate);
+      const delay = from - this.#pausedAt;
+      for (const chunk of this.playing ? this.#chunks : []) {
+        chunk.start += delay;
+        chunk.source = this.#play(chunk.buffer, Math.max(from, chunk.start), Math.max(0, from - chunk.start));
+      }
+      [this.#endFrame, this.#pausedAt] = [this.#endFrame + delay, null];
+    }
   }
 
   /** The milliseconds played of each reply that has not finished playing, by item id. */
@@ -62,8 +80,16 @@ export class Player {
   /** Stops at once, and returns `positions()`. */
   flush() {
     const played = this.positions();
-    for (const { source } of this.#chunks.splice(0)) source.stop();
+    for (const { source } of this.#chunks.splice(0)) source?.stop();
     this.#endFrame = this.#sentFrames = 0;
     return played;
+  }
+
+  /** @param {AudioBuffer} buffer @param {number} start @param {number} skipped Both are in frames. */
+  #play(buffer, start, skipped = 0) {
+    const source = new AudioBufferSourceNode(this.#context, { buffer });
+    source.connect(this.#output);
+    source.start(start / this.#context.sampleRate, skipped / this.#context.sampleRate);
+    return source;
   }
 }

@@ -186,6 +186,7 @@ export class WebSocketLink {
       if (this.#attempts) return;
     }
     this.#replyRate = event.session?.audio.output.format.rate ?? this.#replyRate;
+    if (event.type === "gateway.ducking") this.#player.setPaused(Boolean(event.paused));
     if (event.type === "response.output_item.added") this.#lastItemId = event.item.id;
     if (event.type === "response.output_audio.delta" && event.item_id !== this.#stoppedItemId) {
       this.#playbackMs = this.#player.add(event.item_id, fromBase64(event.delta), this.#replyRate);

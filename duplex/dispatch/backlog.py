@@ -57,7 +57,8 @@ class Backlog:
             self._due_at = max(now, self._due_at + (request.end - request.start) / RATE)
             self.waiting.append(Entry(request, now, self._due_at))
         else:
-            self.waiting.append(request)
+            fresh = (e for e in self.waiting if not (isinstance(e, Cue) and e.is_outdated_by(request)))
+            self.waiting = [*fresh, request]
 
     def saturated(self, now: float, model: Profile) -> bool:
         return len(self.waiting) >= model.steps_in(READ_AHEAD_S if self._due_at > now + 1 else MAX_WAITING_S)

@@ -9,6 +9,7 @@ from duplex.timeline import RATE
 KEPT_SAMPLES = MAX_TURN_SAMPLES + 5 * RATE
 # With no frame for this long before a turn, the camera is off.
 FRESH_SAMPLES = 3 * RATE
+STOPPED_SAMPLES = RATE * 3 // 5
 
 
 class RecentMedia:
@@ -44,4 +45,9 @@ class RecentMedia:
         start = self.position if start is None else start
         units = [unit for unit in list(self._units) if unit.base]  # A copy, for replies on another thread.
         during = [unit for unit in units if unit.start + len(unit.pcm) // 2 > start]
-        return during or [unit for unit in units[-1:] if start - unit.start <= FRESH_SAMPLES]
+        if during or not units:
+            return during
+        # A camera that sent several frames a second is known to be off much sooner.
+        last, is_fast = units[-1], any(unit.composite for unit in units[-3:])
+        has_stopped = is_fast and self.position - last.start - len(last.pcm) // 2 >= STOPPED_SAMPLES
+        return [] if has_stopped or start - last.start > FRESH_SAMPLES else [last]

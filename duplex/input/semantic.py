@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from duplex.config import Eagerness
 from duplex.input.words import ending
+from duplex.timeline import RATE
 
 LONGEST_WAIT_MS: dict[Eagerness, int] = {"low": 4000, "medium": 2000, "high": 1000}
-SHORTEST_WAIT_MS: dict[Eagerness, int] = {"low": 600, "medium": 190, "high": 160}
+SHORTEST_WAIT_MS: dict[Eagerness, int] = {"low": 600, "medium": 280, "high": 160}
 # When the sound and the words disagree, or one of them is missing, the wait is this share of the longest.
 SOME_DOUBT, MUCH_DOUBT = 0.3, 0.6
 SOUNDS_FINISHED = 0.5
+BRIEF = RATE * 7 // 10
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Pause:
 
     end: int
     awaits_words: bool
+    spoken: int = RATE  # The samples of the turn so far.
     awaits_model: bool = True
     words: str = ""
     probability: float | None = None
@@ -27,7 +30,9 @@ class Pause:
         if self.awaits_words or self.awaits_model or words == "open":
             return longest
         if self.probability is not None and self.probability >= SOUNDS_FINISHED:
-            return SHORTEST_WAIT_MS[eagerness]
+            # A comma often follows a first word or two, and a gap each group of dictated signs.
+            least = MUCH_DOUBT if words == "dictated" else SOME_DOUBT if self.spoken < BRIEF else 0
+            return max(SHORTEST_WAIT_MS[eagerness], least * longest)
         if words == "question":
             return SOME_DOUBT * longest
         return MUCH_DOUBT * longest if self.probability is None else longest

@@ -57,7 +57,7 @@ class TurnDetector:
             self._wait_ms or LONGEST_WAIT_MS[eagerness] if eagerness else self.options.silence_ms
         )
 
-    def wait(self, ms: float, position: int) -> Edge | None:
+    def wait(self, ms: float | None, position: int) -> Edge | None:
         """Set how long the present pause may last, and end the turn if it already has."""
         self._wait_ms = ms
         return self.stop(position) if self._silent >= self._wait_samples else None

@@ -42,6 +42,7 @@ class UserInput(Part):
             before = 2 * (edge.at - self.position)
             self._hear(pcm[:before])
             pcm = pcm[before:]
+            turn.check_undecided()
             turn.on_edge(edge)
         self._hear(pcm)
         turn.check_undecided()

@@ -1,8 +1,4 @@
-"""The user's turn: when speech becomes one, and when it is over.
-
-With `semantic_vad`, speech over a reply is undecided until its words are known. The reply is played softly
-meanwhile, and goes on if the user has only said "yeah".
-"""
+"""The user's turn: when speech becomes one, and when it is over."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +11,9 @@ from duplex import effects as fx
 from duplex.config import Origin, VoiceDetection
 from duplex.contract import Cue, Transcript, Turn
 from duplex.errors import Refusal
+from duplex.input import overlap
 from duplex.input.echo_guard import AUDIBLE, loudness
+from duplex.input.overlap import Aside
 from duplex.input.semantic import Pause
 from duplex.input.turns import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
 from duplex.input.words import is_backchannel
@@ -24,9 +22,6 @@ from duplex.replies import lifecycle
 from duplex.timeline import RATE
 
 JUDGED_BYTES = 2 * 8 * RATE  # As much as the turn model takes.
-# Undecided speech is transcribed this often even if it does not pause, and is a turn once it is this long.
-TRANSCRIBE_EVERY = RATE * 4 // 5
-LONGEST_UNDECIDED = 3 * RATE
 # Voice detection notices speech late and dates the turn's start back, but never by more than this.
 LONGEST_REACH_BACK = 3 * RATE
 # A client may stream all the time and commit only now and then, so a hold ends after this long without sound.
@@ -54,7 +49,8 @@ class UserTurn(Part):
     _skipped: list[tuple[int, int]] = field(default_factory=list)
     _held_until: float = 0.0
     _pause: Pause | None = None
-    _transcribed_to: int = 0
+    _noticed_at: int = 0
+    _asides: list[Aside] = field(default_factory=list)
     _words_shown: int = 0
     _recent: bytearray = field(default_factory=bytearray)
     _committed: list[Committed] = field(default_factory=list)
@@ -74,7 +70,13 @@ class UserTurn(Part):
         unfinished = (
             each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply
         )
-        return min([max(self._start, self._call.user.position - reach), *unfinished])
+        return min(
+            [
+                max(self._start, self._call.user.position - reach),
+                *unfinished,
+                *(e.start for e in self._asides),
+            ]
+        )
 
     def detect(self, options: VoiceDetection | None) -> None:
         if options and self.detector:
@@ -113,8 +115,8 @@ class UserTurn(Part):
                 0,
                 [],
             )
-            if options.eagerness and options.interrupts and self._gets_words and call.playback.is_being_heard:
-                self._transcribed_to = edge.at
+            self._noticed_at = edge.at
+            if options.eagerness and options.interrupts and self._is_over_a_reply:
                 self._become("undecided")
             else:
                 self._begin(edge.end)
@@ -122,31 +124,38 @@ class UserTurn(Part):
             self.state = "paused" if self.state == "speaking" else self.state
             self._cue_pause(edge.end)
             if options.eagerness:
-                self._pause = Pause(edge.end, awaits_words=self._gets_words)
+                self._pause = Pause(edge.end, self._gets_words, edge.end - self._noticed_at)
                 call.effects.append(
                     fx.JudgeTurn(bytes(self._recent[2 * (edge.start - edge.end) :]), edge.end)
                 )
+                self._weigh(self._pause)
         elif edge.kind == "resumed":  # What was known of the pause is stale.
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
+        elif self.state == "undecided" and self._pause:
+            if self._pause.awaits_words:
+                self._asides = [
+                    *self._asides[1 - overlap.MAX_ASIDES :],
+                    Aside(self._item_id, self._start, edge.end),
+                ]
+            self.clear()
         else:
-            if self.state == "undecided":  # No words came in time, and a missed "stop" is the worse mistake.
+            if self.state == "undecided":  # The microphone has stopped in the middle of it.
                 self._begin(edge.end)
-            call.effects.append(fx.SpeechStopped(self._item_id, edge.at))
-            if call.profile.cuts_at_turn_end:
-                call.user.flush()
-            self._commit_microphone(edge.end, edge.at - edge.end + PAUSE_SAMPLES * (edge.at > edge.end))
-            if options.responds and not call.profile.speaks_by_itself:
-                call.floor.add("turn")
+            self._end(edge.at, edge.end)
 
     def check_undecided(self) -> None:
-        position = self._call.user.position
-        if self.state != "undecided" or self._pause:
+        call = self._call
+        if self.state != "undecided":
             return
-        if position - self._start > LONGEST_UNDECIDED:
-            self._begin(position)
-        elif position - self._transcribed_to >= TRANSCRIBE_EVERY:
-            self._transcribed_to = position
-            self._cue_pause(position)
+        length = (self._pause.end - PAUSE_SAMPLES if self._pause else call.user.position) - self._noticed_at
+        # Once the reply is over, even a "yeah" answers it.
+        if length >= overlap.ENDS_REPLY or not call.playback.audible:
+            self._begin(call.user.position)
+            if self._pause:
+                self._weigh(self._pause)
+        elif length >= overlap.PAUSES_REPLY and not call.playback.is_paused:
+            call.playback.is_paused = True
+            call.effects.append(fx.Ducked(soft=True, paused=True))
 
     def end_speech(self) -> None:
         self.on_edge(self.detector.stop(self._call.user.position) if self.detector else None)
@@ -184,15 +193,22 @@ class UserTurn(Part):
     # What the worker and the turn model answer.
 
     def add_words(self, transcript: Transcript) -> None:
+        call = self._call
+        if aside := next(
+            (e for e in self._asides if (e.item_id, e.end) == (transcript.item_id, transcript.partial_to)),
+            None,
+        ):
+            self._asides.remove(aside)
+            if not is_backchannel(transcript.text):
+                self._take_up(aside)
+            return
         if transcript.item_id != self._item_id or not self.is_detected:
             return
-        call = self._call
         pause = self._pause if self._pause and self._pause.end == transcript.partial_to else None
+        if pause:
+            pause.words, pause.awaits_words = transcript.text, False
         if self.state == "undecided":
-            # Once the reply is over, a "yeah" answers it.
-            if is_backchannel(transcript.text) and (not transcript.text or call.playback.is_being_heard):
-                if pause:
-                    self.clear()
+            if is_backchannel(transcript.text):
                 return
             self._begin(call.user.position)
         # Only words beyond those already shown are news, because a delta cannot take any back.
@@ -203,7 +219,6 @@ class UserTurn(Part):
             )
             self._words_shown = len(words)
         if pause:
-            pause.words, pause.awaits_words = transcript.text, False
             self._weigh(pause)
 
     def add_judgement(self, end: int, probability: float | None) -> None:
@@ -219,7 +234,9 @@ class UserTurn(Part):
                 each.awaits_transcript, start, end = False, each.cue.start, each.cue.end
         if (item := call.conversation.get(transcript.item_id)) and not item.turn.text:
             call.conversation.update(transcript.item_id, text=transcript.text)
-            call.effects.append(fx.Transcribed(transcript.item_id, transcript.text, end - start, start))
+            call.effects.append(
+                fx.Transcribed(transcript.item_id, transcript.text, end - start, start, transcript.failure)
+            )
 
     def answered(self, item_ids: set[str]) -> None:
         for each in self._committed:
@@ -232,6 +249,11 @@ class UserTurn(Part):
         return self._call.make_meter()
 
     @property
+    def _is_over_a_reply(self) -> bool:
+        playback = self._call.playback
+        return playback.is_being_heard and not overlap.awaits_answer(playback.audible[-1], self._call.now)
+
+    @property
     def _gets_words(self) -> bool:
         return not self._call.profile.pads_units and "partial_transcripts" in self._call.capabilities.features
 
@@ -242,10 +264,12 @@ class UserTurn(Part):
     def _become(self, state: State) -> None:
         if (state == "undecided") != (self.state == "undecided"):
             self._call.effects.append(fx.Ducked(soft=state == "undecided"))
+            self._call.playback.is_paused = False
         self.state, self._pause = state, None if state == "quiet" else self._pause
 
     def _begin(self, end: int) -> None:
         call = self._call
+        self._asides = []
         call.effects.append(fx.SpeechStarted(self._item_id, self._start))
         if (
             self.detector
@@ -256,6 +280,29 @@ class UserTurn(Part):
         self._become("paused" if self._pause else "speaking")
         call.dispatcher.add(Cue("started", self._item_id, self._start, end, call.conversation.history()))
         call.user.send_snapshot()
+        if self._pause and self.detector:  # It is a turn now, so the short wait of an aside no longer holds.
+            self.detector.wait(None, call.user.position)
+
+    def _end(self, at: int, end: int) -> None:
+        call = self._call
+        call.effects.append(fx.SpeechStopped(self._item_id, at))
+        if call.profile.cuts_at_turn_end:
+            call.user.flush()
+        self._commit_microphone(end, at - end + PAUSE_SAMPLES * (at > end))
+        if self.detector and self.detector.options.responds and not call.profile.speaks_by_itself:
+            call.floor.add("turn")
+
+    def _take_up(self, aside: Aside) -> None:
+        """It was no backchannel after all. If the user is speaking again, that belongs to the same turn."""
+        position, since = self._call.user.position, self._start
+        self._start = aside.start
+        if self.state == "undecided":
+            self._begin(position)
+            return
+        self._item_id, self._skipped = aside.item_id, []
+        self._begin(aside.end)
+        self._end(position, aside.end)
+        self._start = since
 
     def _cue_pause(self, end: int) -> None:
         if not self._call.profile.pads_units:
@@ -266,7 +313,8 @@ class UserTurn(Part):
 
     def _weigh(self, pause: Pause) -> None:
         if self.detector and (eagerness := self.detector.options.eagerness):
-            self.on_edge(self.detector.wait(pause.wait_ms(eagerness), self._call.user.position))
+            wait_ms = overlap.OVER_MS if self.state == "undecided" else pause.wait_ms(eagerness)
+            self.on_edge(self.detector.wait(wait_ms, self._call.user.position))
 
     def _commit_microphone(self, end: int, silence: int = 0) -> None:
         """`silence` is the samples since the user stopped speaking."""

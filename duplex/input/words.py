@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-Ending = Literal["open", "question", "plain"]
+Ending = Literal["open", "question", "dictated", "plain"]
 
 # A sentence hardly ever ends with one of these.
 _DANGLING = re.compile(
@@ -15,13 +15,25 @@ _USUALLY_DANGLING = re.compile(
     r"\b(in|for|from|about|by|is|are|was|were|has|have|would|could|should|can|some|any|what|how|when|where"
     r"|who|why|we|they)\W*$|^(if|when|because|although)\b[^,.]*\.?$"
 )
+# A number, a letter, a code, or a part of an address.
+_DICTATED = re.compile(
+    r"(\d|\b([a-z]|zero|oh|one|two|three|four|five|six|seven|eight|nine|dot|dash|slash|underscore)|\w[@.]\w+)\W*$"
+)
 _TRAILING_OFF = (",", "...", "\u2026", "-", "\u2014", ":", "\uff0c", "\u3001")
 # Whisper names a noise in brackets, and hears "you" or "thank you" in one that it cannot name.
 _BACKCHANNEL = re.compile(
     r"(?:\W*?(?:[(\[*][^)\]*]*[)\]*]|\b(?:y(?:eah?|a[hy]?|ep|up|es)|ok(?:ay)?|(?:all )?right|alright|sure"
     r"|i see|got it|cool|nice|great|good|wow|really|true|exactly|indeed|interesting|ahem|cough"
-    r"|(?:thank )?you|b?[aehmou]*h[aehmou]*|him|u?m+|o+|ugh)\b))*+\W*"
+    r"|(?:thank )?you|thanks|b?[aehmou]*h[aehmou]*|him|u?m+|o+|ugh)\b))*+\W*"
 )
+# Whisper mishears a lone "yeah" as any other word, so one word interrupts only if it is one of these.
+_OBJECTION = re.compile(
+    r"\?|\b(stop+|wait|no(pe|w)?|enough|why|what|pardon|sorry|quiet|cancel|wrong|actually|but|hey|hello"
+    r"|louder|slower|repeat|next|skip|(good)?bye|halt|nein|warte|non|arr[eê]tez?|attend(s|ez)|par[ae]"
+    r"|espera|alto|basta|aspetta|não|nee|nie|нет|стоп|хватит)\b|[停等不别待]|やめ|ストップ|그만|잠깐"
+)
+# A word of a script with spaces, or up to three signs of one without.
+_ONE_WORD = re.compile(r"\W*(?:(?:mm+\W+)?[0-9a-z\u00c0-\u052f'-]{1,12}|\w{1,3})\W*")
 
 
 def ending(text: str) -> Ending:
@@ -31,9 +43,11 @@ def ending(text: str) -> Ending:
         return "open"
     if text.endswith(("?", "\uff1f")):
         return "question"
-    return "open" if _USUALLY_DANGLING.search(text) else "plain"
+    return "open" if _USUALLY_DANGLING.search(text) else "dictated" if _DICTATED.search(text) else "plain"
 
 
 def is_backchannel(text: str) -> bool:
     """Whether it only shows that the user is listening, or is no speech at all."""
-    return len(text) < 200 and _BACKCHANNEL.fullmatch(text.lower()) is not None
+    if len(text := text.lower()) >= 200:
+        return False
+    return bool(_BACKCHANNEL.fullmatch(text) or (_ONE_WORD.fullmatch(text) and not _OBJECTION.search(text)))

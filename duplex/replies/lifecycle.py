@@ -61,7 +61,10 @@ def _write(call: "CallState", output: Output) -> None:
         call.playback.write(reply, output)
         for piece in output.tool_calls:
             call.tools.write(reply, piece)
-        if output.end_of_turn:
+        reply.is_truncated |= output.truncated
+        if output.end_of_turn and reply.is_truncated:
+            end(call, "incomplete", "max_output_tokens")
+        elif output.end_of_turn:
             end(call, "completed")
     if output.end_of_turn:
         dispatcher.replied()

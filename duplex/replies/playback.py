@@ -39,6 +39,7 @@ class Playback(Part):
     echo_guard: EchoGuard | None = None
     # From a reply's start until all has been played and no tool call holds the model's turn open.
     in_turn: bool = False
+    is_paused: bool = False  # While the user may be interrupting, no more of a paced reply is sent.
     _replies: list[Reply] = field(default_factory=list)
     _held: list[fx.ReplyUpdate] = field(default_factory=list)
     _held_bytes: int = 0
@@ -94,7 +95,11 @@ class Playback(Part):
     def wake_at(self) -> float:
         """When the passing of time alone will release speech or end the turn."""
         ends_turn_at = self.ends_at if self.in_turn and not self.active else math.inf
-        times = [self._next_speech_at()] if self._held else [ends_turn_at, self._next_silence_at()]
+        times = (
+            [self._next_speech_at()]
+            if self._held and not self.is_paused
+            else [ends_turn_at, self._next_silence_at()]
+        )
         return min((at for at in times if at > self._call.now), default=math.inf)
 
     def find(self, reply_id: str) -> Reply | None:
@@ -178,7 +183,7 @@ class Playback(Part):
             self._call.effects.append(update)
 
     def fill_with_silence(self) -> None:
-        while not self._held and self._call.now >= self._next_silence_at():
+        while (self.is_paused or not self._held) and self._call.now >= self._next_silence_at():
             self._call.effects.append(fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S))
 
     def sent(self, speech: fx.Speech) -> None:
@@ -278,7 +283,7 @@ class Playback(Part):
 
     def _next_speech_at(self) -> float:
         untaken_s = sum(reply.untaken_s for reply in self._replies)
-        if untaken_s > (self._ahead_s or MAX_UNTAKEN_S):
+        if untaken_s > (self._ahead_s or MAX_UNTAKEN_S) or (self.is_paused and self._ahead_s):
             return math.inf
         return (
             max(self.ends_at + untaken_s, self._streamed_to) - self._ahead_s if self._ahead_s else -math.inf

@@ -29,6 +29,7 @@ class Reply:
     is_being_written: bool = True
     has_message: bool = False
     has_content: bool = False
+    is_truncated: bool = False
     tool_count: int = 0
     tool_characters: int = 0
     written_s: float = 0.0

@@ -25,9 +25,19 @@ def check(
     worker: Annotated[str, typer.Argument(metavar="SPEC", help="A worker, as `serve --worker` takes it.")],
     reference_audio: Annotated[Path | None, shared.REFERENCE_AUDIO] = None,
     worker_secret: Annotated[str | None, shared.WORKER_SECRET] = None,
+    llm_url: Annotated[str | None, shared.LLM_URL] = None,
+    llm_model: Annotated[str | None, shared.LLM_MODEL] = None,
+    stt_url: Annotated[str | None, shared.STT_URL] = None,
+    stt_model: Annotated[str | None, shared.STT_MODEL] = None,
+    tts_url: Annotated[str | None, shared.TTS_URL] = None,
+    tts_model: Annotated[str | None, shared.TTS_MODEL] = None,
 ) -> None:
     """Hold a short call with a worker, and say whether it will do."""
     start_logging()
+    servers = shared.cascade_servers(
+        llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
+    )
+    (worker,) = shared.with_servers([worker], servers)
     options = LinkOptions(worker_secret, read_reference(reference_audio))
 
     async def run() -> bool:

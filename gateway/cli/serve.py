@@ -2,11 +2,9 @@ import dataclasses
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlencode
 
 import uvloop
 
@@ -114,7 +112,7 @@ def serve(
     servers = shared.cascade_servers(
         llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
     )
-    workers = _with_options(workers or ([] if store else Settings.workers), servers)
+    workers = shared.with_servers(workers or ([] if store else Settings.workers), servers)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
         frontend = Frontend(listener, certificate, drain_s, advertised_host, reloads=bool(tenants))
@@ -130,16 +128,3 @@ def serve(
             uvloop.run(run_process(Gateway(settings), frontend, announce))
         else:
             uvloop.run(run_siblings(processes, settings, frontend, Path(folder), log_format, announce))
-
-
-def _with_options(workers: Sequence[str], servers: dict[str, str]) -> list[str]:
-    if not servers:
-        return list(workers)
-    if not any(text.partition("?")[0] == "cascade" for text in workers):
-        flag = "--" + next(iter(servers)).replace("_", "-")
-        raise UserError(f"{flag} belongs to the cascade; for a whole model use --worker chat+http://...")
-    options = urlencode(servers)
-    return [
-        f"{text}{'&' if '?' in text else '?'}{options}" if text.partition("?")[0] == "cascade" else text
-        for text in workers
-    ]

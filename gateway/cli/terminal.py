@@ -1,8 +1,10 @@
 """What the commands share: options that are also variables, and printing other people's text."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import typer
 
@@ -72,3 +74,16 @@ STORE = setting("--store URL", "Share workers through Valkey or Redis: redis://h
 ADVERTISE_HOST = setting(
     "--advertise-host ADDRESS", "Where gateways reach this process. [default: its address towards the store]"
 )
+
+
+def with_servers(workers: Sequence[str], servers: dict[str, str]) -> list[str]:
+    if not servers:
+        return list(workers)
+    if not any(text.partition("?")[0] == "cascade" for text in workers):
+        flag = "--" + next(iter(servers)).replace("_", "-")
+        raise UserError(f"{flag} belongs to the cascade; for a whole model use --worker chat+http://...")
+    options = urlencode(servers)
+    return [
+        f"{text}{'&' if '?' in text else '?'}{options}" if text.partition("?")[0] == "cascade" else text
+        for text in workers
+    ]

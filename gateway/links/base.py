@@ -23,6 +23,8 @@ FINISH_TIMEOUT_S = 10
 class LinkError(Exception):
     """The worker is gone or unreachable. Clients are told the cause, never the address."""
 
+    is_resting = False  # Nothing is wrong, but the worker takes no new call just now.
+
     def __init__(self, worker: str, cause: str) -> None:
         super().__init__(f"worker {worker}: {cause}")
         self.cause = cause

@@ -2,40 +2,33 @@
 
 import asyncio
 import io
-import re
 import wave
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import cached_property
 
+import httpx
 import numpy as np
 from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Prompt, Turn, Unit
-from duplex.contract import CHARACTERS_PER_TOKEN, Answer, Done, Failure, Output, Request, Stop
+from duplex.contract import Answer, Done, Failure, Output, Request, Stop
 from duplex.errors import Refusal
-from duplex.history import fitting
 from duplex.input.recent_media import RecentMedia
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.base.tasks import in_background, race
 from gateway.links.base import Backend, LinkError
 from gateway.protocols import completions
-from gateway.protocols.inline import data_url
-from gateway.protocols.minicpm import plain_word
+from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, ChatRequest, ChatServer
 from gateway.protocols.shown import with_pictures
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
-ASSUMED_CONTEXT_TOKENS = 32_768
-# The rest of the context is for the reply.
-PROMPT_SHARE = 0.75
-# Qwen2.5-Omni's figures, which are higher than Qwen3-Omni's.
-TOKENS_PER_S = 25
-TOKENS_PER_IMAGE = 256
-# The server fails a request for any other voice, and lists its own only then.
+NO_SOUND = (
+    "The model server answers in text alone. To give it a voice, put it behind the cascade with --llm-url."
+)
 KNOWN_VOICES = {"qwen3-omni": {"aiden", "chelsie", "ethan"}, "qwen2.5-omni": {"chelsie", "ethan"}}
-_WRONG_VOICE = re.compile(r"Invalid speaker .*Supported: ([\w ,-]+)")
 
 CAPABILITIES = Capabilities(
     name="chat",
@@ -72,6 +65,7 @@ class ChatLink:
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
         self._prompt: asyncio.Queue[Prompt] = asyncio.Queue(1)
         self._stopped = asyncio.Event()
+        self._warned: set[str] = set()
 
     async def send(self, request: Request) -> None:
         match request:
@@ -108,83 +102,55 @@ class ChatLink:
             shown = await asyncio.to_thread(with_pictures, last, seen)
             prompt = replace(prompt, history=(*prompt.history[:-1], shown))
         try:
-            try:
-                await self._complete(prompt)
-            except Refusal as refusal:
-                if not (listed := _WRONG_VOICE.search(refusal.message)):
-                    raise
-                self._backend.voices = frozenset(listed[1].split(", "))
-                await self._complete(prompt)
+            await self._complete(prompt)
         except Refusal as refusal:
             await self._answers.put(Failure(refusal.code, refusal.message, prompt.epoch))
         else:
             await self._answers.put(Output(prompt.epoch, end_of_turn=True))
 
     async def _complete(self, prompt: Prompt) -> None:
-        backend, reader, spare = self._backend, completions.StreamReader(), b""
-        url, body = backend.endpoint("chat/completions"), self._body(prompt)
-        request = backend.options.http.stream(
-            "POST", url, json=body, headers=backend.headers, timeout=completions.TIMEOUT
-        )
+        backend, told = self._backend, prompt.persona.instructions
+        turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
+        request = ChatRequest(backend.server, turns, prompt.persona, self._sounds, prompt.speaks)
+        url = backend.endpoint("chat/completions")
         with completions.named_failures():
-            async with request as response:
-                if response.is_error:
-                    raise completions.refusal_for(
-                        response.status_code, await anext(response.aiter_bytes(), b"")
-                    )
-                async for data in response.aiter_bytes():
-                    for piece in reader.feed(data):
-                        pcm, rate = _samples(piece)
-                        # A piece may end in the middle of a sample.
-                        pcm, whole = spare + pcm, (len(spare) + len(pcm)) // 2 * 2
-                        spare = pcm[whole:]
-                        output = Output(
-                            prompt.epoch,
-                            pcm[:whole],
-                            rate,
-                            piece.text,
-                            metadata={"usage": piece.usage} if piece.usage else {},
-                            tool_calls=(piece.tool_call,) if piece.tool_call else (),
-                        )
-                        await self._answers.put(output)
-            reader.finish()
+            while True:
+                async with backend.options.http.stream(
+                    "POST", url, json=request.body(), headers=backend.headers, timeout=completions.TIMEOUT
+                ) as response:
+                    if not response.is_error:
+                        return await self._relay(prompt, request, response)
+                    said = await anext(response.aiter_bytes(), b"")
+                request.adapt(completions.refusal_for(response.status_code, said))
 
-    def _body(self, prompt: Prompt) -> dict[str, Any]:
-        persona, backend, turns = prompt.persona, self._backend, list(prompt.history)
-        system = [Turn("", "system", persona.instructions)] if persona.instructions else []
-        turns = fitting(
-            turns, PROMPT_SHARE * backend.context_tokens - sum(map(self._tokens, system)), self._tokens
-        )
-        messages = completions.messages(system + turns, self._message)
-        body = completions.request_body(backend.served_model or "", messages, persona)
-        for name, value in (persona.sampling or {}).items():
-            if isinstance(value, str):
-                raise Refusal("invalid_value", f"the sampling setting {name} must be a number")
-            body[name] = value
-        if persona.voice and (backend.voices is None or persona.voice.lower() in backend.voices):
-            body["voice"] = plain_word(persona.voice, "the voice")
-        return body | (
-            {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
-            if prompt.speaks
-            else {"modalities": ["text"]}
-        )
+    async def _relay(self, prompt: Prompt, request: ChatRequest, response: httpx.Response) -> None:
+        reader, spare, has_sound, has_text = completions.StreamReader(), b"", False, False
+        await self._warn(*request.was_taken())
+        async for data in response.aiter_bytes():
+            for piece in reader.feed(data):
+                pcm, rate = _samples(piece)
+                # A piece may end in the middle of a sample.
+                pcm, whole = spare + pcm, (len(spare) + len(pcm)) // 2 * 2
+                spare, has_sound, has_text = pcm[whole:], has_sound or bool(pcm), has_text or bool(piece.text)
+                output = Output(
+                    prompt.epoch,
+                    pcm[:whole],
+                    rate,
+                    piece.text,
+                    metadata={"usage": piece.usage} if piece.usage else {},
+                    tool_calls=(piece.tool_call,) if piece.tool_call else (),
+                    truncated=piece.truncated,
+                )
+                await self._answers.put(output)
+        reader.finish()
+        request.remember(reader)
+        if prompt.speaks and has_text and not has_sound:
+            await self._warn(NO_SOUND)
 
-    def _tokens(self, turn: Turn) -> float:
-        seconds = len(self._sounds.get(turn.id, b"")) / 2 / RATE
-        return (
-            len(turn.text) / CHARACTERS_PER_TOKEN
-            + seconds * TOKENS_PER_S
-            + len(turn.images) * TOKENS_PER_IMAGE
-        )
-
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        if sound := self._sounds.get(turn.id):
-            return completions.message(
-                turn, {"type": "audio_url", "audio_url": {"url": data_url("audio/wav", sound)}}
-            )
-        return completions.message(
-            turn if turn.text or turn.images else replace(turn, text="(an earlier message)")
-        )
+    async def _warn(self, *warnings: str) -> None:
+        for warning in [each for each in warnings if each not in self._warned]:
+            self._warned.add(warning)
+            await self._answers.put(Output(0, warning=warning))
 
 
 def _samples(piece: completions.Piece) -> tuple[bytes, int]:
@@ -202,9 +168,12 @@ def _samples(piece: completions.Piece) -> tuple[bytes, int]:
 
 
 class ChatBackend(Backend):
-    context_tokens = ASSUMED_CONTEXT_TOKENS
     voices: frozenset[str] | None = None
     _probed = False
+
+    @cached_property
+    def server(self) -> ChatServer:
+        return ChatServer()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -221,8 +190,10 @@ class ChatBackend(Backend):
             raise LinkError(
                 self.name, "it lists no models, as an OpenAI-compatible server does under /v1"
             ) from error
-        self.context_tokens = self.context_size(
-            served.max_model_len if served else None, ASSUMED_CONTEXT_TOKENS
+        if self.server.model != (self.served_model or ""):  # Another model has other habits.
+            self.server = ChatServer(self.served_model or "")
+        self.server.context_tokens = self.context_size(
+            served.context_tokens if served else None, ASSUMED_CONTEXT_TOKENS
         )
         for family, voices in KNOWN_VOICES.items():
             if served and self.voices is None and family in f"{served.id} {served.root}".lower():

@@ -35,8 +35,12 @@ class NativeBackend(Backend):
         # A draining worker fails the health path. Its own calls can still reconnect on the plain path.
         parts = urlsplit(self._address["url"])
         health = self._address | {"url": parts._replace(path=f"{parts.path.rstrip('/')}{path}").geturl()}
-        async with open_socket(self, ping_interval=None, **health) as socket:
-            return await self._greeting(socket)
+        try:
+            async with open_socket(self, ping_interval=None, **health) as socket:
+                return await self._greeting(socket)
+        except LinkError as error:
+            error.is_resting = "HTTP 503" in error.cause
+            raise
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["NativeLink"]:

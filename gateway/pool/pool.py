@@ -148,6 +148,10 @@ class Pool:
                         self._changed.set()
                     was_up = True
                 except LinkError as error:
+                    if error.is_resting and was_up:  # It is draining, or finishing with a call.
+                        await self.store.withdraw(spec.identity)
+                        await asyncio.sleep(PROBE_S)
+                        continue
                     if was_up or (was_up is None and not backend.starts_late):
                         log.warning("%s. Check --worker and that it is running. Retrying.", error)
                         await self.store.withdraw(spec.identity)

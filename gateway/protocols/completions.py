@@ -1,36 +1,42 @@
 """Streaming chat completions, as the chat link and the cascade's remote language model both use them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
 import httpx
 import msgspec
 import pybase64
 
-from duplex import Persona, ToolCall, Turn
+from duplex import ToolCall
 from duplex.errors import Refusal
-from gateway.protocols.inline import data_url
+from duplex.tools import MAX_ARGUMENTS, MAX_CALLS
 
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(55, connect=3)
 MAX_LINE_BYTES = 32 << 20
-NO_RESULT = "The tool has not answered yet."
 
 
 class _Function(msgspec.Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
 
 
 class _ToolCall(msgspec.Struct):
     index: int = 0
     id: str | None = None
     function: _Function | None = None
+    extra_content: Any = None
+
+
+class _Sound(msgspec.Struct):
+    data: bytes = b""
+    transcript: str = ""
 
 
 class _Delta(msgspec.Struct):
+    audio: _Sound | None = None
     content: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -57,16 +63,27 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
+class _Meta(msgspec.Struct):
+    n_ctx: int | None = None
+
+
 class ServedModel(msgspec.Struct):
-    """An entry of `/v1/models`. vLLM adds where it loaded the model from, and its context size."""
+    """An entry of `/v1/models`. vLLM, llama.cpp and speaches each add fields of their own."""
 
     id: str
     root: str | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=512)] | None = None
+    meta: _Meta | None = None
+    task: Any = None
+    voices: Any = None
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.max_model_len or (self.meta and self.meta.n_ctx) or None
 
 
 class _Models(msgspec.Struct):
-    data: list[ServedModel]
+    data: list[ServedModel] | None
 
 
 class Piece(NamedTuple):
@@ -75,6 +92,8 @@ class Piece(NamedTuple):
     rate: int | None = None
     tool_call: ToolCall | None = None
     usage: dict[str, int] | None = None
+    truncated: bool = False  # The reply has hit its limit of tokens.
+    warning: str = ""
 
 
 class StreamReader:
@@ -84,8 +103,19 @@ class StreamReader:
         self._unread = bytearray()
         self._finished = False
         self._call_ids: dict[int, str] = {}
+        self._progressed_at = time.monotonic()
+        self.calls: dict[str, ToolCall] = {}  # As far as they have come.
+        self.extras: dict[str, Any] = {}  # What the server wants back with a call, by its id.
 
     def feed(self, data: bytes) -> Iterator[Piece]:
+        for piece in self._pieces(data):
+            yield piece
+            if piece != Piece():
+                self._progressed_at = time.monotonic()
+        if time.monotonic() - self._progressed_at > (TIMEOUT.read or 0):
+            raise httpx.ReadTimeout("only empty pieces came")
+
+    def _pieces(self, data: bytes) -> Iterator[Piece]:
         self._unread += data
         if len(self._unread) > MAX_LINE_BYTES:
             raise ValueError("a line is too long")
@@ -105,9 +135,13 @@ class StreamReader:
                 if chunk.modality == "audio":  # vLLM-Omni puts audio in the same field as text.
                     rate = choice.audio_metadata.sample_rate_hz if choice.audio_metadata else None
                     yield Piece(audio=pybase64.b64decode(content, validate=True), rate=rate)
+                elif sound := choice.delta and choice.delta.audio:
+                    yield Piece(sound.transcript, sound.data)
                 else:
                     yield Piece(content)
                 yield from map(self._tool_call, (choice.delta and choice.delta.tool_calls) or ())
+                if choice.finish_reason == "length":
+                    yield Piece(truncated=True)
             if (usage := chunk.usage) and usage.prompt_tokens > 0 < (usage.completion_tokens or 0):
                 yield Piece(
                     usage={"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens or 0}
@@ -119,83 +153,26 @@ class StreamReader:
             self._call_ids[given.index] = given.id
         function = given.function or _Function()
         call_id = f"{given.index}:{self._call_ids.get(given.index)}"
-        return Piece(tool_call=ToolCall(call_id, function.name or "", function.arguments or ""))
+        written = function.arguments
+        text = msgspec.json.encode(written).decode() if isinstance(written, dict) else written or ""
+        if len(self.calls) < MAX_CALLS or call_id in self.calls:
+            known = self.calls.get(call_id, ToolCall(call_id, function.name or ""))
+            self.calls[call_id] = ToolCall(call_id, known.name, (known.arguments + text)[:MAX_ARGUMENTS])
+            self.extras |= {call_id: given.extra_content} if given.extra_content else {}
+        return Piece(tool_call=ToolCall(call_id, function.name or "", text))
 
     def finish(self) -> None:
         if not self._finished:
             raise ValueError("the stream ended before the reply did")
 
 
-def message(turn: Turn, *more_parts: dict[str, Any]) -> dict[str, Any]:
-    parts = [
-        {"type": "image_url", "image_url": {"url": data_url("image/jpeg", image)}} for image in turn.images
-    ]
-    parts += more_parts
-    if not parts:
-        return {"role": turn.role, "content": turn.text}
-    return {
-        "role": turn.role,
-        "content": parts + ([{"type": "text", "text": turn.text}] if turn.text else []),
-    }
-
-
-def messages(
-    turns: Sequence[Turn], as_message: Callable[[Turn], dict[str, Any]] = message
-) -> list[dict[str, Any]]:
-    """Servers insist that each tool call is followed at once by its result, so calls are moved to theirs."""
-    results = {turn.tool_call.id: turn.text for turn in turns if turn.role == "tool" and turn.tool_call}
-    made = {turn.tool_call.id: turn for turn in turns if turn.role != "tool" and turn.tool_call}
-    found: list[dict[str, Any]] = []
-    spoken: list[Turn] = []
-    for turn in turns:
-        if turn.role == "tool":
-            spoken += [made[turn.tool_call.id]] if turn.tool_call and turn.tool_call.id in made else []
-        elif not (turn.tool_call and turn.tool_call.id in results):
-            spoken.append(turn)
-    for are_calls, group in groupby(spoken, lambda turn: turn.tool_call is not None):
-        if not are_calls:
-            found += map(as_message, group)
-            continue
-        calls = [turn.tool_call for turn in group if turn.tool_call]
-        if not found or found[-1]["role"] != "assistant":
-            found.append({"role": "assistant", "content": ""})
-        found[-1]["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls
-        ]
-        found += [
-            {"role": "tool", "tool_call_id": call.id, "content": results.get(call.id, NO_RESULT)}
-            for call in calls
-        ]
-    return found
-
-
-def request_body(model: str, messages: list[dict[str, Any]], persona: Persona) -> dict[str, Any]:
-    optional: dict[str, Any] = {"temperature": persona.temperature, "max_tokens": persona.max_output_tokens}
-    if persona.tools:
-        optional["tools"] = [
-            {"type": "function", "function": msgspec.to_builtins(tool)} for tool in persona.tools
-        ]
-        is_mode = persona.tool_choice in (None, "auto", "none", "required")
-        named = {"type": "function", "function": {"name": persona.tool_choice}}
-        optional["tool_choice"] = persona.tool_choice if is_mode else named
-    given = {name: value for name, value in optional.items() if value is not None}
-    return {
-        "model": model,
-        "messages": messages,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **given,
-    }
-
-
 def models(response: httpx.Response) -> list[ServedModel]:
-    return msgspec.json.decode(response.content, type=_Models).data
+    return msgspec.json.decode(response.content, type=_Models).data or []
 
 
 def refusal_for(status: int, body: bytes) -> Refusal:
     code = "worker_busy" if status in (429, 503) else "upstream_refused"
-    return Refusal(code, f"the model server answered HTTP {status}: {body[:300].decode(errors='replace')}")
+    return Refusal(code, f"the model server answered HTTP {status}: {body[:600].decode(errors='replace')}")
 
 
 @contextmanager

@@ -19,6 +19,7 @@ _KEYS = (
     "warning",
     "speak_up",
     "busy",
+    "truncated",
     *_ATTACHMENTS,
     "trajectory",
 )
@@ -64,6 +65,7 @@ class Normaliser:
             _text(payload, "warning") or "",
             _text(payload, "speak_up") or "",
             bool(payload.get("busy")),
+            bool(payload.get("truncated")),
         )
         if output.end_of_turn:
             self.new_reply()

@@ -56,10 +56,14 @@ class Host:
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
         self._sends_partials = False
+        self._newest_cue: Cue | None = None
+        self._failure = ""
 
     async def submit(self, request: Request) -> None:
         """A `Stop` overtakes everything that is waiting."""
         if not isinstance(request, Stop):
+            if isinstance(request, Cue) and request.kind != "started":
+                self._newest_cue = request
             await self._requests.put((request, time.monotonic()))
             return
         self._epoch = request.epoch
@@ -100,13 +104,13 @@ class Host:
                 await self._answer(
                     Done(request.index, time.monotonic() - started, self._context_tokens, started - arrived)
                 )
-            case Cue():
+            case Cue() if not request.is_outdated_by(self._newest_cue):
                 await self._cue(request)
             case Prompt() if request.epoch >= self._epoch:
                 self._reply = tasks.create_task(self._respond(request))
 
     async def _cue(self, cue: Cue) -> None:
-        earlier = self._transcripts.pop(cue.item_id, None)
+        earlier, self._failure = self._transcripts.pop(cue.item_id, None), ""
         await self._relay(self._listening, self._model.cue, cue, self._normaliser)
         text, features = self._transcripts.get(cue.item_id), self._capabilities.features
         if text is None and earlier is not None:
@@ -114,7 +118,8 @@ class Host:
         # The gateway waits for a transcript that the model has declared, so one is sent even if it is empty.
         if cue.kind == "committed":
             if cue.item_id in self._transcripts or "transcription" in features:
-                await self._answer(Transcript(cue.item_id, self._transcripts.get(cue.item_id, "")))
+                text = self._transcripts.get(cue.item_id, "")
+                await self._answer(Transcript(cue.item_id, text, failure="" if text else self._failure))
         elif self._sends_partials and (text or (cue.kind == "paused" and "partial_transcripts" in features)):
             await self._answer(Transcript(cue.item_id, text or "", partial_to=cue.end))
 
@@ -143,6 +148,7 @@ class Host:
         async with aclosing(thread.stream(method, request, convert)) as outputs:
             async for output, transcript in outputs:
                 if transcript is not None and isinstance(request, Cue):
+                    self._failure = output.warning
                     self._transcripts = dict(
                         [*self._transcripts.items(), (request.item_id, transcript)][-16:]
                     )
@@ -162,6 +168,7 @@ class Host:
                         output.warning,
                         output.speak_up,
                         output.busy,
+                        output.truncated,
                         output.end_of_turn,
                     )
                 ):

@@ -51,7 +51,9 @@ def replying(call, seconds=10):
 @pytest.mark.parametrize(
     ("words", "probability", "eagerness", "wait_s"),
     [
-        ("What is the time?", 0.9, "medium", 0.2),
+        ("What is the time?", 0.9, "medium", 0.28),
+        ("It is four one seven.", 0.9, "medium", 1.2),
+        ("It is anna@example.", 0.9, "medium", 1.2),
         ("What do you see?", 0.04, "medium", 0.6),
         ("Can you tell me the,", 0.99, "medium", 2),
         ("How long does it take to?", 0.9, "high", 1),
@@ -62,14 +64,30 @@ def replying(call, seconds=10):
 )
 def test_sound_and_words_set_the_wait(words, probability, eagerness, wait_s):
     call = semantic(eagerness=eagerness)
-    say(call, words, probability)
+    say(call, words, probability, seconds=0.88)
     assert silence_until_turn_ends(call) == pytest.approx(wait_s, abs=0.06)
 
 
 def test_without_transcripts_the_sound_alone_decides():
     call = semantic(TURN_BASED)
-    say(call, None, 0.9)
-    assert silence_until_turn_ends(call) < 0.25
+    say(call, None, 0.9, seconds=1)
+    assert silence_until_turn_ends(call) == pytest.approx(0.28, abs=0.06)
+
+
+def test_a_short_pause_after_a_first_word_does_not_end_the_turn():
+    call = semantic()
+    say(call, "Stop.")
+    assert silence_until_turn_ends(call) == pytest.approx(0.6, abs=0.06)
+
+
+def test_a_dictated_number_is_one_turn():
+    call = semantic()
+    for words in ("417.", "417 293.", "417 293 8650."):
+        say(call, words, seconds=1)
+        call.stream(silence(0.66))
+    assert not call.all(Prompt)
+    silence_until_turn_ends(call)
+    assert len(call.all(fx.SpeechStarted)) == len(call.all(Prompt)) == 1
 
 
 def test_a_hesitation_is_one_turn_and_nothing_is_stored_or_run_before_its_end():
@@ -85,7 +103,9 @@ def test_a_hesitation_is_one_turn_and_nothing_is_stored_or_run_before_its_end():
     assert len(call.all(fx.SpeechStarted)) == len(call.all(Prompt)) == 1
 
 
-@pytest.mark.parametrize("words", ["Yeah.", "Mm-hmm.", "(coughs)", "Ha ha ha!", "Oh, okay.", ""])
+@pytest.mark.parametrize(
+    "words", ["Yeah.", "Mm-hmm.", "(coughs)", "Ha ha ha!", "Oh, okay.", "", "Thanks.", "Dad.", "嗯", None]
+)
 def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
     call = replying(semantic())
     say(call, words)
@@ -95,21 +115,50 @@ def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
     assert len(call.all(Prompt)) == len(call.all(fx.ItemAdded)) == 1
 
 
-@pytest.mark.parametrize("words", ["Stop.", "No.", "Yeah, but why?", None])
-def test_anything_else_interrupts_as_does_speech_whose_words_never_come(words):
+@pytest.mark.parametrize("late_s", [0, 3])
+@pytest.mark.parametrize("words", ["Stop.", "No.", "Yeah, but why?", "Стоп!", "等一下", "That one."])
+def test_short_speech_that_means_more_interrupts_however_late_its_words_come(words, late_s):
     call = replying(semantic())
-    say(call, words)
-    silence_until_turn_ends(call)
+    say(call, None)
+    cue = call.all(Cue)[-1]
+    call.stream(silence(late_s))
+    call(Transcript(cue.item_id, words, partial_to=cue.end))
+    call.stream(silence(2))
     assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"]
     assert not call.all(fx.Ducked)[-1].soft and len(call.all(Prompt)) == 2
+    assert (call.all(Cue)[-1].kind, call.all(Cue)[-1].start) == ("committed", cue.start)
 
 
-def test_speech_that_does_not_pause_is_transcribed_as_it_goes():
-    call = replying(semantic())
-    call.stream(tone(1))
-    (cue,) = call.all(Cue)
-    call(Transcript(cue.item_id, "That is not what", partial_to=cue.end))
-    assert call.all(fx.Silenced) and [each.kind for each in call.all(Cue)] == ["paused", "started"]
+@pytest.mark.parametrize("capabilities", [WITH_WORDS, TURN_BASED])
+def test_a_sentence_pauses_the_reply_and_then_ends_it_with_no_words_at_all(capabilities):
+    call = replying(semantic(capabilities))
+    call.stream(tone(0.7))
+    assert call.all(fx.Ducked)[-1].paused and not call.all(fx.Silenced)
+    call.stream(tone(0.6))
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"]
+
+
+@pytest.mark.parametrize("capabilities", [WITH_WORDS, TURN_BASED])
+def test_a_paused_reply_goes_on_if_it_was_nothing(capabilities):
+    call = semantic(capabilities)
+    call(ev.Configure(max_ahead_ms=200))
+    replying(call).stream(tone(0.7))
+    sent = len(call.all(fx.Speech))
+    call.stream(tone(0.1) + silence(0.2))
+    assert len(call.all(fx.Speech)) == sent
+    call.stream(silence(1))
+    assert len(call.all(fx.Speech)) > sent and not call.all(fx.SpeechStarted | fx.ReplyEnded)
+
+
+def test_a_yes_just_before_the_end_of_a_question_answers_it():
+    call = semantic()
+    call(ev.AddItem(Turn("", "user", "A table, please.")))
+    call(ev.Respond())
+    call(Output(0, tone(3, level=0.01), 16_000, "Shall I book it now?", end_of_turn=True))
+    call.stream(silence(2))
+    say(call, "Yes.")
+    silence_until_turn_ends(call)
+    assert len(call.all(Prompt)) == 2
 
 
 def test_a_yes_at_the_very_end_of_a_reply_answers_it():

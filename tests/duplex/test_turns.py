@@ -33,7 +33,9 @@ def test_any_chunking_gives_the_same_short_units_and_cues(chunk):
     one, other = Stepped(TURN_BASED), Stepped(TURN_BASED)
     one.stream(TALK, 2 * chunk)
     other.stream(TALK, len(TALK))
-    assert requests(one) == requests(other)
+    # Words are not asked for at a pause if the turn has ended before the request could be sent.
+    needed = [[r for r in requests(call) if getattr(r, "kind", "") != "paused"] for call in (one, other)]
+    assert needed[0] == needed[1] and all(each in requests(one) for each in requests(other))
 
 
 def test_gathering_audio_as_far_as_the_session_allows_delays_nothing():

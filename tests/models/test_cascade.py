@@ -117,11 +117,25 @@ async def test_semantic_vad_waits_out_a_hesitation_and_lets_a_yeah_pass(cascade)
         )
         assert "elephant" in said(await reply(call))
         await call.append(say("Okay.") + silence(1.2))
-        for _ in range(2):
-            await call.next("gateway.ducking")
+        while (await call.next("gateway.ducking"))["soft"]:
+            pass
         await call.finish()
     assert len(call.all("input_audio_buffer.speech_started")) == len(call.all("response.done")) == 1
-    assert [event["soft"] for event in call.all("gateway.ducking")] == [True, False]
+    assert [event["soft"] for event in call.all("gateway.ducking") if not event.get("paused")] == [
+        True,
+        False,
+    ]
+
+
+async def test_after_a_story_is_cut_off_a_question_is_answered_from_the_camera(cascade):
+    async with client(cascade) as call:
+        await call.configure()
+        await call.append(speech("story") + silence(1))
+        await call.next("response.output_audio.delta", timeout_s=120)
+        await show_and_say(call, shape("red"), speech("see") + silence(1))
+        await reply(call)
+        answer = said(await reply(call)).lower()
+    assert "red" in answer and "dragon" not in answer
 
 
 async def test_a_camera_that_is_off_shows_nothing(cascade):
@@ -129,7 +143,7 @@ async def test_a_camera_that_is_off_shows_nothing(cascade):
         await call.configure()
         await show_and_say(call, shape("red"), silence(1))
         await call.append(silence(4) + speech("see") + silence(1))
-        assert "camera is off" in said(await reply(call))
+        assert "no picture" in said(await reply(call))
 
 
 async def test_the_language_is_detected_and_a_missing_voice_is_reported(cascade):

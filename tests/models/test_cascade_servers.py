@@ -77,6 +77,6 @@ async def test_three_servers_need_no_torch_and_can_call_tools():
                 _, done = await run_tools(call, "sunny", "wet")
                 (child,) = (each for each in psutil.Process().children() if spec[:7] in each.cmdline())
                 libraries = await asyncio.to_thread(Path(f"/proc/{child.pid}/maps").read_text)
-    assert "capital of france" in model.openings[0]["messages"][-1]["content"].lower()
+    assert "capital of france" in model.openings[1]["messages"][-1]["content"].lower()
     assert said(done) == model.spoken["input"] == "It is sunny and wet." and model.spoken["voice"] == "marin"
     assert len(call.audio()) == pytest.approx(32_000, abs=100) and "libtorch" not in libraries

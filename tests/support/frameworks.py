@@ -24,8 +24,7 @@ NO_TELEMETRY = {
 @asynccontextmanager
 async def framework(name, address, key, dialect, folder, **variables):
     """Yields a function that lets the user begin, and returns the user's report."""
-    # These clips have no pause, which `semantic_vad` could take for the end of a turn.
-    for sound, source in (("question", "colour"), ("interruption", "see")):
+    for sound, source in (("question", "france"), ("interruption", "stop")):
         if not (file := folder / f"{sound}.pcm").exists():
             file.write_bytes(resample(speech(source), 16_000, 24_000))
     (folder / "picture.jpg").write_bytes(shape("red"))

@@ -267,3 +267,48 @@ class ToolChatWithSpeech(ToolChat):
             return Response(to_wav(tone(1, 22_050), 22_050), media_type="audio/wav")
 
         return [*super().routes(), Route("/v1/audio/speech", speak, methods=["POST"])]
+
+
+class Speech(StandIn):
+    """Both speech stages in one server, with a voice of its own, as speaches has them."""
+
+    URL = "http://127.0.0.1:{}/v1"
+
+    def __init__(self, **state):
+        super().__init__(**state)
+        self.spoken, self.hears = [], True
+
+    def routes(self):
+        async def models(_):
+            return JSONResponse(
+                {"data": [{"id": "whisper"}, {"id": "kokoro", "voices": [{"name": "af_bella"}]}]}
+            )
+
+        async def speak(request):
+            self.spoken.append(body := await request.json())
+            if body["model"] != "kokoro":
+                return JSONResponse({"detail": "Model not found"}, 404)
+            if not body["voice"].startswith("af_"):
+                return JSONResponse({"detail": f"Voice '{body['voice']}' not found"}, 400)
+            return Response(to_wav(tone(0.1), 16_000), media_type="audio/wav")
+
+        async def transcribe(_):
+            return JSONResponse({"text": "Hello."}) if self.hears else JSONResponse({"detail": "Busy"}, 500)
+
+        posts = {"/v1/audio/speech": speak, "/v1/audio/transcriptions": transcribe}
+        return [Route("/v1/models", models), *(Route(*each, methods=["POST"]) for each in posts.items())]
+
+
+class ScriptedChat(Chat):
+    """`answer` takes a request's body, and returns the deltas of the reply, or the words of a refusal."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+
+    async def complete(self, request):
+        self.openings.append(body := await request.json())
+        if isinstance(deltas := self.answer(body), str):
+            return JSONResponse({"error": {"message": deltas}}, 400)
+        lines = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+        return Response("".join(f"data: {line}\n\n" for line in [*lines, "[DONE]"]))

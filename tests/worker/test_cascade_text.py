@@ -71,3 +71,26 @@ def test_a_turn_gets_only_the_pictures_in_which_something_changed(cell_count):
     shown = with_pictures(Turn("", "user", "What was that?"), [*units, Unit(0, 0, b"", shape("blue"))])
     assert shown.images == (shape("red"), glimpse, shape("blue")) and shown.text.startswith(COMPOSITE_NOTE)
     assert with_pictures(Turn("", "user", "?"), units[::2]) == Turn("", "user", "?", (shape("red"),))
+
+
+@pytest.mark.parametrize(
+    "text", ["Let me know if there is a cheaper flight", "Do you see any free tables on Friday?"]
+)
+def test_an_ordinary_question_is_no_request_to_watch(text):
+    assert watching.requested(text) is None
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("<thinking>A plan.</thinking>Look. ![a cat](cat.png)", ["Look."]),
+        ('She said "go."', ['She said "go."']),
+        ("Mail front_desk@shop.example.org", ["Mail front_desk@shop.example.org"]),
+        ("यह लाल है। यह बड़ा है।", ["यह लाल है।", "यह बड़ा है।"]),
+    ],
+)
+def test_pieces_are_whole_and_as_written_when_they_come_letter_by_letter(written, expected):
+    speakable, clauses = Speakable(is_spoken=True), Clauses(None)
+    found = [piece for letter in written for piece in clauses.feed(speakable.feed(letter))]
+    found += clauses.feed(speakable.flush()) + clauses.flush()
+    assert [piece.strip() for piece in found if piece.strip()] == expected

@@ -14,6 +14,7 @@ _REASONS = {
     "turn_detected": "turn_detected",
     "client_cancelled": "client_cancelled",
     "barge_in": "client_cancelled",
+    "max_output_tokens": "max_output_tokens",
     "output_audio_buffer_clear": "client_cancelled",
 }
 

@@ -166,8 +166,8 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
             yield {"type": "conversation.item.input_audio_transcription.delta", **ids, "delta": text}
         case fx.WorkerBack():
             yield {"type": "gateway.worker_back"}
-        case fx.Ducked(soft):
-            yield {"type": "gateway.ducking", "soft": soft}
+        case fx.Ducked(soft, paused):
+            yield {"type": "gateway.ducking", "soft": soft, "paused": paused}
         case fx.InputCleared():
             yield {"type": "input_audio_buffer.cleared"}
         case fx.ItemAdded(turn, previous_id):
@@ -192,6 +192,10 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
             yield {"type": "conversation.item.deleted", "item_id": item_id}
         case fx.ItemRetrieved(turn):
             yield {"type": "conversation.item.retrieved", "item": describe_item(turn)}
+        case fx.Transcribed(item_id) if update.failure:
+            error = {"type": "transcription_error", "code": "transcription_failed", "message": update.failure}
+            ids = {"item_id": item_id, "content_index": 0}
+            yield {"type": "conversation.item.input_audio_transcription.failed", **ids, "error": error}
         case fx.Transcribed(item_id, text, samples):
             yield {
                 "type": "conversation.item.input_audio_transcription.completed",

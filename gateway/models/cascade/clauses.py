@@ -6,9 +6,13 @@ import re
 import sentencex
 
 # After a digit, a full stop may be a decimal point or number a list.
-_FULL_STOP = r"(?<!\d)\.|(?<=\d\d)\.(?=\s)"
-_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?\u3002\uff01\uff1f])[\"\u201d')]*|\n")
-_CLAUSE_END = re.compile(r"(?<!\d)[,;:]")
+_FULL_STOP = r"(?<!\d)\.|(?<=\d\d)\."
+# Of Chinese and Japanese, Indic scripts, Arabic and Urdu, Ethiopic, Armenian, Khmer, Burmese and Tibetan.
+_OTHER_STOPS = "\u3002\uff01\uff1f\u0964\u0965\u061f\u06d4\u1362\u1367\u0589\u17d4\u104b\u0f0d"
+_CLOSING = "[\"'\u201d\u2019\u00bb)\u300d\u300f]*"
+# A Latin mark counts only once a space follows, because it may be inside an address or a number.
+_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?]){_CLOSING}(?=\s)|[{_OTHER_STOPS}]{_CLOSING}|\n")
+_CLAUSE_END = re.compile(r"(?<!\d)[,;:](?=\s)|[\uff0c\u3001\uff1b\u060c\u061b]")
 # The first piece is cut short, because the listener is waiting for it.
 FIRST_PIECE_WORDS = 6
 PIECE_WORDS = 14
@@ -67,8 +71,7 @@ def _cut(text: str, most_words: int) -> tuple[int, bool] | None:
     if not words:
         return None
     for mark in _SENTENCE_END.finditer(text, words[0].start()):
-        runs_on = re.match(r"[A-Za-z0-9]", text[mark.end() :]) and mark[0] != "\n"
-        if not runs_on and not (mark[0] == "." and _is_abbreviation(text[: mark.end()])):
+        if not (mark[0] == "." and _is_abbreviation(text[: mark.end()])):
             return mark.end(), True
     if comma := _CLAUSE_END.search(text, words[0].start()):
         return comma.end(), False

@@ -3,12 +3,13 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from duplex import Turn, Unit
 from duplex.errors import Refusal
-from duplex_codecs.change import differs, shows_more
+from duplex_codecs.change import SuddenChanges, differs
 from gateway.models.cascade.stages import Chat
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,16 @@ class Eyes:
         self._to_prepare: Sequence[Turn] | None = None
         self._to_search: deque[bytes] = deque(maxlen=MAX_WAITING_PICTURES)
         self._last_base: bytes | None = None
+        self._changes = SuddenChanges()
+        self._scene: bytes | None = None  # The newest whole frame, for what has come into view slowly.
+        self._rests = 0
+        self._is_closed = False
         self._found: str | None = None
 
     @property
     def is_busy(self) -> bool:
         """Whether something may still come of the pictures that it has been given."""
-        return bool(self.watched and (self._is_working or self._found))
+        return bool(self.watched and (self._is_working or self._found or self._to_search or self._scene))
 
     def prepare(self, turns: Sequence[Turn] | None) -> None:
         """Work ahead on these turns. `None` withdraws any that still wait."""
@@ -41,7 +46,8 @@ class Eyes:
 
     def watch(self, thing: str | None) -> None:
         with self._lock:
-            self.watched, self._last_base, self._found = thing, None, None
+            self.watched, self._changes = thing, SuddenChanges()
+            self._last_base = self._scene = self._found = None
             self._to_search.clear()
 
     def take_found(self) -> str | None:
@@ -51,31 +57,47 @@ class Eyes:
         return found
 
     def look(self, unit: Unit) -> None:
-        if self.watched and unit.base and not self._found:
-            # The composite has all that moves. What stays still is larger in the base frame.
-            if unit.composite and shows_more(unit.composite, unit.base):
-                self._to_search.append(unit.composite)
-            elif self._last_base is None or differs(unit.base, self._last_base):
-                self._to_search.append(unit.base)
-                self._last_base = unit.base
+        if not (self.watched and unit.base) or self._found:
+            return
+        # A small model misses in a whole composite what it sees in the changed part alone.
+        self._to_search += self._changes.feed(unit.base, unit.composite)
+        if self._last_base is None or differs(unit.base, self._last_base):
+            self._last_base = self._scene = unit.base
+        self._wake()
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """No work on a picture is begun meanwhile, because the user is waiting for words."""
+        with self._lock:
+            self._rests += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._rests -= 1
             self._wake()
 
     def close(self) -> None:
-        self._to_prepare = None
+        self._to_prepare, self._is_closed = None, True
         self.watch(None)
         self._thread.shutdown()
 
     def _wake(self) -> None:
         with self._lock:
-            if not self._is_working:
+            if not (self._is_working or self._is_closed):
                 self._is_working = True
                 self._thread.submit(self._work)
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                turns, self._to_prepare, thing = self._to_prepare, None, self.watched
-                picture = self._to_search.pop() if self._to_search and not turns else None
+                turns, picture, thing = None, None, self.watched
+                if not self._rests and self._to_prepare:
+                    turns, self._to_prepare = self._to_prepare, None
+                elif not self._rests and self._to_search:
+                    picture = self._to_search.pop()
+                elif not self._rests:
+                    picture, self._scene = self._scene, None
                 self._is_working = bool(turns or picture)
             if not (turns or picture):
                 return
@@ -85,6 +107,7 @@ class Eyes:
                 elif picture and thing and self._chat.sees(picture, thing) and thing == self.watched:
                     self._found = thing
                     self._to_search.clear()
+                    self._scene = None
             except Refusal as refusal:
                 log.warning("a picture was skipped: %s", refusal.message)
             except Exception:

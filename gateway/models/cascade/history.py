@@ -1,6 +1,6 @@
 """Lays the conversation out for a language model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -27,3 +27,13 @@ def as_shown(history: Sequence[Turn], instructions: str | None, camera: Mapping[
         turns[place] = replace(turn, images=(turn.images or seen) if room else ())
         room -= bool(turns[place].images)
     return turns
+
+
+def without_cut_replies(history: Sequence[Turn], cut: Collection[str]) -> list[Turn]:
+    """A small model takes up a reply that was cut off, whatever it is asked next. So it sees none of that."""
+    turns: list[Turn] = []
+    for turn in history:
+        turns.append(turn)
+        while turn.id in cut and turns and (turns[-1] is turn or turns[-1].role == "user"):
+            turns.pop()
+    return turns or list(history[-1:])

@@ -19,7 +19,7 @@ LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 def transcriber(name: str, url: str | None, served: str | None, device: str) -> Transcriber:
     if url:
-        return RemoteTranscriber("stt", url, served)
+        return RemoteTranscriber(url, served)
     from gateway.models.cascade.whisper import Whisper
 
     return Whisper(name, _hardware(device))
@@ -27,7 +27,7 @@ def transcriber(name: str, url: str | None, served: str | None, device: str) -> 
 
 def language_model(name: str | None, url: str | None, served: str | None, device: str) -> LanguageModel:
     if url:
-        return RemoteLanguageModel("llm", url, served)
+        return RemoteLanguageModel(url, served)
     from gateway.models.cascade.smolvlm import SmolVlm
 
     hardware = _hardware(device)
@@ -38,9 +38,7 @@ def language_model(name: str | None, url: str | None, served: str | None, device
 
 def synthesiser(voices: str, url: str | None, served: str | None, served_voice: str) -> Synthesiser:
     if url:
-        remote = RemoteSynthesiser("tts", url, served)
-        remote.default_voice = served_voice
-        return remote
+        return RemoteSynthesiser(url, served, served_voice)
     from gateway.models.cascade.piper import Piper
 
     piper = Piper(voices)

@@ -7,7 +7,11 @@ turn, and the first clause is spoken while the rest is being written.
 import re
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Model, Open, Prompt, Turn, Unit
 from duplex.contract import Feature
@@ -16,9 +20,9 @@ from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.change import differs
-from gateway.models.cascade import loading, watching
+from gateway.models.cascade import loading, watch_tool, watching
 from gateway.models.cascade.eyes import Eyes
-from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown
+from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown, without_cut_replies
 from gateway.models.cascade.speaking import speak
 from gateway.models.cascade.stages import Words
 from gateway.protocols.completions import Piece
@@ -47,13 +51,9 @@ STOP_PHRASE = re.compile(
     r"|hold on|be quiet|shut up|never mind)\b(\W*please)?)+\W*",
     re.IGNORECASE,
 )
-# With no picture, a model would answer these with an invented scene.
-ABOUT_THE_CAMERA = re.compile(
-    r"\b(what (do|can) you see|(do|can) you see (me|this|it|any)|am I (holding|wearing|showing)"
-    r"|(in|describe) (the|this) (picture|image|video|scene))",
-    re.IGNORECASE,
-)
-NO_PICTURE = "I cannot see anything, because the camera is off."
+SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
+# Without it, a model answers a question about the camera with an invented scene.
+NO_PICTURE = "There is no picture."
 
 
 class Cascade(Model):
@@ -95,7 +95,7 @@ class Cascade(Model):
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
         self._eyes = Eyes(self._chat)
-        self._eyes.watch(watching.still_wanted(call.history))
+        self._eyes.watch(None if self._language_model.takes_tools else watching.still_wanted(call.history))
         self._media = RecentMedia()
         self._camera: dict[str, bytes] = {}  # By its turn's id, the picture that a question was about.
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
@@ -103,7 +103,7 @@ class Cascade(Model):
         self._prepared: Unit | None = None
         self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("", self._language)
         self._stt_s = 0.0
-        self._has_warned_of_language = False
+        self._warned: set[str] = set()
 
     def listen(self, unit: Unit) -> Iterator[Envelope]:
         assert self._eyes
@@ -118,6 +118,11 @@ class Cascade(Model):
             self._eyes.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
 
     def cue(self, cue: Cue) -> Iterator[Envelope]:
+        assert self._eyes
+        with self._eyes.resting():
+            yield from self._follow(cue)
+
+    def _follow(self, cue: Cue) -> Iterator[Envelope]:
         self._turn_start = cue.start
         if cue.kind == "started":
             self._history, self._prepared = cue.history, None
@@ -134,24 +139,20 @@ class Cascade(Model):
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
         assert self._eyes
         self._eyes.prepare(None)
-        history, language = prompt.history or (Turn("", "user", "Hello."),), self._heard[1].language
-        # A user who went on before hearing any answer has several turns in a row.
-        asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
-        seen = self._media.seen(self._turn_start if history[-1].spoken else None)
-        fixed = prompt.note or self._fixed_answer(asked, seen, any(turn.images for turn in history))
+        language = self._heard[1].language
+        if language and not self._synthesiser.speaks(language):
+            yield from self._once(
+                {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
+            )
+        stages = {"transcription": self._stt_s if prompt.history and prompt.history[-1].spoken else 0.0}
+        most = self._language_model.max_sentences
+        with (
+            self._eyes.resting(),
+            closing(speak(self._pieces(prompt), prompt, self._synthesiser, language, most, stages)) as spoken,
+        ):
+            for envelope in spoken:
+                yield from self._once(envelope)
         yield {"busy": self._eyes.is_busy}
-        if fixed == "":
-            return
-        if language and not self._synthesiser.speaks(language) and not self._has_warned_of_language:
-            self._has_warned_of_language = True
-            yield {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
-        pieces = (
-            _saying(fixed) if fixed else self._chat.reply(self._shown(history, seen, prompt), prompt.persona)
-        )
-        stages = {"transcription": self._stt_s if history[-1].spoken and asked else 0.0}
-        yield from speak(
-            pieces, prompt, self._synthesiser, language, self._language_model.max_sentences, stages
-        )
 
     def close(self) -> None:
         if self._eyes:
@@ -165,33 +166,79 @@ class Cascade(Model):
         is_due = not unit.pcm or unit.start - last.start >= REFRESH_SAMPLES
         return is_due and differs(unit.base, last.base)
 
-    def _fixed_answer(self, asked: list[Turn], seen: list[Unit], has_image: bool) -> str | None:
-        """What is said without the language model. An empty answer is silence."""
+    def _once(self, envelope: Envelope) -> Iterator[Envelope]:
+        """Each warning is given once in a call."""
+        payload = dict(envelope.get("payload", envelope))
+        if (
+            (warning := payload.pop("warning", ""))
+            and warning not in self._warned
+            and len(self._warned) < 100
+        ):
+            self._warned.add(warning)
+            yield {"warning": warning}
+        yield {**envelope, "payload": payload} if "payload" in envelope else payload
+
+    def _pieces(self, prompt: Prompt) -> Generator[Piece, None, None]:
+        model, history = self._language_model, prompt.history or (Turn("", "user", "Hello."),)
+        seen = self._media.seen(self._turn_start if history[-1].spoken else None)
+        # A user who went on before hearing any answer has several turns in a row.
+        asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
+        if prompt.note and model.is_large:
+            shown = self._shown([*history, watching.news_of(prompt.note)], seen, prompt)
+            yield from self._chat.reply(shown, replace(prompt.persona, tools=None))
+        elif prompt.note:
+            yield Piece(prompt.note)
+        elif asked and asked[-1].spoken and not any(turn.text for turn in asked):
+            return  # It was only a noise.
+        elif model.takes_tools and (seen or (self._eyes and self._eyes.watched)):
+            yield from watch_tool.reply(
+                self._chat, self._shown(history, seen, prompt), prompt.persona, partial(self._watch, seen)
+            )
+        elif not model.takes_tools and asked and (fixed := self._fixed_answer(asked, seen)) is not None:
+            yield Piece(fixed)
+        else:
+            yield from self._chat.reply(self._shown(history, seen, prompt), prompt.persona)
+
+    def _watch(self, seen: list[Unit], thing: str | None) -> None:
         assert self._eyes
-        if not asked:
-            return None
+        self._eyes.watch(thing)
+        for unit in seen:  # On a slow machine, the thing may have come and gone since the user asked.
+            self._eyes.look(unit)
+
+    def _fixed_answer(self, asked: list[Turn], seen: list[Unit]) -> str | None:
+        """What is said for a model that cannot call a tool. An empty answer is silence."""
         text, last = " ".join(turn.text for turn in asked).strip(), asked[-1]
-        if self._eyes.watched and watching.cancels(last.text):
-            self._eyes.watch(None)
+        if self._eyes and self._eyes.watched and watching.cancels(last.text):
+            self._watch([], None)
             return watching.STOPPED
-        if last.spoken and (not text or STOP_PHRASE.fullmatch(last.text)):
-            return ""
         if thing := watching.requested(last.text) or watching.requested(text):
-            self._eyes.watch(thing)
-            for unit in seen:  # On a slow machine, the thing may have come and gone since the user asked.
-                self._eyes.look(unit)
+            self._watch(seen, thing)
             return watching.acknowledgement(thing)
-        return NO_PICTURE if not (seen or has_image) and ABOUT_THE_CAMERA.search(text) else None
+        is_lost_on_it = last.spoken and not self._language_model.is_large and STOP_PHRASE.fullmatch(last.text)
+        return "" if is_lost_on_it else None
 
     def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
-        last, prepared, self._prepared = history[-1], self._prepared, None
+        last, prepared, self._prepared, is_large = (
+            history[-1],
+            self._prepared,
+            None,
+            self._language_model.is_large,
+        )
+        if not is_large:
+            history = without_cut_replies(history, prompt.played_ms)
         if not seen:
             self._camera = {}  # Shown an earlier picture, a model would take it for the present.
         elif last.role == "user" and (picture := ((last.spoken and prepared) or seen[-1]).base):
             self._camera = dict([*self._camera.items(), (last.id, picture)][-ILLUSTRATED_TURNS:])
-            if self._language_model.is_large and not last.images:
+            if is_large and not last.images:
                 history = [*history[:-1], with_pictures(last, seen)]
-        return as_shown(history, prompt.persona.instructions, self._camera)
+        told = [prompt.persona.instructions or SPOKEN_STYLE * is_large]
+        if not seen and not any(turn.images for turn in history):
+            if is_large:
+                told.append(f"The camera is off. {NO_PICTURE}")
+            else:  # A small model heeds only what stands right before the question.
+                history = [*history[:-1], replace(last, text=f"{NO_PICTURE} {last.text}")]
+        return as_shown(history, " ".join(told).strip(), self._camera)
 
     def _transcript(self, cue: Cue) -> Envelope:
         if self._heard[0] != (cue.start, cue.end):
@@ -203,7 +250,3 @@ class Cascade(Model):
                 return {"transcript": "", "warning": f"The turn could not be transcribed: {refusal.message}"}
             self._heard, self._stt_s = ((cue.start, cue.end), words), time.monotonic() - started
         return {"transcript": self._heard[1].text}
-
-
-def _saying(text: str) -> Generator[Piece, None, None]:
-    yield Piece(text)

@@ -1,13 +1,14 @@
 """OpenAI-compatible servers as the cascade's three stages. None of these needs torch."""
 
-import logging
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import httpx
 import msgspec
-from msgspec.structs import replace
 
 from duplex import Persona, Turn
 from duplex.errors import Refusal
@@ -16,40 +17,71 @@ from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import to_wav
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
+from gateway.models.cascade.speakable import Speakable
 from gateway.models.cascade.stages import Speech, Words, question_about
+from gateway.models.cascade.watching import WATCH
 from gateway.protocols import completions
-from gateway.protocols.minicpm import plain_word
-from gateway.protocols.shown import COMPOSITE_NOTE
+from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, MAX_REMEMBERED, ChatRequest, ChatServer
+from gateway.protocols.completions import Piece, ServedModel
 
-log = logging.getLogger(__name__)
-
-SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 SPEECH_RATE = 24_000
 LONGEST_CLAUSE_S = 120
-# How servers refuse a picture for a model that reads only text.
-_TEXT_ONLY = re.compile(r"image input|multimodal|not support (vision|images?)", re.IGNORECASE)
+MODELS_TRIED = 6
+# A model that cannot be told not to think needs room for that before its yes or no.
+LOOKING_TOKENS = 2048
+# A name, or a weighted mix such as af_bella(2)+af_sky. It cannot be a path.
+_VOICE = re.compile(r"(?!.*\.\.)\w[\w +().,-]{0,200}")
 
 
-class _Server:
-    def __init__(self, stage: str, url: str, model: str | None) -> None:
-        key = urlsplit(url).password
+class _Server(ABC):
+    stage: ClassVar[str]  # As the flags name it.
+    task: ClassVar[str]  # As a server with several kinds of model names it.
+
+    def __init__(self, url: str, model: str | None) -> None:
+        """Each stage is tried once, so that a mistake shows at the start and not in every call."""
+        key, named = urlsplit(url).password, f"--{self.stage}-url {shown(url)}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
+        listed: list[ServedModel] = []
         try:
             self._http = httpx.Client(base_url=shown(url), headers=headers, timeout=completions.TIMEOUT)
-            self._model = model or completions.models(self._http.get("models").raise_for_status())[0].id
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, IndexError) as error:
-            raise UserError(
-                f"--{stage}-url {shown(url)} lists no model ({type(error).__name__}): "
-                f"check that it is running and that the URL ends in /v1, or give --{stage}-model"
-            ) from error
+            with suppress(ValueError):
+                listed = completions.models(self._http.get("models"))
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = type(error).__name__
+            raise UserError(f"{named} cannot be reached ({cause}): check that it is running") from error
+        fitting = [each for each in listed if (each.id == model if model else each.task in (None, self.task))]
+        failures = []
+        for served in fitting[:MODELS_TRIED] or [ServedModel(model or "")]:
+            try:
+                self.model = served
+                return self._try()
+            except Refusal as refusal:
+                failures.append(f"with {served.id!r}, {refusal.message}" if served.id else refusal.message)
+        choices = ", ".join(each.id for each in listed[:20])
+        advice = f"give --{self.stage}-model" + (f", one of {choices}" if choices else "")
+        raise UserError(f"{named} does not work: {failures[0]}. Check that the URL ends in /v1, and {advice}")
+
+    @abstractmethod
+    def _try(self) -> None:
+        """Raises `Refusal` if `model` does not do this stage's work."""
+
+    def _post(self, path: str, **request: Any) -> bytes:
+        response = self._http.post(path, **request)
+        if response.is_error:
+            raise completions.refusal_for(response.status_code, response.content)
+        return response.content
 
 
 class RemoteLanguageModel(_Server):
-    """It keeps no state, so it is every call's `Chat` as well."""
+    """It keeps no state of a call, so it is every call's `Chat` as well."""
 
+    stage, task = "llm", "text-generation"
     max_sentences: int | None = None
     is_large = True
-    _takes_pictures = True
+
+    @property
+    def takes_tools(self) -> bool:
+        return "tools" not in self._server.refused
 
     def new_chat(self) -> "RemoteLanguageModel":
         return self
@@ -62,38 +94,35 @@ class RemoteLanguageModel(_Server):
         return False
 
     def sees(self, picture: bytes, thing: str) -> bool:
-        if not self._takes_pictures:
-            return False
-        asked = [Turn("", "user", question_about(thing), (picture,))]
-        answer = self._stream(asked, Persona(temperature=0, max_output_tokens=4))
-        return "yes" in "".join(piece.text for piece in answer).lower()
+        asked, words, said = [Turn("", "user", question_about(thing), (picture,))], Speakable(True), ""
+        persona = Persona(temperature=0, max_output_tokens=LOOKING_TOKENS)
+        with closing(self._stream(ChatRequest(self._server, asked, persona, thinks=False))) as pieces:
+            while "pictures" not in self._server.refused and (piece := next(pieces, None)):
+                if re.search(r"\b(yes|no)\W", said := said + words.feed(piece.text).lower()):
+                    break
+        answer = re.search(r"\b(yes|no)\b", said + words.flush().lower())
+        return bool(answer and answer[0] == "yes" and "pictures" not in self._server.refused)
 
-    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[completions.Piece, None, None]:
-        if self._takes_pictures:
-            try:
-                yield from self._stream(turns, persona)
-                return
-            except Refusal as refusal:
-                if not (_TEXT_ONLY.search(refusal.message) and any(turn.images for turn in turns)):
-                    raise
-                log.warning("the language model takes no pictures, so it gets none: %s", refusal.message)
-                self._takes_pictures = False
-        without = [replace(turn, text=turn.text.removeprefix(COMPOSITE_NOTE), images=()) for turn in turns]
-        yield from self._stream(without, persona)
+    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
+        return self._stream(ChatRequest(self._server, turns, persona))
 
-    def _stream(self, turns: Sequence[Turn], persona: Persona) -> Iterator[completions.Piece]:
-        style = [] if turns[0].role == "system" else [Turn("", "system", SPOKEN_STYLE)]
-        body = completions.request_body(self._model, completions.messages([*style, *turns]), persona)
-        reader = completions.StreamReader()
-        with (
-            completions.named_failures(),
-            self._http.stream("POST", "chat/completions", json=body) as response,
-        ):
-            if response.is_error:
-                raise completions.refusal_for(response.status_code, next(response.iter_bytes(), b""))
-            for data in response.iter_bytes():
-                yield from reader.feed(data)
-            reader.finish()
+    def _try(self) -> None:
+        self._server = ChatServer(self.model.id, self.model.context_tokens or ASSUMED_CONTEXT_TOKENS)
+        list(self.reply([Turn("", "user", "Hello.")], Persona(max_output_tokens=1, tools=(WATCH,))))
+
+    def _stream(self, request: ChatRequest) -> Generator[Piece, None, None]:
+        with completions.named_failures():
+            while True:
+                with self._http.stream("POST", "chat/completions", json=request.body()) as response:
+                    if not response.is_error:
+                        yield from (Piece(warning=warning) for warning in request.was_taken())
+                        reader = completions.StreamReader()
+                        for data in response.iter_bytes():
+                            yield from reader.feed(data)
+                        reader.finish()
+                        return request.remember(reader)
+                    said = next(response.iter_bytes(), b"")
+                request.adapt(completions.refusal_for(response.status_code, said))
 
 
 class _Transcription(msgspec.Struct):
@@ -101,33 +130,68 @@ class _Transcription(msgspec.Struct):
 
 
 class RemoteTranscriber(_Server):
+    stage, task = "stt", "automatic-speech-recognition"
     languages: frozenset[str] | None = None
 
     def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
-        fields = {"model": self._model} | ({"language": language} if language else {})
+        url, fields = "audio/transcriptions", {"model": self.model.id, "language": language}
+        if (own := str(self._http.base_url).rstrip("/")).endswith("/inference"):
+            url, fields = own, {"language": language or "auto"}  # whisper.cpp would otherwise hear English.
         with completions.named_failures():
             files = {"file": ("turn.wav", to_wav(pcm, RATE), "audio/wav")}
-            answer = _content(self._http.post("audio/transcriptions", data=fields, files=files))
+            answer = self._post(
+                url, data={name: value for name, value in fields.items() if value}, files=files
+            )
             return Words(msgspec.json.decode(answer, type=_Transcription).text.strip(), language)
+
+    def _try(self) -> None:
+        self.transcribe(bytes(2 * RATE), None)
 
 
 class RemoteSynthesiser(_Server):
+    stage, task = "tts", "text-to-speech"
     voices: frozenset[str] | None = None
-    default_voice = "alloy"
+
+    def __init__(self, url: str, model: str | None, voice: str) -> None:
+        self._own_voice = voice
+        self._refused: list[str] = []
+        super().__init__(url, model)
 
     def speaks(self, language: str) -> bool:
         return True
 
     def speak(self, text: str, persona: Persona, language: str | None) -> Speech:
-        voice = plain_word(persona.voice or self.default_voice, "the voice")
+        if (voice := persona.voice) in (None, self._own_voice):
+            return Speech(self._say(text, self._own_voice, persona.speed), SPEECH_RATE)
+        assert voice
+        try:
+            if voice not in self._refused and _VOICE.fullmatch(voice):
+                return Speech(self._say(text, voice, persona.speed), SPEECH_RATE)
+        except Refusal as refusal:
+            if refusal.code != "upstream_refused":
+                raise
+        pcm = self._say(text, self._own_voice, persona.speed)  # If this works, it was the voice.
+        self._refused = [*(each for each in self._refused[1 - MAX_REMEMBERED :] if each != voice), voice]
+        return Speech(pcm, SPEECH_RATE, f"The speech server has no voice {voice!r}, so it uses its own.")
+
+    def _try(self) -> None:
+        try:
+            self._say("Ready.", self._own_voice, None)
+        except Refusal:
+            if not (listed := next(self._listed_voices(), None)):
+                raise
+            self._say("Ready.", listed, None)
+            self._own_voice = listed
+
+    def _listed_voices(self) -> Iterator[str]:
+        """speaches lists them with its model, and Kokoro's server on a route of its own."""
+        with suppress(httpx.HTTPError, ValueError, KeyError, TypeError):
+            for each in self.model.voices or self._http.get("audio/voices").json()["voices"]:
+                yield each if isinstance(each, str) else each.get("name") or each["id"]
+
+    def _say(self, text: str, voice: str, speed: float | None) -> bytes:
         # Servers' bare PCM differs in rate, and a WAV states its own.
-        body = {"model": self._model, "input": text, "voice": voice, "response_format": "wav"}
+        body = {"model": self.model.id, "input": text, "voice": voice, "response_format": "wav"}
         with completions.named_failures():
-            answer = _content(self._http.post("audio/speech", json=body | {"speed": persona.speed or 1}))
-            return Speech(decode_sound(answer, SPEECH_RATE, LONGEST_CLAUSE_S), SPEECH_RATE)
-
-
-def _content(response: httpx.Response) -> bytes:
-    if response.is_error:
-        raise completions.refusal_for(response.status_code, response.content)
-    return response.content
+            answer = self._post("audio/speech", json=body | {"speed": speed or 1})
+            return decode_sound(answer, SPEECH_RATE, LONGEST_CLAUSE_S)

@@ -36,7 +36,7 @@ Symbol = int | tuple[bytes, int]
 
 class SmolVlm:
     max_sentences: int | None = 4
-    is_large = False
+    is_large = takes_tools = False
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "vlm"):

@@ -21,7 +21,7 @@ def speak(
     language: str | None,
     max_sentences: int | None,
     stages: dict[str, float],
-) -> Iterator[Envelope]:
+) -> Generator[Envelope, None, None]:
     speakable, splitter = Speakable(prompt.speaks), Clauses(max_sentences)
     stages |= {"language_model": 0.0, "speech": 0.0}
     usage: dict[str, int] = {}
@@ -31,9 +31,11 @@ def speak(
             started, metadata = time.monotonic(), {}
             payload: dict[str, object] = {"text": clause}
             # A voice of another language would spell a foreign script out, letter by letter.
-            if prompt.speaks and (not language or synthesiser.speaks(language) or _is_latin(clause)):
-                speech = synthesiser.speak(clause, prompt.persona, language)
-                payload["audio"], metadata["audio"] = speech.pcm, {"sample_rate": speech.rate}
+            has_voice = not language or synthesiser.speaks(language) or _is_latin(clause)
+            if prompt.speaks and has_voice and any(map(str.isalnum, clause)):
+                speech = synthesiser.speak(clause.replace("_", " "), prompt.persona, language)
+                payload |= {"audio": speech.pcm, "warning": speech.warning}
+                metadata["audio"] = {"sample_rate": speech.rate}
             stages["speech"] += time.monotonic() - started
             yield {"payload": payload, "metadata": metadata | {"stages": dict(stages), "usage": usage}}
 
@@ -45,7 +47,8 @@ def speak(
         for piece in pieces:
             usage = piece.usage or usage
             stages["language_model"] += time.monotonic() - started
-            yield {}  # An interrupt can only stop a generator where it yields.
+            # Even an empty one is needed, because an interrupt can only stop a generator where it yields.
+            yield {"warning": piece.warning, "truncated": piece.truncated}
             yield from spoken(splitter.feed(speakable.feed(piece.text)))
             if piece.tool_call:
                 yield from the_rest()

@@ -21,6 +21,7 @@ class Words(NamedTuple):
 class Speech(NamedTuple):
     pcm: bytes
     rate: int
+    warning: str = ""
 
 
 class Transcriber(Protocol):
@@ -46,7 +47,10 @@ class Chat(Protocol):
 class LanguageModel(Protocol):
     # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
     max_sentences: int | None
-    is_large: bool  # It can call tools, and make sense of several pictures and of composites.
+    is_large: bool  # It can make sense of several pictures, of composites, and of what it is told.
+
+    @property
+    def takes_tools(self) -> bool: ...
 
     def new_chat(self) -> Chat: ...
 

@@ -1,23 +1,38 @@
-"""What the user has asked the cascade to watch for, and what it says about that."""
+"""How the cascade learns what to watch for: by a tool if its model takes tools, and else by a few phrases."""
 
 import re
 from collections.abc import Iterable
 
-from duplex import Turn
+import msgspec
+
+from duplex import Tool, Turn
+
+WATCH = Tool(
+    "watch_camera",
+    "Keep watching the user's camera, and be told as soon as something appears in it. Use it only when the "
+    "user asks to be told of something that can be seen. An empty `thing` stops the watching.",
+    {
+        "type": "object",
+        "properties": {"thing": {"type": "string", "description": "In English, such as 'a cat'."}},
+        "required": ["thing"],
+    },
+)
+LONGEST_THING = 200
 
 _ASKING = r"\b(?:tell me|let me know|alert me|notify me|warn me|say something|speak up|shout)"
 _WHEN = r"(?:when(?:ever)?|if|as soon as|once)"
-_SEEING = r"you(?: can| ever)? (?:see|spot|notice)"
+_SEEING = r"you(?: can| ever)? (?:see|spot)"
 _THING = r"(?P<thing>[\w', -]{1,60}?)"
-_APPEARS = r"(?:appears?|shows? up|comes?|arrives?|walks? in|is (?:there|visible))"
-_END = r"(?: in (?:the|my) (?:picture|video|camera|frame|room))?(?:,? (?:please|okay|thanks)\b|[.!?]|$)"
+_IN_VIEW = r"in (?:the|my) (?:picture|video|camera|frame|room)"
+_END = rf"(?: {_IN_VIEW})?(?:,? (?:please|okay|thanks)\b|[.!?]|$)"
 _REQUESTS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        rf"{_ASKING},? {_WHEN} (?:{_SEEING}|there(?: is|'s| are)) {_THING}{_END}",
-        rf"{_ASKING},? {_WHEN} {_THING} {_APPEARS}\b",
+        rf"{_ASKING},? {_WHEN} {_SEEING} {_THING}{_END}",
+        rf"{_ASKING},? {_WHEN} {_THING} (?:appears|comes into view){_END}",
+        rf"{_ASKING},? {_WHEN} there(?:'s| is) {_THING} {_IN_VIEW}",
         rf"\b{_WHEN} {_SEEING} {_THING},? (?:please )?{_ASKING}",
-        rf"\b(?:watch(?: out)?|look out|keep an eye out|keep watch) for {_THING}{_END}",
+        rf"^\W*(?:please )?(?:watch|keep an eye out) for {_THING}{_END}",
     )
 ]
 _CANCEL = re.compile(
@@ -25,6 +40,22 @@ _CANCEL = re.compile(
     re.IGNORECASE,
 )
 STOPPED = "Okay, I have stopped watching."
+
+
+class _Arguments(msgspec.Struct):
+    thing: str | None = None
+
+
+def thing_in(arguments: str) -> str | None:
+    """Of a call of the tool. Raises `ValueError` for bad arguments."""
+    return (msgspec.json.decode(arguments or "{}", type=_Arguments).thing or "").strip()[
+        :LONGEST_THING
+    ] or None
+
+
+def news_of(report: str) -> Turn:
+    """For a model that is to give the report in its own words, and in the call's language."""
+    return Turn("", "system", f"What you were watching for has appeared. Tell the user now: {report}")
 
 
 def requested(text: str) -> str | None:

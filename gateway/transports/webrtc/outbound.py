@@ -43,7 +43,8 @@ class Outbound:
         self._opus = OpusEncoder(RATE)
         self._arrived = asyncio.Event()
         self._reported_at = 0.0
-        self._is_soft = False
+        self._is_soft = self._is_paused = False
+        self._last: Packet | None = None
         self._cleared_id: str | None = None
 
     def take(self, update: fx.ClientUpdate) -> None:
@@ -60,7 +61,7 @@ class Outbound:
             case fx.ReplyEnded():
                 self._pacer.end(update.reply.id, self._resampler.finish())
             case fx.Ducked():
-                self._is_soft = update.soft
+                self._is_soft, self._is_paused = update.soft, update.paused
             case fx.Silenced():
                 self._pacer.clear()
                 self._cleared(update.reply_id)
@@ -84,9 +85,11 @@ class Outbound:
         packet_index, spoke_at = 0, origin
         while True:
             now = time.monotonic()
-            if packet := self._pacer.take(now):
-                spoke_at = now
+            if packet := None if self._is_paused else self._pacer.take(now):
+                spoke_at, self._last = now, packet
                 self._note(packet, now)
+            elif self._is_paused and self._last and not self._last.last:
+                self._report(self._last, now)  # The session would otherwise take the reply to be playing on.
             payload = self._opus.encode(self._at_volume(packet.pcm) if packet else bytes(2 * PACKET_SAMPLES))
             self.track.push(payload, packet_index * PACKET_S)
             self._call.stats.transferred("to_client", len(payload))
@@ -108,11 +111,14 @@ class Outbound:
             self._cleared_id = reply_id
             self._announce(Playout("cleared", reply_id))
 
+    def _report(self, packet: Packet, now: float) -> None:
+        self._reported_at = now
+        self._call.submit_nowait(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
+
     def _note(self, packet: Packet, now: float) -> None:
         if not packet.played_s:
             self._announce(Playout("started", packet.reply_id))
         if not packet.played_s or now - self._reported_at > REPORT_EVERY_S:
-            self._reported_at = now
-            self._call.submit_nowait(ev.Played(fx.ReplyRef(packet.reply_id).item_id, 1000 * packet.played_s))
+            self._report(packet, now)
         if packet.last:
             self._announce(Playout("stopped", packet.reply_id))

@@ -17,7 +17,12 @@ MAX_BYTES = 8 << 20
 
 
 class Journal(Kept):
-    kept: ClassVar[dict[str, Any]] = {"last_seq": int, "ever_acknowledged": bool, "_tokens": list[str]}
+    kept: ClassVar[dict[str, Any]] = {
+        "last_seq": int,
+        "ever_acknowledged": bool,
+        "_tokens": list[str],
+        "_renewed_at": int,
+    }
 
     def __init__(self) -> None:
         self.last_seq = 0
@@ -25,6 +30,7 @@ class Journal(Kept):
         self._entries: deque[tuple[int, float, str]] = deque()
         self._bytes = 0
         self._tokens: list[str] = []
+        self._renewed_at = 0
 
     def save(self) -> dict[str, Any]:
         """A client that is further behind than this will have to start again."""
@@ -50,7 +56,8 @@ class Journal(Kept):
         if seq > self.last_seq:
             raise Refusal("invalid_event_ack", f"no event has the number {seq} yet", "server_event_seq")
         self.ever_acknowledged = True
-        del self._tokens[:-1]
+        if seq > self._renewed_at:  # That event came after the new token, so the client has both.
+            del self._tokens[:-1]
         while self._entries and self._entries[0][0] <= seq:
             self._drop_oldest()
 
@@ -60,7 +67,8 @@ class Journal(Kept):
         return missed if len(missed) == self.last_seq - seq else None
 
     def new_token(self, replacing: str | None = None) -> str:
-        """The one it replaces holds until the next acknowledgement, in case the new one never arrives."""
+        """The old one holds until a later event is acknowledged, in case the new one never arrives."""
+        self._renewed_at = self.last_seq
         self._tokens = [*filter(None, [replacing]), secrets.token_urlsafe(24)]
         return self._tokens[-1]
 

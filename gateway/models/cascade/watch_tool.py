@@ -1,0 +1,41 @@
+"""A reply of a model that is offered the tool for watching, which the cascade runs and no client sees."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from duplex import Persona, ToolCall, Turn
+from gateway.models.cascade.stages import Chat
+from gateway.models.cascade.watching import LONGEST_THING, WATCH, thing_in
+from gateway.protocols.completions import Piece
+
+
+def reply(
+    chat: Chat, turns: Sequence[Turn], persona: Persona, watch: Callable[[str | None], None]
+) -> Generator[Piece, None, None]:
+    theirs = () if persona.tool_choice == "none" else persona.tools or ()
+    # A client that insists on one of its own tools, or has one of this name, gets its way.
+    if persona.tool_choice not in (None, "auto", "none") or WATCH.name in (tool.name for tool in theirs):
+        yield from chat.reply(turns, persona)
+        return
+    own: dict[str, str] = {}
+    has_more = False
+    with closing(chat.reply(turns, replace(persona, tools=(*theirs, WATCH), tool_choice=None))) as pieces:
+        for piece in pieces:
+            if (call := piece.tool_call) and (call.name == WATCH.name or call.id in own):
+                own[call.id] = (own.get(call.id, "") + call.arguments)[: 10 * LONGEST_THING]
+            else:
+                has_more |= bool(piece.tool_call or piece.text.strip())
+                yield piece
+    if not own:
+        return
+    made = ToolCall("watch0001", WATCH.name, list(own.values())[-1])
+    try:
+        watch(thing := thing_in(made.arguments))
+        result = "You are now watching, and will be told when it appears." if thing else "You have stopped."
+    except ValueError:
+        made, result = replace(made, arguments="{}"), "That did not work, so you are not watching."
+    if not has_more:  # The user has yet to hear an answer.
+        done = [Turn("", "assistant", tool_call=made), Turn("", "tool", result, tool_call=made)]
+        yield from chat.reply([*turns, *done], replace(persona, tools=theirs or None))

@@ -1,0 +1,159 @@
+"""The habits of ordinary model servers, played by stand-ins, on the cascade and the chat link."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+
+from duplex.errors import Refusal
+from gateway.protocols import completions
+from tests.support import stand_ins
+from tests.support.clients import b64, client, run_tools, said, spoken_turn
+from tests.support.media import shape, silence, tone
+from tests.support.models import WEATHER
+from tests.support.servers import gateway, run
+
+FINE = [{"content": "Fine."}]
+on_both_routes = pytest.mark.parametrize("route", ["chat", "cascade"])
+
+
+@asynccontextmanager
+async def calling(answer, route="cascade"):
+    async with stand_ins.ScriptedChat(answer).running() as chat, stand_ins.Speech().running() as speech:
+        cascade = (
+            f"cascade?stt_url={speech.url}&tts_url={speech.url}&llm_url={chat.url.removeprefix('chat+')}"
+        )
+        async with gateway(chat.url if route == "chat" else cascade) as server, client(server) as call:
+            call.chat, call.speech = chat, speech
+            yield call
+
+
+async def ask(call, text="Hello."):
+    await call.type(text)
+    return said(await call.next("response.done"))
+
+
+def calls(name, arguments, **more):
+    return [
+        {"tool_calls": [{"index": 0, "id": "a", "function": {"name": name, "arguments": arguments}, **more}]}
+    ]
+
+
+@on_both_routes
+@pytest.mark.parametrize(
+    ("sign", "refusal", "warnings"),
+    [
+        ('"tools"', "qwen2.5vl does not support tools", 1),
+        ("image_url", "Invalid content type. image_url is only supported by certain models.", 1),
+        ('"max_tokens"', "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.", 0),
+    ],
+)
+async def test_what_a_server_refuses_is_sent_only_once(route, sign, refusal, warnings):
+    async with calling(lambda body: refusal if sign in json.dumps(body) else FINE, route) as call:
+        await call.configure(tools=[WEATHER], max_output_tokens=50, output_modalities=["text"])
+        await call.frame(shape("red"))
+        assert [await ask(call), await ask(call)] == ["Fine."] * 2
+    assert sum(sign in json.dumps(body) for body in call.chat.openings) == 1
+    assert len(call.warnings()) == warnings
+
+
+@on_both_routes
+async def test_arguments_may_be_an_object_and_extra_content_goes_back(route):
+    def answer(body):
+        made = [each for message in body["messages"] for each in message.get("tool_calls", [])]
+        if not made:
+            return calls(WEATHER["name"], {"day": 1}, extra_content={"signature": "x"})
+        return FINE if made[0].get("extra_content") == {"signature": "x"} else "The signature is missing."
+
+    async with calling(answer, route) as call:
+        await call.configure(tools=[WEATHER])
+        await call.type("Will it rain?")
+        (made,), done = await run_tools(call, "sunny")
+    assert (json.loads(made["arguments"]), said(done)) == ({"day": 1}, "Fine.")
+
+
+async def test_openais_way_of_asking_for_a_voice_and_of_streaming_it():
+    def answer(body):
+        if "voice" not in body["audio"]:
+            return "Missing required parameter: 'audio.voice'."
+        return [{"audio": {"data": b64(tone(0.5, 24_000)), "transcript": "Fine."}}]
+
+    async with calling(answer, "chat") as call:
+        assert await ask(call) == "Fine." and call.audio() == tone(0.5, 24_000)
+
+
+@pytest.mark.parametrize("text", ["Let me know if there is a cheaper flight", "Do you see any free tables?"])
+async def test_with_no_camera_the_model_is_asked_and_is_told_so(text):
+    async with calling(lambda _: FINE) as call:
+        assert await ask(call, text) == "Fine."
+    told, asked = (message["content"] for message in call.chat.openings[-1]["messages"])
+    assert "no picture" in told and asked == text
+
+
+async def test_a_model_that_thinks_watches_by_a_tool_that_the_client_never_sees():
+    def answer(body):
+        last = body["messages"][-1]
+        if body.get("temperature") == 0:
+            return [{"content": word} for word in ("<think>", "No, ", "wait. ", "It is. ", "</think>", "Yes")]
+        if last["role"] == "tool":
+            return [{"content": "Gut."}]
+        return (
+            [{"content": "Da!"}] if "appeared" in str(last) else calls("watch_camera", '{"thing": "a cat"}')
+        )
+
+    async with calling(answer) as call:
+        await call.configure(output_modalities=["text"])
+        await call.frame(shape("red"))
+        assert await ask(call, "Sag Bescheid, wenn die Katze kommt.") == "Gut."
+        await call.frame(shape("blue"))
+        await call.append(silence(2), real_time=True)
+        await call.finish()
+    assert [said(done) for done in call.all("response.done")] == ["Gut.", "Da!"]
+    assert "watch_camera" not in json.dumps(call.events)
+    assert any(body.get("reasoning_effort") == "none" for body in call.chat.openings)
+
+
+async def test_a_frameworks_voice_is_refused_once_and_the_servers_own_names_pass():
+    async with calling(lambda _: FINE) as call:
+        call.speech.spoken.clear()
+        for voice in ("marin", "marin", "af_bella+af_sky"):
+            await call.send("session.update", session={"audio": {"output": {"voice": voice}}})
+            assert await ask(call) == "Fine."
+    assert [body["voice"] for body in call.speech.spoken] == [
+        "marin",
+        "af_bella",
+        "af_bella",
+        "af_bella+af_sky",
+    ]
+    assert len(call.warnings()) == 1 and not call.errors()
+
+
+async def test_a_turn_that_the_server_will_not_transcribe_is_reported_as_failed():
+    async with calling(lambda _: FINE) as call:
+        call.speech.hears = False
+        await call.configure(turn_detection=None)
+        await spoken_turn(call)
+        failed = await call.next("conversation.item.input_audio_transcription.failed")
+    assert "500" in failed["error"]["message"]
+
+
+def test_a_stream_of_empty_deltas_times_out(monkeypatch):
+    monkeypatch.setattr(completions.time, "monotonic", lambda: now)
+    now, empty = 0, b'data: {"choices": [{"delta": {"content": ""}}]}\n\n'
+    reader = completions.StreamReader()
+    list(reader.feed(empty))
+    now = 85
+    with pytest.raises(Refusal) as refusal, completions.named_failures():
+        list(reader.feed(empty))
+    assert refusal.value.code == "upstream_timeout"
+
+
+async def test_check_names_the_flag_to_change():
+    async with (
+        stand_ins.ScriptedChat(lambda _: FINE).running() as chat,
+        stand_ins.Speech().running() as speech,
+    ):
+        urls = ["--stt-url", speech.url, "--tts-url", speech.url, "--llm-url", chat.url.removeprefix("chat+")]
+        result = await asyncio.to_thread(run, "check", "cascade", *urls, "--tts-model", "whisper")
+    assert result.returncode and "--tts-model, one of whisper, kokoro" in result.stdout + result.stderr

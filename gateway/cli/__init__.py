@@ -10,6 +10,7 @@ from duplex_codecs import MediaError
 from gateway.base.errors import AlreadyPrinted, UserError
 from gateway.cli.call import call
 from gateway.cli.check import check
+from gateway.cli.compare import compare
 from gateway.cli.export import export
 from gateway.cli.replay import replay
 from gateway.cli.serve import serve
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, worker, check, call, units, replay, export):
+for command in (serve, worker, check, call, units, replay, compare, export):
     app.command()(command)
 
 

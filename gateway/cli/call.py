@@ -17,7 +17,8 @@ from gateway.base.errors import UserError
 from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
 from gateway.client.caller import Caller
 from gateway.client.dialects import OpenAIClientDialect
-from gateway.client.script import media_script, read_script
+from gateway.client.recorded_tools import RecordedTools, recorded_results
+from gateway.client.script import media_script, read_script, with_instructions
 from gateway.client.transport import REPLY_RATE, Transport, websocket_transport
 from gateway.client.webrtc import webrtc_transport
 from gateway.recording.reader import is_recording
@@ -51,7 +52,8 @@ def call(
     script = media_script(read_live(file, RATE)) if is_live else read_script(path)
     first = list(itertools.islice(script, 1))  # An unreadable file fails before it takes a slot.
     steps = itertools.takewhile(
-        lambda step: step.due_s <= (duration or math.inf), itertools.chain(first, script)
+        lambda step: step.due_s <= (duration or math.inf),
+        with_instructions(itertools.chain(first, script), instructions),
     )
     ends_turn = is_live or not is_recording(path)
 
@@ -66,10 +68,11 @@ def call(
                     websocket_transport(url, api_key, OpenAIClientDialect())
                 )
             write = _wav_writer(out, stack) if out else lambda _: None
-            caller = Caller(connection, _show, write)
+            caller = Caller(
+                connection, _show, write, RecordedTools({} if is_live else recorded_results(path))
+            )
             await caller.run(
                 steps,
-                {"instructions": instructions},
                 text,
                 real_time=not fast,
                 ends_turn=ends_turn,

@@ -2,6 +2,7 @@ import asyncio
 import time
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlencode
 
 import msgspec
 import typer
@@ -38,6 +39,10 @@ def replay(
     reference_audio: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A voice, for servers that need one.")
     ] = None,
+    instructions: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The model's instructions, in place of a recording's.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the gateway's models.")] = None,
     sessions: Annotated[int, typer.Option(metavar="N", help="Calls at once.", min=1, max=MAX_SESSIONS)] = 1,
     ramp: Annotated[float, typer.Option(metavar="SECONDS", help="Seconds over which they start.", min=0)] = 1,
     duration: Annotated[
@@ -67,6 +72,8 @@ def replay(
     """Load a server with many calls, and report the times."""
     if transport == "webrtc" and (dialect != "openai" or speed != 1):
         raise UserError("WebRTC runs in real time in the openai dialect; leave out --speed and --dialect")
+    if instructions is not None and dialect not in ("openai", "openai-beta"):
+        raise UserError("--instructions needs the dialect openai or openai-beta")
     for out in (json, html):
         check_output(out, *files)
         if out and out.is_file() and out.suffix in {file.suffix for file in files}:
@@ -75,11 +82,11 @@ def replay(
     defaults = reports.ALWAYS | (reports.FOR_CAPACITY if capacity else {})
     client_dialect = CLIENT_DIALECTS[dialect](read_reference(reference_audio))
     plan = Plan(
-        url=url,
+        url=f"{url}{'&' if '?' in url else '?'}{urlencode({'model': model})}" if model else url,
         api_key=api_key,
         dialect=client_dialect,
         webrtc=transport == "webrtc",
-        tracks=[Track(file, client_dialect, transport == "webrtc", duration) for file in files],
+        tracks=[Track(file, client_dialect, transport == "webrtc", duration, instructions) for file in files],
         ramp_s=ramp,
         duration_s=duration,
         speed=speed,

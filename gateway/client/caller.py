@@ -10,6 +10,7 @@ from duplex.timeline import RATE
 from gateway.base.errors import UserError
 from gateway.base.tasks import in_background
 from gateway.client.dialects import Message
+from gateway.client.recorded_tools import RecordedTools
 from gateway.client.script import AudioStep, Step
 from gateway.client.transport import REPLY_RATE, Transport
 
@@ -23,8 +24,13 @@ FIRST_LOOK_S = 1
 
 class Caller:
     def __init__(
-        self, transport: Transport, show: Callable[[str, str], None], keep: Callable[[bytes], None]
+        self,
+        transport: Transport,
+        show: Callable[[str, str], None],
+        keep: Callable[[bytes], None],
+        tools: RecordedTools,
     ) -> None:
+        self._tools = tools
         self.replies = 0
         self._transport = transport
         self._show = show
@@ -39,7 +45,6 @@ class Caller:
     async def run(
         self,
         script: Iterator[Step],
-        session: Message,
         text: str | None,
         real_time: bool,
         ends_turn: bool,
@@ -56,13 +61,15 @@ class Caller:
                     # A recording brings its own setting. A faster replay would outrun the turn model.
                     if message["session"]["audio"]["input"]["turn_detection"] and ends_turn and real_time:
                         formats["input"]["turn_detection"] = {"type": "semantic_vad"}
-                    await self._transport.send(
-                        {"type": "session.update", "session": session | {"audio": formats}}
-                    )
+                    await self._transport.send({"type": "session.update", "session": {"audio": formats}})
                 elif message.get("type") == "session.closed" and message["reason"] == "client_closed":
                     return
                 else:
                     self._take(message)
+                for answer in self._tools.answers(message):
+                    await self._transport.send(answer)
+                for name in self._tools.lacking:
+                    self._show("warning", f"The recording has no result for this call of {name}.")
         raise UserError(f"the call ended early: {self._last_error}")
 
     async def _speak(
@@ -95,6 +102,7 @@ class Caller:
         if text:
             await self._until_reply_done(self._replying)
             await self._ask(self._typed(text))
+        await self._tools.settled(ANSWER_TIMEOUT_S)
         await self._transport.send({"type": "session.close"})
         await asyncio.sleep(ANSWER_TIMEOUT_S)
         raise UserError("the server did not close the call")

@@ -63,7 +63,7 @@ class OpenAIClientDialect:
                 return [{"type": "response.create"}]
             case "interrupt":
                 return [{"type": "output_audio_buffer.clear"}]  # Unlike a cancel, no error if nothing plays.
-            case "item" if "tool_call" not in step.fields:  # It would answer a call that this run never made.
+            case "item":
                 return [{"type": "conversation.item.create", "item": _item(step.fields)}]
             case "configure":
                 return [{"type": "session.update", "session": self._changes(step.fields)}]
@@ -82,6 +82,11 @@ class OpenAIClientDialect:
 
     def _changes(self, fields: Message) -> Message:
         session = {"instructions": fields["instructions"]} if fields.get("instructions") else {}
+        if fields.get("tools") is not None:
+            session["tools"] = [{"type": "function", **tool} for tool in fields["tools"]]
+        if choice := fields.get("tool_choice"):
+            is_mode = choice in ("auto", "none", "required")
+            session["tool_choice"] = choice if is_mode else {"type": "function", "name": choice}
         if "speaks" in fields:
             session["output_modalities"] = ["audio" if fields["speaks"] else "text"]
         if not isinstance(detection := fields.get("turn_detection", "auto"), str):

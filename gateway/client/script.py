@@ -52,7 +52,7 @@ def recorded_script(path: Path) -> Iterator[Step]:
     A burst, as after a wait in line, is spread forwards and delays all that follows.
     """
     due_s = spoken_s = delay_s = 0.0
-    chunk_bytes = 2 * RATE // 50
+    chunk_bytes, follows_result = 2 * RATE // 50, False
     for time_s, record in read_recording(path):
         if isinstance(record, InputAudio):
             start_s = time_s + delay_s - len(record.pcm) / 2 / RATE
@@ -65,7 +65,27 @@ def recorded_script(path: Path) -> Iterator[Step]:
         elif isinstance(record, InputFrame):
             yield FrameStep(due_s := max(due_s, time_s + delay_s), record.image, record.at, record.composite)
         elif isinstance(record, Control):
-            yield ControlStep(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
+            # A tool's result, and the request after it, are sent when this run's model has called the tool.
+            is_result = record.kind == "item" and "tool_call" in record.fields
+            if not (is_result or (follows_result and record.kind == "respond")):
+                yield ControlStep(due_s := max(due_s, time_s + delay_s), record.kind, record.fields)
+            follows_result = is_result or (
+                follows_result and record.kind not in ("respond", "item", "commit")
+            )
+
+
+def with_instructions(steps: Iterable[Step], instructions: str | None) -> Iterator[Step]:
+    """They replace a recording's own."""
+    if instructions is None:
+        yield from steps
+        return
+    told = {"instructions": instructions}
+    yield ControlStep(0, "configure", told)
+    for step in steps:
+        if isinstance(step, ControlStep) and step.kind == "configure":
+            yield step._replace(fields=step.fields | told)
+        else:
+            yield step
 
 
 def media_script(

@@ -13,8 +13,10 @@ from gateway.base.errors import UserError
 from gateway.base.tasks import in_background
 from gateway.client.dialects import OpenAIClientDialect
 from gateway.client.loadtest.meter import Meter
-from gateway.client.loadtest.tally import Tally
+from gateway.client.loadtest.tally import SESSIONS_WITH_TURNS, Tally
 from gateway.client.loadtest.track import Track
+from gateway.client.loadtest.turns import CallTurns
+from gateway.client.recorded_tools import RecordedTools
 from gateway.client.transport import Transport, websocket_transport
 from gateway.client.webrtc import Rtp, WebRtcTransport, webrtc_transport
 
@@ -66,6 +68,9 @@ class _Session:
         self._track = plan.tracks[number % len(plan.tracks)]
         self._random = random.Random(number)
         self._meter = Meter(tally, plan.dialect.reply_format, plan.speed, plan.webrtc)
+        self._tools = RecordedTools(self._track.results)
+        if number < max(SESSIONS_WITH_TURNS, len(plan.tracks)):
+            tally.calls.append(CallTurns(self._track.name, self._track.input, self._meter.dialogue.turns))
         self._closing = False
         self._is_minicpm_backend = plan.url.endswith("/backend")
 
@@ -102,6 +107,7 @@ class _Session:
             finished = True
         finally:
             tally.live -= 1
+            self._meter.worker_returned(time.monotonic())
             track_lost_s = transport.lost_s if isinstance(transport, WebRtcTransport) else None
             if verdict := self._meter.audit.verdict(track_lost_s, finished):
                 tally.counts.update(lost_samples=verdict[0], repeated_samples=verdict[1])
@@ -135,6 +141,10 @@ class _Session:
             raise _Failed("connection_lost", "the server closed the connection")
         message = self._plan.dialect.understood(message)
         self._meter.received(message, time.monotonic())
+        for answer in self._tools.answers(message):
+            await transport.send(answer)
+        if lacking := self._tools.lacking:
+            self._note_unrecorded(lacking)
         if message["type"] == "session.closed":
             reason = message.get("diagnostic") or message.get("reason")
             # A MiniCPM-o backend ends the session on our `session.close`, but calls it an error.
@@ -142,6 +152,12 @@ class _Session:
             if not (self._closing and as_asked):
                 raise _Failed(str(reason), "the server ended the call")
         return str(message["type"])
+
+    def _note_unrecorded(self, names: list[str]) -> None:
+        self._tally.counts["unrecorded_tool_calls"] += len(names)
+        self._tally.first_errors.setdefault("unrecorded_tool_call", names[0][:300])
+        for use in self._meter.dialogue.answering(None).tools:
+            use.recorded = (use.name, use.arguments) in self._track.results
 
     async def _send(self, transport: Transport) -> None:
         plan, started_at, due_at = self._plan, time.monotonic(), 0.0
@@ -156,6 +172,7 @@ class _Session:
                 elif isinstance(payload, bytes):
                     await transport.send(payload)
         await asyncio.sleep(transport.media_lag_s)
+        await self._tools.settled(CLOSE_TIMEOUT_S)
         self._closing = True
         self._meter.flushed(due_at + transport.media_lag_s)
         await transport.send(plan.dialect.farewell())

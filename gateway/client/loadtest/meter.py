@@ -10,6 +10,7 @@ from gateway.client.dialects import Message
 from gateway.client.loadtest.audit import Audit
 from gateway.client.loadtest.tally import Tally
 from gateway.client.loadtest.track import ScheduledSend
+from gateway.client.loadtest.turns import Dialogue
 
 LATE_S = 1.0
 # An underrun is counted when a player with this much buffer would have run dry.
@@ -27,6 +28,7 @@ class _Sent:
 class Meter:
     def __init__(self, tally: Tally, reply_format: AudioFormat, speed: float, on_track: bool) -> None:
         self.audit = Audit()
+        self.dialogue = Dialogue()
         self.just_erred = False
         self._tally = tally
         self._format = reply_format
@@ -40,6 +42,8 @@ class Meter:
         self._replying = False
         self._plays_until = -math.inf
         self._track_underruns = 0
+        self._reply_created_at: float | None = None
+        self._worker_lost_at: float | None = None
 
     def sent(self, send: ScheduledSend, due_at: float) -> None:
         if send.samples:
@@ -66,6 +70,8 @@ class Meter:
         kind = message.get("type", "")
         if not kind.endswith((".closed", ".done")):
             self.just_erred = kind == "error"
+        self.dialogue.follow(message)
+        self._time_model(message, now)
         match message.get("kind") if kind == "response.output.delta" else kind:
             case "response.output_audio.delta" | "response.audio.delta" | "audio":
                 self._audio(message, now)
@@ -96,6 +102,34 @@ class Meter:
                 error = message["error"] if isinstance(message.get("error"), dict) else message
                 self._tally.error(str(error.get("code")), str(error.get("message", "")))
 
+    def worker_returned(self, now: float) -> None:
+        """Or the session has ended without it."""
+        self._tally.worker_lost_s += now - (self._worker_lost_at or now)
+        self._worker_lost_at = None
+
+    def _time_model(self, message: Message, now: float) -> None:
+        """A turn-based model's time is in its replies, and its units say little."""
+        tally, kind = self._tally, message.get("type", "")
+        match message:
+            case {"type": "response.created"}:
+                self._reply_created_at = now
+                tally.counts["failed_replies"] += 0
+            case {"type": "response.done", "response": {"status": "failed"}} | {
+                "error": {"code": "conversation_already_has_active_response"}
+            }:
+                tally.counts["failed_replies"] += 1
+                tally.note("failed_replies")
+            case {"type": "gateway.warning", "code": "worker_lost"}:
+                self._worker_lost_at = self._worker_lost_at or now
+            case {"type": "gateway.worker_back"}:
+                self.worker_returned(now)
+        is_output = kind.startswith(("response.", "output_audio")) and kind.endswith(
+            (".delta", ".started", ".done")
+        )
+        if self._reply_created_at is not None and is_output:
+            tally.time("reply", now - self._reply_created_at, now)
+            self._reply_created_at = None
+
     def _audio(self, message: Message, now: float) -> None:
         if self._on_track:
             return
@@ -120,6 +154,7 @@ class Meter:
             )
             if self._asked_at is not None and is_current:
                 self._tally.time("first_audio", now - self._asked_at, now)
+                self.dialogue.first_audio(now - self._asked_at)
                 self._asked_at = None
             self._has_unanswered_turn = False
         self._replying = True

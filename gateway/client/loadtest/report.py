@@ -16,7 +16,7 @@ PERCENTILES = ("p50", "p95", "p99")
 # If one wake-up in a hundred is later than this, the figures measure the load test too.
 OWN_LAG_MS = 50
 # These hold unless a threshold of the same name replaces them, and pass when the figure is unknown.
-ALWAYS = {"sessions_failed": 0.0, "lost_samples": 0.0, "repeated_samples": 0.0}
+ALWAYS = {"sessions_failed": 0.0, "lost_samples": 0.0, "repeated_samples": 0.0, "failed_replies": 0.0}
 # By default this share of the units may be late, or one: a noisy machine does that to a healthy server.
 STRAY_SHARE = 0.02
 FOR_CAPACITY = {"sessions_queued": 0.0, "late_units": 0.0, "shed_frames": 0.0}
@@ -66,7 +66,12 @@ def make_report(
             broken[name] = f"{name} is unknown"
         elif figure is not None and figure > most:
             broken[name] = f"{name} is {figure:.10g}, over {most:.10g}"
-    return {"verdict": verdict(report, tally, broken), **report, "broken": list(broken.values())}
+    return {
+        "verdict": verdict(report, tally, broken),
+        **report,
+        "broken": list(broken.values()),
+        "calls": tally.calls,
+    }
 
 
 def percentiles(tally: Tally, stage: str) -> dict[str, float] | None:

@@ -4,6 +4,8 @@ import time
 from array import array
 from collections import Counter
 
+from gateway.client.loadtest.turns import CallTurns
+
 STAGES = {
     "connect": "Connect",
     "waiting": "Waiting in line",
@@ -11,6 +13,7 @@ STAGES = {
     "gateway": "of it, gateway and network",
     "queue": "of it, queued for the worker",
     "worker": "of it, worker",
+    "reply": "Start of a reply to its first words",
     "first_audio": "End of speech to first audio",
     "interrupt": "Interrupt to silence",
 }
@@ -21,9 +24,13 @@ COUNTS = {
     "shed_frames": "Shed frames",
     "lost_samples": "Lost samples",
     "repeated_samples": "Repeated samples",
+    "failed_replies": "Failed or refused replies",
+    "unrecorded_tool_calls": "Tool calls not in the recording",
 }
 # Per stage; about a day of 100 calls. Later timings are left out.
 MAX_TIMINGS = 10_000_000
+# The turns of this many sessions are kept, and of the first session of each file.
+SESSIONS_WITH_TURNS = 200
 
 
 class Tally:
@@ -35,6 +42,8 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.first_errors: dict[str, str] = {}
+        self.calls: list[CallTurns] = []
+        self.worker_lost_s = 0.0  # Summed over the sessions.
         self.first_seen_s: dict[str, float] = {}
         # Pairs of seconds into the run and milliseconds taken.
         self.timings = {stage: array("f") for stage in (*STAGES, "own_lag")}

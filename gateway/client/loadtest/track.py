@@ -13,7 +13,9 @@ from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError
 from gateway.client.dialects import OpenAIClientDialect
-from gateway.client.script import AudioStep, ControlStep, FrameStep, Step, read_script
+from gateway.client.loadtest.turns import fingerprint
+from gateway.client.recorded_tools import recorded_results
+from gateway.client.script import AudioStep, ControlStep, FrameStep, Step, read_script, with_instructions
 from gateway.client.webrtc import Packetiser, Rtp
 from gateway.recording.reader import is_recording
 
@@ -43,13 +45,21 @@ class ScheduledSend(NamedTuple):
 
 class Track:
     def __init__(
-        self, path: Path, dialect: OpenAIClientDialect, webrtc: bool, longest_s: float | None
+        self,
+        path: Path,
+        dialect: OpenAIClientDialect,
+        webrtc: bool,
+        longest_s: float | None,
+        instructions: str | None = None,
     ) -> None:
-        steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), read_script(path))
+        script = with_instructions(read_script(path), instructions)
+        steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), script)
+        self.name, self.results = path.name, recorded_results(path)
         packetiser = Packetiser()
         self.sends: list[ScheduledSend] = []
         size, last_loud = 0, None
         recorded = is_recording(path)
+        inputs: list[Step] = []
         # Played once, a recording is left as it is, so that it gives its call's own units.
         exact = recorded and not longest_s and not dialect.sends_units
         for step, messages in dialect.script(steps if exact else _padded(steps, ends_turn=not recorded)):
@@ -57,6 +67,7 @@ class Track:
                 payloads: tuple[bytes | Stamped | Rtp, ...] = tuple(packetiser.packets(step))
             else:
                 payloads = tuple(map(_encoded, messages))
+            inputs += [] if isinstance(step, FrameStep) else [step]
             mark = _ACT_MARKS.get(step.kind) if isinstance(step, ControlStep) else None
             if isinstance(step, AudioStep) and _is_loud(step.pcm):
                 mark, last_loud = "speech_started" if last_loud is None else None, len(self.sends)
@@ -72,6 +83,7 @@ class Track:
                 raise UserError(
                     f"{path} takes over {MAX_BYTES >> 20} MiB to hold; shorten it with --duration"
                 )
+        self.input = fingerprint(inputs)
         self.samples = sum(send.samples for send in self.sends)
         self.length_s = max([1.0, *(send.due_s for send in self.sends)])
 

@@ -6,44 +6,68 @@ import numpy as np
 
 from gateway.client.loadtest.tally import Tally
 
-_PLACES = {
-    "gateway": "the gateway and the network",
-    "queue": "the queue for the worker",
+_CAUSES = {
+    "waiting": "the line for a slot",
+    "worker_lost": "a worker that was lost",
+    "reply": "the model's replies",
     "worker": "the worker",
+    "queue": "the queue for the worker",
+    "gateway": "the gateway and the network",
+    "own_lag": "the load test itself",
 }
 _FAULTS = {
     "late_units": "the server did not keep up: {late_units} of {units} units were late",
     "shed_frames": "the server did not keep up: it shed {shed_frames} frames",
     "sessions_failed": "{sessions_failed} of {sessions} sessions failed",
     "sessions_queued": "{sessions_queued} of {sessions} sessions had to wait for a slot",
+    "failed_replies": "{failed_replies} replies failed or were refused",
 }
 
 
 def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str:
     """`broken` has a sentence for each threshold, by its name."""
+    spent = _spent_ms(report, tally)
+    most = max(spent, key=spent.__getitem__)
+    is_known = bool(tally.timings["worker"]) or most in ("waiting", "worker_lost", "reply")
+    share = spent[most] / (sum(spent.values()) or 1)
+    where = f" Of the time that callers waited, {share:.0%} went to {_CAUSES[most]}." if is_known else ""
     if report["fell_behind"]:
-        outcome = "Not held" if broken else "No verdict"
         advice = "Give it a core of its own, or fewer sessions."
-        lag = f"it woke {report['own_lag_ms']['p99']:.0f} ms late (p99)"
-        return f"{outcome}: the time went to the load test itself, as {lag}. {advice}"
+        lag = f"woke {report['own_lag_ms']['p99']:.0f} ms late (p99). {advice}"
+        if most == "own_lag" or not (broken and is_known):
+            outcome = "Not held" if broken else "No verdict"
+            return f"{outcome}: the time went to the load test itself, as it {lag}"
+        where += f" The load test itself also {lag}"
     if broken:
         first = min(broken, key=lambda name: tally.first_seen_s.get(name, np.inf))
         fault = _FAULTS[first].format(**report) if first in _FAULTS and report[first] else broken[first]
-        since = (
-            f", from {tally.first_seen_s[first]:.0f} s into the run" if first in tally.first_seen_s else ""
-        )
-        return f"Not held: {fault}{since}.{_where(tally)}"
+        seen_s = tally.first_seen_s.get(first)
+        return f"Not held: {fault}{'' if seen_s is None else f', from {seen_s:.0f} s into the run'}.{where}"
     if report["stopped_early"]:
         return "No verdict: the run was stopped early."
+    if report["sessions_queued"]:
+        longest_s = max(tally.timings["waiting"][1::2], default=0) / 1000
+        waited = _FAULTS["sessions_queued"].format(**report)
+        return f"Served in turn: {waited}, for up to {longest_s:.1f} s.{where}"
     if report["late_units"] is None:
         return "Held, as far as can be known: this server does not say whether it keeps up."
-    held = "Held: {sessions} sessions, with {late_units} of {units} units late.".format(**report)
-    return held + _where(tally)
+    return "Held: {sessions} sessions, with {late_units} of {units} units late.".format(**report) + where
 
 
-def _where(tally: Tally) -> str:
-    spent = {stage: sum(tally.timings[stage][1::2]) for stage in _PLACES}
-    if not tally.timings["worker"] or not (total := sum(spent.values())):
-        return ""
-    most = max(spent, key=spent.__getitem__)
-    return f" Of a unit's round trip, {spent[most] / total:.0%} went to {_PLACES[most]}."
+def _spent_ms(report: dict[str, Any], tally: Tally) -> dict[str, float]:
+    """By cause, how long all callers waited. What is only a symptom counts for its cause."""
+    spent = {cause: float(sum(tally.timings[cause][1::2])) for cause in _CAUSES if cause in tally.timings}
+    spent["own_lag"] = 0.0
+    if report["fell_behind"]:  # Its own lag shows as the network's.
+        spent["own_lag"] = report["own_lag_ms"]["p99"] * max(1, tally.counts["units"])
+        spent["gateway"] = max(0.0, spent["gateway"] - spent["own_lag"])
+    if tally.worker_lost_s:  # Units pile up while there is no worker.
+        spent["worker_lost"], spent["queue"] = 1000 * tally.worker_lost_s + spent["queue"], 0.0
+    elif _is_slow(report):
+        spent["worker"], spent["queue"] = spent["worker"] + spent["queue"], 0.0
+    return spent
+
+
+def _is_slow(report: dict[str, Any]) -> bool:
+    """A worker that needs over a second for a second of input is the cause of its own queue."""
+    return bool((taken := report["latency_ms"]["worker"]) and taken["p50"] > 1000)

@@ -1,0 +1,1 @@
+"""`duplex-gateway compare`: two runs of the same calls, turn by turn."""

@@ -1,12 +1,16 @@
 // What a call asks of the gateway over HTTP.
-import { CallError, request } from "./errors.js";
+import { CallError, explained, request } from "./errors.js";
 
 /**
  * A browser cannot see why a WebSocket was refused, so the key is tried here first.
- * @param {URL | string} url @param {string} key
+ * @param {URL | string} url @param {any} given A key, a secret, or the answer that minted a secret.
  * @returns {Promise<string>} A client secret, or nothing if the gateway needs none.
  */
-export async function clientSecret(url, key) {
+export async function clientSecret(url, given) {
+  const key = given?.value ?? given ?? "";
+  if (typeof key !== "string") throw new CallError("invalid_option", "The option key must be a string, or a function that gives one.");
+  // No header can carry such a key, and the browser would report that as a network failure.
+  if (/[^ -~]/.test(key)) throw explained({ code: "invalid_api_key", message: "", param: "wrong" });
   const probe = new URL("v1/realtime/ice_servers", url);
   try {
     if (key.startsWith("ek_")) return await request(probe, key, { method: "POST" }).then(() => key);

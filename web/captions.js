@@ -1,17 +1,23 @@
 // Turns the gateway's events into captions that hold only what was heard.
 const LONGEST_CAPTION = 2000;
+const CHARACTERS_PER_MS = 0.015;
+
+/** @typedef {{ id: string, role: string, text: string, interrupted: boolean, pending?: boolean, picture?: string }} Caption */
 
 /** @param {any} item */
 const textOf = (item) => (item.content ?? []).map((/** @type {any} */ part) => part.text ?? part.transcript ?? "").join("");
 
 export class Captions {
   #growing = { id: "", text: "" };
+  /** The newest pieces of that text, and when each begins to sound. @type {{ length: number, at: number }[]} */
+  #pieces = [];
+  #picture = { id: "", picture: "" };
   /** @type {string[]} */
   #cutIds = [];
   #show; #send;
 
   /**
-   * @param {(caption: { id: string, role: string, text: string, interrupted: boolean }) => void} show
+   * @param {(caption: Caption) => void} show
    * @param {(event: object) => void} send
    */
   constructor(show, send) {
@@ -19,9 +25,24 @@ export class Captions {
     this.#send = send;
   }
 
-  /** @param {any} event */
-  follow(event) {
+  /** A message that the gateway does not have yet. With no text, it is taken back. @param {string} id @param {string} text */
+  typed(id, text) { this.#show({ id, role: "user", text, interrupted: false, pending: true }); }
+
+  /** After a hang-up the gateway cannot be asked what was heard, so that is estimated. */
+  stop() {
+    const { id, text } = this.#growing;
+    const heard = (/** @type {number} */ at) => Math.max(0, performance.now() - at) * CHARACTERS_PER_MS;
+    const begun = this.#pieces.findLastIndex(({ at }) => heard(at) > 0);
+    const unheard = this.#pieces.reduce((sum, { length, at }, place) => sum + (place < begun ? 0 : Math.max(0, length - heard(at))), 0);
+    const end = text.indexOf(" ", text.length - Math.floor(unheard));
+    if (id && !this.#cutIds.includes(id)) this.#caption(id, "assistant", end < 0 ? text : text.slice(0, end), true);
+  }
+
+  /** @param {any} event @param {number} delayMs How long the newest sound waits to be played. */
+  follow(event, delayMs) {
     switch (event.type) {
+      case "response.output_payload":
+        return this.#picture = { id: event.item_id, picture: event.payload.image };
       case "conversation.item.added":
         return event.item.role && this.#caption(event.item.id, event.item.role, textOf(event.item));
       case "conversation.item.input_audio_transcription.completed":
@@ -30,6 +51,7 @@ export class Captions {
       case "response.output_text.delta": {
         if (this.#cutIds.includes(event.item_id)) return;
         const earlier = this.#growing.id === event.item_id ? this.#growing.text : "";
+        this.#pieces = [...(earlier ? this.#pieces.slice(-50) : []), { length: event.delta.length, at: performance.now() + delayMs }];
         this.#growing = { id: event.item_id, text: (earlier + event.delta).slice(-LONGEST_CAPTION) };
         return this.#caption(event.item_id, "assistant", this.#growing.text);
       }
@@ -53,5 +75,8 @@ export class Captions {
   }
 
   /** @param {string} id @param {string} role @param {string} text */
-  #caption(id, role, text, interrupted = false) { this.#show({ id, role, text: text.slice(-LONGEST_CAPTION), interrupted }); }
+  #caption(id, role, text, interrupted = false) {
+    const { picture } = this.#picture.id === id ? this.#picture : {};
+    this.#show({ id, role, text: text.slice(-LONGEST_CAPTION), interrupted, ...(picture && { picture }) });
+  }
 }

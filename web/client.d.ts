@@ -10,6 +10,8 @@ export class DuplexCall extends EventTarget {
     get echoCancelled(): boolean;
     get microphone(): "on" | "muted" | "off";
     get video(): "off" | "camera" | "screen";
+    /** What `video` will be once a slow camera has opened. */
+    get wantedVideo(): "off" | "camera" | "screen";
     /**
      * `addEventListener`, with the `detail` and its type.
      * @template {keyof Details} Type @param {Type} type @param {(detail: Details[Type]) => void} listener
@@ -42,6 +44,8 @@ export type Notice = {
     code: string;
     message: string;
     reason?: string;
+    position?: number;
+    wait_s?: number;
 };
 export type Options = {
     /**
@@ -52,7 +56,7 @@ export type Options = {
     /**
      * Shows the camera.
      */
-    video?: HTMLVideoElement | undefined;
+    video?: HTMLVideoElement | null | undefined;
     /**
      * A client secret or API key. A function is asked at each start.
      */
@@ -67,12 +71,7 @@ export type Options = {
 export type Details = {
     state: State;
     session: any;
-    caption: {
-        id: string;
-        role: string;
-        text: string;
-        interrupted: boolean;
-    };
+    caption: import("./captions.js").Caption;
     levels: {
         you: number;
         model: number;

@@ -4,17 +4,18 @@ import { Captions } from "./captions.js";
 import { Camera, Microphone } from "./devices.js";
 import { CallError, explained } from "./errors.js";
 import { Sound } from "./sound.js";
+import { TypedMessages } from "./typed.js";
 import { WebRtcLink } from "./webrtc-link.js";
 import { WebSocketLink } from "./websocket-link.js";
 
 /**
  * @typedef {"idle" | "connecting" | "waiting" | "reconnecting" | "recovering"
  *   | "listening" | "hearing" | "thinking" | "speaking"} State
- * @typedef {{ code: string, message: string, reason?: string }} Notice
+ * @typedef {{ code: string, message: string, reason?: string, position?: number, wait_s?: number }} Notice
  * @typedef {object} Options
  * @property {string | URL} [url] The gateway. By default, where this module came from.
  * @property {"websocket" | "webrtc"} [transport]
- * @property {HTMLVideoElement} [video] Shows the camera.
+ * @property {HTMLVideoElement | null} [video] Shows the camera.
  * @property {string | (() => string | Promise<string>)} [key] A client secret or API key. A function is asked at each start.
  * @property {string} [model]
  * @property {string} [instructions]
@@ -22,7 +23,7 @@ import { WebSocketLink } from "./websocket-link.js";
  * @typedef {object} Details The `detail` of each event.
  * @property {State} state
  * @property {any} session
- * @property {{ id: string, role: string, text: string, interrupted: boolean }} caption
+ * @property {import("./captions.js").Caption} caption
  * @property {{ you: number, model: number }} levels
  * @property {any} unit
  * @property {"on" | "muted" | "off"} microphone
@@ -45,6 +46,8 @@ const PHASES = {
 // A connection can die without closing. A quiet gateway is asked for a sign of life.
 const HEARTBEAT_AFTER_S = 1;
 const SILENT_AFTER_S = 4;
+// A page that was frozen, as by confirm(), has not been listening, so that time is not the gateway's silence.
+const LONGEST_TICK_S = 0.25;
 const MAX_HELD = 100;
 /** @type {Record<string, string>} */
 const CLOSINGS = {
@@ -71,18 +74,22 @@ export class DuplexCall extends EventTarget {
   #secret = "";
   #callId = "";
   #quietS = 0;
+  #tickedAt = 0;
   /** @type {CallError | null} */
   #lastError = null;
   /** Events that wait for the call to be live. @type {object[]} */
   #held = [];
-  /** By item id, typed messages that the gateway has not confirmed. @type {Map<string, { text: string, sent: boolean }>} */
-  #typed = new Map();
+  #typed = new TypedMessages((text, id) => {
+    this.#captions.typed(id, "");
+    this.#emit("unsent", text);
+  });
 
   /** @param {Options} [options] */
-  constructor({ url = new URL(".", import.meta.url), transport = "websocket", video = document.createElement("video"),
+  constructor({ url = new URL(".", import.meta.url), transport = "websocket", video,
                 key = "", model = "", instructions = "", unitReports = "none" } = {}) {
     super();
-    this.#options = { url, transport, video, key, model, instructions, unitReports };
+    video ??= document.createElement("video");
+    this.#options = { url: String(url).replace(/^ws/, "http"), transport, video, key, model, instructions, unitReports };
     this.transport = transport;
     this.#microphone = new Microphone(() => this.#microphoneChanged());
     this.#camera = new Camera(video, (lost) => this.#cameraChanged(lost));
@@ -93,6 +100,9 @@ export class DuplexCall extends EventTarget {
   get microphone() { return this.#microphone.state; }
 
   get video() { return this.#camera.state; }
+
+  /** What `video` will be once a slow camera has opened. */
+  get wantedVideo() { return this.#camera.wanted; }
 
   /**
    * `addEventListener`, with the `detail` and its type.
@@ -109,8 +119,12 @@ export class DuplexCall extends EventTarget {
     this.#activity = { hearing: false, thinking: false, modelLost: false };
     this.#happened("start");
     const steps = [
+      () => {
+        if (transport !== "websocket" && transport !== "webrtc") throw new CallError("invalid_option", 'The option transport must be "websocket" or "webrtc".');
+        if (!URL.canParse(url)) throw new CallError("invalid_option", "The option url must be a whole URL, such as https://gateway.example/.");
+      },
       () => this.#microphone.open(),
-      () => this.#camera.choose("camera"),
+      () => this.#camera.choose(this.#camera.wanted),
       () => sound.start((samples) => sound === this.#sound && this.#tick(sound, samples)),
       hangUpAbandoned,
       async () => { this.#secret = await clientSecret(url, typeof key === "function" ? await key() : key); },
@@ -133,8 +147,9 @@ export class DuplexCall extends EventTarget {
 
   /** A typed message. If it never reaches the gateway, it comes back as an `unsent` event. @param {string} text */
   say(text) {
-    if (this.#phase === "idle" || this.#typed.size >= MAX_HELD) return this.#emit("unsent", text);
-    this.#typed.set(`typed_${crypto.randomUUID()}`, { text, sent: false });
+    const id = this.#phase !== "idle" && this.#typed.add(text);
+    if (!id) return this.#emit("unsent", text);
+    this.#captions.typed(id, text);
     this.#sendTyped();
   }
 
@@ -211,18 +226,19 @@ export class DuplexCall extends EventTarget {
   #silent(cause) {
     if (this.#phase !== "live" && this.#phase !== "waiting") return;
     this.#happened("silent");
-    this.#notice("reconnecting", cause ? "The gateway is restarting. The call goes on in a moment." : "The connection is down. Reconnecting; check your network.");
+    this.#notice("reconnecting", cause ? "The gateway is restarting. The call goes on in a moment." : `The connection to the gateway is down. Reconnecting.${navigator.onLine ? "" : " Check your network."}`);
   }
 
   /** The microphone's chunks are the clock, since timers stop in a hidden tab. @param {Sound} sound @param {Int16Array<ArrayBuffer>} samples */
   #tick(sound, samples) {
-    const before = this.#quietS;
-    this.#quietS += samples.length / sound.captureRate;
+    const [before, now] = [this.#quietS, performance.now() / 1000];
+    this.#quietS += Math.min(LONGEST_TICK_S, now - this.#tickedAt);
+    this.#tickedAt = now;
     if (this.#quietS >= HEARTBEAT_AFTER_S && Math.floor(before) < Math.floor(this.#quietS)) {
       this.#link?.send({ type: "session.heartbeat" });
     }
     if (this.#quietS > SILENT_AFTER_S) this.#silent();
-    this.#link?.capture(samples);
+    this.#link?.capture(samples, this.#quietS - before);
     if (sound !== this.#sound) return;
     this.#emit("levels", sound.levels(samples));
     this.#happened("tick");
@@ -232,13 +248,12 @@ export class DuplexCall extends EventTarget {
   #receive(event) {
     this.#quietS = 0;
     this.#emit("event", event);
-    this.#captions.follow(event);
+    this.#captions.follow(event, this.#link?.delayMs ?? 0);
+    if (this.#typed.follow(event)) return;
     switch (event.type) {
       case "session.created":
         return this.#configure(event.session);
       case "session.resumed":
-        // What the old socket swallowed is sent again, once the missed events have shown what arrived.
-        for (const message of this.#typed.values()) message.sent = false;
         return this.#link?.send({ type: "session.heartbeat" });
       case "session.updated":
         this.#emit("session", this.session = event.session);
@@ -250,13 +265,14 @@ export class DuplexCall extends EventTarget {
         const wait = event.estimated_wait_s ? `, about ${Math.ceil(event.estimated_wait_s)} s to go` : "";
         this.#callId = event.ticket_id;
         this.#happened("queued");
-        return this.#notice("queued", `Every slot is taken. You are number ${event.position} in line${wait}.`);
+        const message = `Every slot is taken. You are number ${event.position} in line${wait}.`;
+        return this.#emit("notice", { code: "queued", message, position: event.position, wait_s: event.estimated_wait_s ?? undefined });
       }
       case "session.closed":
         this.#callId = "";
         return this.#end(new CallError(event.reason, CLOSINGS[event.reason] ?? this.#lastError?.message ?? "The gateway ended the call."));
       case "error":
-        this.#handBack(event.error.event_id);
+        if (event.error.event_id === "options") return this.#end(new CallError("invalid_option", `The gateway refused the call's options: ${event.error.message}`));
         return this.#emit("notice", this.#lastError = explained(event.error));
       case "gateway.warning":
         if (event.code === "server_moving") return;
@@ -286,8 +302,6 @@ export class DuplexCall extends EventTarget {
       case "response.done":
         if (event.response.status === "cancelled") this.#link?.flush();
         return this.#activity.thinking = false;
-      case "conversation.item.added":
-        return this.#typed.delete(event.item.id);
       case "gateway.ducking":
         return this.#sound?.setSoft(event.soft);
     }
@@ -307,7 +321,7 @@ export class DuplexCall extends EventTarget {
       ...(instructions && { instructions }),
     };
     this.#callId = created.id;
-    this.#link?.send({ type: "session.update", session });
+    this.#link?.send({ type: "session.update", event_id: "options", session });
   }
 
   #goLive() {
@@ -317,20 +331,11 @@ export class DuplexCall extends EventTarget {
   }
 
   #sendTyped() {
-    for (const [id, message] of this.#phase === "live" ? this.#typed : []) {
-      if (message.sent) continue;
-      message.sent = true;
+    for (const event of this.#phase === "live" ? this.#typed.unsent() : []) {
       this.interrupt();
-      const item = { id, type: "message", role: "user", content: [{ type: "input_text", text: message.text }] };
-      this.send({ type: "conversation.item.create", event_id: id, item });
+      this.send(event);
       this.send({ type: "response.create" });
     }
-  }
-
-  /** @param {string} id */
-  #handBack(id) {
-    const message = this.#typed.get(id);
-    if (message && this.#typed.delete(id)) this.#emit("unsent", message.text);
   }
 
   #microphoneChanged() {
@@ -351,20 +356,21 @@ export class DuplexCall extends EventTarget {
   async #closeLink() {
     const [link, id] = [this.#link, this.#callId];
     [this.#link, this.#callId] = [null, ""];
-    link?.close();
-    if (id) await hangUp(this.#options.url, this.#secret, id);
+    const [secret, wasHeard] = [this.#secret, link?.close()];
+    if (id && !(wasHeard && await wasHeard)) await hangUp(this.#options.url, secret, id);
   }
 
   /** @param {CallError | null} error */
   #end(error) {
     if (this.#phase === "idle") return;
+    if (this.#link?.playing) this.#captions.stop();
     this.#closeLink();
     this.#sound?.context.close();
     [this.#sound, this.#held] = [null, []];
     this.#microphone.close();
     this.#camera.close();
     this.#happened("end");
-    for (const id of this.#typed.keys()) this.#handBack(id);
+    this.#typed.handBackAll();
     this.#emit("ended", error);
   }
 

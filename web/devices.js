@@ -59,6 +59,8 @@ export class Camera {
   track = null;
   /** @type {string | undefined} */
   #deviceId;
+  /** What was last asked for. `state` follows once the device has opened. @type {Camera["state"]} */
+  wanted = "camera";
   #besideScreen = "off";
   #requests = 0;
   #element; #onChange;
@@ -72,22 +74,29 @@ export class Camera {
   /** The newest request wins. @param {string} source As for `DuplexCall.setVideo`. @param {boolean} lost */
   async choose(source, lost = false) {
     if (source === "unshare") source = this.#besideScreen;
+    if (source === "next-camera" && this.wanted === "off") return;
     const asked = ++this.#requests;
+    this.wanted = source === "off" || source === "screen" ? source : "camera";
     if (source !== "screen") {
       this.#besideScreen = source.replace("next-", "");
       this.track?.stop(); // Phones open one camera at a time.
     }
     const track = source === "off" ? null : await this.#open(source).catch(() => null);
     if (asked !== this.#requests) return track?.stop();
-    if (source === "screen" && !track && this.track?.readyState === "live") return; // The user changed their mind.
+    if (source === "screen" && !track && this.track?.readyState === "live") { // The user changed their mind.
+      this.wanted = this.state;
+      return;
+    }
     track?.addEventListener("ended", () => this.choose(source === "screen" ? "unshare" : "off", source !== "screen"));
     if (source.endsWith("camera")) this.#deviceId = track?.getSettings().deviceId;
     this.#use(track, !track ? "off" : source === "screen" ? "screen" : "camera");
+    this.wanted = this.state;
     this.#onChange(lost || (!track && source.endsWith("camera")));
   }
 
   close() {
     this.#requests++;
+    this.wanted = "camera";
     this.#use(null, "off");
   }
 

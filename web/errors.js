@@ -15,6 +15,7 @@ const REFUSED_KEYS = {
   expired: "The client secret has expired. Get a new one from whoever gave it to you.",
   used: "The client secret was for one call, and has been used. Get a new one.",
 };
+export const unreachable = () => new CallError("unreachable", "The gateway cannot be reached. Check that it is running, and your network.");
 const REFUSED_ORIGIN = `The gateway does not take calls from this site. Start it with --allow-origin ${location.origin}`;
 
 /** @param {{ code: string, message: string, param?: string }} error The gateway's own. */
@@ -31,7 +32,7 @@ export async function request(url, key, options) {
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(url, { signal: AbortSignal.timeout(15000), ...options, headers }).catch(() => null);
   if (response?.ok) return response;
-  if (!response) throw new CallError("unreachable", "The gateway cannot be reached. Check that it is running, and your network.");
+  if (!response) throw unreachable();
   const { error } = await response.json().catch(() => ({}));
   throw error ? explained(error) : new CallError("refused", `The gateway answered HTTP ${response.status}. Try again.`);
 }

@@ -19,15 +19,27 @@ export function clearPanels() {
   element("base").hidden = element("composite").hidden = true;
 }
 
-/** @param {{ id: string, role: string, text: string, interrupted: boolean }} caption */
-export function showCaption({ id, role, text, interrupted }) {
-  const log = element("captions");
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
+// The captions follow the newest one unless the user has scrolled up. A change of size is not the user's doing.
+const log = element("captions");
+let [following, size] = [true, ""];
+const sizeOfLog = () => `${log.clientWidth} ${log.clientHeight}`;
+log.onscroll = () => { if (size === sizeOfLog()) following = log.scrollHeight - log.scrollTop - log.clientHeight < 60; };
+new ResizeObserver(follow).observe(log);
+
+function follow() {
+  size = sizeOfLog();
+  if (following) log.scrollTop = log.scrollHeight;
+}
+
+/** @param {import("./captions.js").Caption} caption */
+export function showCaption({ id, role, text, interrupted, pending = false, picture }) {
   const line = element(`caption-${id}`) ?? log.appendChild(make("p", { id: `caption-${id}`, className: role }));
   line.textContent = text.trim();
+  if (picture) line.prepend(make("img", { src: `data:image/jpeg;base64,${picture}`, alt: "What the model saw" }));
   line.classList.toggle("interrupted", interrupted);
+  line.classList.toggle("pending", pending);
   if (log.childElementCount > MAX_CAPTIONS) log.firstElementChild.remove();
-  if (following) log.scrollTop = log.scrollHeight;
+  follow();
 }
 
 /** @param {any} unit @param {boolean} wantsComposites */

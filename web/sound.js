@@ -1,4 +1,6 @@
 // One call's audio graph: the microphone in, the reply out, and a meter on each.
+import { unreachable } from "./errors.js";
+
 const MODEL_RATE = 16000;
 const SOFT_GAIN = 0.25;
 
@@ -23,7 +25,7 @@ export class Sound {
   /** @param {(samples: Int16Array<ArrayBuffer>) => void} onChunk */
   async start(onChunk) {
     const { context } = this;
-    await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url));
+    await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url)).catch(() => { throw unreachable(); });
     const processorOptions = { step: this.#step };
     const capture = new AudioWorkletNode(context, "capture", { channelCount: 1, channelCountMode: "explicit", processorOptions });
     capture.port.onmessage = ({ data }) => onChunk(data);

@@ -21,7 +21,7 @@ export class WebRtcLink {
   #camera = { frames_per_s: 5, base_pixels: 640 * 480 };
   #speaker = new Audio();
   #timer = 0;
-  #quietSamples = 0;
+  #quietS = 0;
   #connected = false;
   #closed = false;
   /** @type {RTCIceServer[] | null} */
@@ -29,6 +29,7 @@ export class WebRtcLink {
   /** What lets a new connection go on with the call, once its gateway has handed it to another. @type {Record<string, string>} */
   #resume = {};
   playing = false;
+  delayMs = 0;
 
   /** @param {import("./websocket-link.js").LinkSettings} call */
   constructor(call) { this.#call = call; }
@@ -90,10 +91,10 @@ export class WebRtcLink {
     if (this.#channel?.readyState === "open") this.#channel.send(JSON.stringify(event));
   }
 
-  /** @param {Int16Array} samples */
-  capture(samples) {
-    this.#quietSamples += samples.length;
-    if (this.#connected && this.#quietSamples > DEAD_AFTER_S * this.#call.sound.captureRate) this.#lost();
+  /** @param {Int16Array} _samples @param {number} elapsedS */
+  capture(_samples, elapsedS) {
+    this.#quietS += elapsedS;
+    if (this.#connected && this.#quietS > DEAD_AFTER_S) this.#lost();
   }
 
   flush() {} // The gateway stops sending, and knows what was played.
@@ -121,6 +122,7 @@ export class WebRtcLink {
     clearTimeout(this.#timer);
     this.#speaker.srcObject = null;
     this.#peer?.close();
+    return false; // The gateway may not hear of it.
   }
 
   /** The gateway must decode every frame, so it gets only what the model uses, and one more against jitter. */
@@ -144,7 +146,7 @@ export class WebRtcLink {
 
   /** @param {any} event */
   #receive(event) {
-    this.#quietSamples = 0;
+    this.#quietS = 0;
     if (event.type.startsWith("output_audio_buffer.")) this.playing = event.type.endsWith("started");
     if (event.resume_token) this.#resume = { resume_call: event.session.id, resume_token: event.resume_token };
     if (event.type === "session.closed" && event.reason === "moved") this.#followMove();
@@ -169,7 +171,7 @@ export class WebRtcLink {
   #lost() {
     if (this.#closed) return;
     this.#call.onLost(this.#connected
-      ? new CallError("connection_lost", "The connection to the gateway was lost. Check your network.")
+      ? new CallError("connection_lost", "The connection to the gateway was lost. It may have restarted, or your network may be down.")
       : new CallError("webrtc_unreachable", UNREACHABLE));
   }
 }

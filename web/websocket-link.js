@@ -1,5 +1,4 @@
 // A call over WebSocket: the page sends PCM and JPEGs, and plays the reply itself.
-import { hangUp } from "./access.js";
 import { CallError } from "./errors.js";
 import { Player } from "./player.js";
 
@@ -27,6 +26,9 @@ const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
 const RESUME_FOR_MS = 30000;
 const DEAD_AFTER_S = 6;
 const RESTARTING = 1012;
+const GOODBYE_MS = 1500;
+const LOST = "The connection to the gateway was lost. Check that it is running, and your network.";
+const FORGOTTEN = "The call was lost: the gateway has restarted, or gave it up while the connection was down.";
 /** These requests do no harm if they arrive twice. @type {Record<string, string>} */
 const CONFIRMATIONS = { "session.update": "session.updated", "conversation.item.truncate": "conversation.item.truncated" };
 
@@ -50,10 +52,11 @@ export class WebSocketLink {
   // While the gateway's units begin on our seconds, we know which frames become cells, and send those smaller.
   #inStep = true;
   #sentSamples = 0;
-  #quietSamples = 0;
+  #quietS = 0;
   #live = false;
+  #isConfigured = false;
   #closed = false;
-  #ticketId = "";
+  #isForgotten = false;
   /** @type {{ session_id: string, resume_token: string } | null} */
   #resume = null;
   #lastSeq = 0;
@@ -67,6 +70,8 @@ export class WebSocketLink {
   #unconfirmed = new Map();
   /** @type {number | null} */
   #playbackMs = null;
+  /** How long the newest speech waits to be played. */
+  delayMs = 0;
 
   /** @param {LinkSettings} call */
   constructor(call) {
@@ -90,7 +95,7 @@ export class WebSocketLink {
     url.search = this.#resume ? `resume_call=${this.#resume.session_id}` : "resumable=1";
     if (this.#call.model) url.searchParams.set("model", this.#call.model);
     const protocols = ["realtime", ...(this.#call.key ? [`openai-insecure-api-key.${this.#call.key}`] : [])];
-    this.#quietSamples = 0;
+    this.#quietS = 0;
     const socket = this.#socket = new WebSocket(url, protocols);
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
     socket.onclose = ({ code }) => this.#dropped(code === RESTARTING);
@@ -106,11 +111,11 @@ export class WebSocketLink {
     if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
   }
 
-  /** Called with each chunk of the microphone. @param {Int16Array<ArrayBuffer>} samples */
-  capture(samples) {
+  /** Called with each chunk of the microphone. @param {Int16Array<ArrayBuffer>} samples @param {number} elapsedS */
+  capture(samples, elapsedS) {
     const rate = this.#call.sound.captureRate;
-    this.#quietSamples += samples.length;
-    if (this.#socket && this.#quietSamples > DEAD_AFTER_S * rate) this.#dropped();
+    this.#quietS += elapsedS;
+    if (this.#socket && this.#quietS > DEAD_AFTER_S) this.#dropped();
     if (!this.#live || !this.#socket) return;
     if (this.#socket.bufferedAmount > MAX_UNSENT_BYTES) {
       return this.#call.onLost(new CallError("connection_lost", "The connection is too slow for a call. Try WebRTC."));
@@ -145,11 +150,17 @@ export class WebSocketLink {
 
   async resume() {}
 
+  /** @returns {Promise<boolean>} Whether the gateway has heard the goodbye. */
   close() {
     this.#closed = true;
     this.#player.flush();
     this.send({ type: "session.close" }); // Otherwise the gateway would hold the slot for a resume.
-    this.#socket?.close(1000);
+    return new Promise((resolve) => {
+      if (this.#socket?.readyState !== WebSocket.OPEN) resolve(false);
+      this.#socket?.addEventListener("close", ({ wasClean }) => resolve(wasClean));
+      this.#socket?.close(1000);
+      setTimeout(resolve, GOODBYE_MS, false);
+    });
   }
 
   #report() {
@@ -173,24 +184,31 @@ export class WebSocketLink {
 
   /** @param {any} event */
   #receive(event) {
-    this.#quietSamples = 0;
+    this.#quietS = 0;
     if (this.#attempts && event.error?.code === "store_unavailable") return; // The next try may reach the call's owner.
     this.#lastSeq = event.server_event_seq ?? this.#lastSeq;
-    if (event.resume_token) this.#resume = { session_id: event.session.id, resume_token: event.resume_token };
-    if (event.ticket_id || event.resume_token) [this.#ticketId, this.#attempts] = [event.ticket_id ?? "", 0];
-    if (event.type === "session.updated" || event.type === "session.resumed") this.#live = true;
+    if (event.resume_token) {
+      this.#resume = { session_id: event.session?.id ?? event.session_id, resume_token: event.resume_token };
+      this.#attempts = 0;
+    }
+    if (event.ticket_token) this.#resume ??= { session_id: event.ticket_id, resume_token: event.ticket_token };
+    if (event.ticket_id) this.#report(); // The gateway keeps a place only for a client that acknowledges.
+    this.#isConfigured ||= event.type === "session.updated";
+    if (event.type === "session.updated" || event.type === "session.resumed") this.#live = this.#isConfigured;
     this.#unconfirmed.delete(event.type);
     if (event.type === "session.resumed") for (const request of [...this.#unconfirmed.values()]) this.send(request);
     if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) {
-      [this.#resume, this.#ticketId] = [null, ""];
+      [this.#resume, this.#isForgotten] = [null, true];
       if (this.#attempts) return;
     }
     this.#replyRate = event.session?.audio.output.format.rate ?? this.#replyRate;
     if (event.type === "gateway.ducking") this.#player.setPaused(Boolean(event.paused));
     if (event.type === "response.output_item.added") this.#lastItemId = event.item.id;
     if (event.type === "response.output_audio.delta" && event.item_id !== this.#stoppedItemId) {
-      this.#playbackMs = this.#player.add(event.item_id, fromBase64(event.delta), this.#replyRate);
+      this.#playbackMs = this.delayMs = this.#player.add(event.item_id, fromBase64(event.delta), this.#replyRate);
     }
+    // A slot may have come while the connection was down, and then no `session.created` is sent again.
+    if (event.type === "session.resumed" && event.session && !this.#isConfigured) this.#call.onEvent({ ...event, type: "session.created" });
     this.#call.onEvent(event);
   }
 
@@ -201,14 +219,10 @@ export class WebSocketLink {
     Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
     this.#socket = null;
     if (!this.#attempts) this.#giveUpAt = performance.now() + RESUME_FOR_MS;
-    if (!(this.#resume || this.#ticketId) || performance.now() > this.#giveUpAt) {
-      return this.#call.onLost(new CallError("connection_lost", "The connection to the gateway was lost. Check your network."));
+    if (!this.#resume || performance.now() > this.#giveUpAt) {
+      return this.#call.onLost(new CallError("connection_lost", this.#isForgotten ? FORGOTTEN : LOST));
     }
     this.#call.onSilent(hasMoved ? "moved" : undefined);
-    setTimeout(async () => {
-      // A place in line cannot be resumed, so it is given up for a new one.
-      if (this.#ticketId) await hangUp(this.#call.url, this.#call.key, this.#ticketId);
-      if (!this.#closed) this.open();
-    }, Math.min(2000, 200 * 2 ** this.#attempts++));
+    setTimeout(() => this.#closed || this.open(), Math.min(2000, 200 * 2 ** this.#attempts++));
   }
 }

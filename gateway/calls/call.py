@@ -58,6 +58,7 @@ class Call:
     ) -> None:
         self.id = worker.lease.ticket.id
         self.lease = worker.lease
+        self.is_connected = True  # A WebRTC call has its slot before its caller is known to get through.
         self.reporter = reporter
         self.tenant = reporter.tenant
         self.names = {"call": self.id} | ({"tenant": self.tenant.name} if self.tenant.name else {})

@@ -82,6 +82,9 @@ class Ledger:
         self._spent_until.setdefault(secret_id, now + keep_s)
         return is_first
 
+    def refund(self, secret_id: str) -> None:
+        self._spent_until.pop(secret_id, None)
+
     def groups(self, now: float) -> dict[str, Group]:
         self._expire(now)
         found = {

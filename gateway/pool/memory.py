@@ -33,6 +33,9 @@ class MemoryStore:
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         return self._ledger.spend(secret_id, keep_s, self._clock())
 
+    async def refund(self, secret_id: str) -> None:
+        self._ledger.refund(secret_id)
+
     async def groups(self) -> dict[str, Group]:
         return self._ledger.groups(self._clock())
 

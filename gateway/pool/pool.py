@@ -33,6 +33,7 @@ class Pool:
     ) -> None:
         self.groups: dict[str, Group] = {}
         self.store_reachable = True
+        self.was_ready = False  # Until then, a missing worker is taken to be loading.
         self.store = store
         self.settings = settings
         self.own_url = settings.own_url
@@ -109,6 +110,7 @@ class Pool:
             await self._renew(list(self._leases.values()))
         with suppress(StoreError):
             self.groups = await self.store.groups()
+            self.was_ready |= self.ready
 
     async def _renew(self, leases: list["Lease"]) -> None:
         try:

@@ -66,6 +66,9 @@ class SiblingStore:
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         return bool(await self._call("spend", secret_id, keep_s, timed=True))
 
+    async def refund(self, secret_id: str) -> None:
+        await self._call("refund", secret_id)
+
     async def groups(self) -> dict[str, Group]:
         return dict(await self._call("groups", timed=True))
 

@@ -85,6 +85,9 @@ class Store(Protocol):
     async def spend(self, secret_id: str, keep_s: int) -> bool:
         """Whether this is the secret's first use."""
 
+    async def refund(self, secret_id: str) -> None:
+        """Its use came to nothing, so the next one is the first again."""
+
     async def groups(self) -> dict[str, Group]: ...
 
     async def aclose(self) -> None: ...

@@ -102,6 +102,10 @@ class ValkeyStore:
             )
         return earlier in (None, mark)
 
+    async def refund(self, secret_id: str) -> None:
+        async with _deadline():
+            await self._client.delete(f"{PREFIX}:spent:{secret_id}")
+
     async def groups(self) -> dict[str, Group]:
         return await self._run("groups", dict[str, Group])
 

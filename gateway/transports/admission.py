@@ -1,5 +1,6 @@
 """Starts a call on the terms of the key or secret that asks for it, whatever the transport."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import UNSET
@@ -41,7 +42,17 @@ async def start_call(
         )
         lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
     call.rights = Rights(permit.secret_id, lock, terms.backend_tools)
+    if terms.one_call and permit.secret_id:
+        registry.spawn(_refund_if_unserved(registry, call, permit.secret_id))
     return call, opening
+
+
+async def _refund_if_unserved(registry: CallRegistry, call: Call, secret_id: str) -> None:
+    """One call means one in which the caller has reached a model."""
+    await call.ended.wait()
+    if not (call.admitted and call.is_connected):
+        with suppress(StoreError):
+            await registry.pool.store.refund(secret_id)
 
 
 async def _spend(registry: CallRegistry, secret_id: str) -> None:

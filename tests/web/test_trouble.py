@@ -161,7 +161,8 @@ async def test_a_cut_while_in_line_is_noticed_and_the_caller_does_not_queue_behi
         relay.go_silent(only=b"Upgrade: websocket")
         await expect(page.locator("#state")).to_contain_text("Reconnecting")
         await expect(page.get_by_role("alert")).to_contain_text("number 1 in line")
-        assert len(set(server.registry.calls) - before) == 1 and len(server.registry.calls) == 2
+        await expect(page.locator("#state")).to_have_text("Waiting")
+        assert set(server.registry.calls) == before
 
 
 async def test_an_interrupt_and_instructions_that_a_dead_socket_swallowed_take_effect(browser):

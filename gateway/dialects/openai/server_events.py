@@ -100,7 +100,8 @@ class EventWriter(Kept):
             case Playout(state, reply_id):
                 yield {"type": f"output_audio_buffer.{state}", "response_id": reply_id}
             case fx.Queued():
-                yield self._queue.message(update)
+                token = {"ticket_token": dialect.resume_token} if dialect.resume_token else {}
+                yield self._queue.message(update) | token
             case fx.Ended():
                 yield {"type": "session.closed", "session_id": dialect.call_id, "reason": update.reason}
             case fx.Problem():

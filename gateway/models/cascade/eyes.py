@@ -33,6 +33,7 @@ class Eyes:
         self._rests = 0
         self._is_closed = False
         self._found: str | None = None
+        self.evidence = b""  # The picture in which the thing was last found.
 
     @property
     def is_busy(self) -> bool:
@@ -105,7 +106,7 @@ class Eyes:
                 if turns:
                     self._chat.prepare(turns)
                 elif picture and thing and self._chat.sees(picture, thing) and thing == self.watched:
-                    self._found = thing
+                    self.evidence, self._found = picture, thing
                     self._to_search.clear()
                     self._scene = None
             except Refusal as refusal:

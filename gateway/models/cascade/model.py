@@ -146,6 +146,8 @@ class Cascade(Model):
             )
         stages = {"transcription": self._stt_s if prompt.history and prompt.history[-1].spoken else 0.0}
         most = self._language_model.max_sentences
+        if prompt.note and self._eyes.evidence:
+            yield {"image": self._eyes.evidence}
         with (
             self._eyes.resting(),
             closing(speak(self._pieces(prompt), prompt, self._synthesiser, language, most, stages)) as spoken,

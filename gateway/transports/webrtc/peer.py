@@ -114,6 +114,7 @@ class Peer:
     def _on_state(self) -> None:
         if self._connection.connectionState == "connected":
             self._connected.set()
+            self.call.is_connected = True
         elif self._connection.connectionState in ("failed", "closed"):
             # Only the peer's own goodbye closes a connection while its call goes on.
             self.call.end("hung_up" if self._connection.connectionState == "closed" else "connection_lost")

@@ -123,8 +123,10 @@ class ResumableSocket:
     async def _wait_for_return(self, mine: int, said_goodbye: bool, at_least_s: float = 0) -> None:
         call, left_at = self.call, time.monotonic()
         while mine == self._generation and not call.ended.is_set():
-            if not (self.journal and call.admitted and not call.closing):
+            if not self.journal or call.closing:
                 grace_s = 0.0
+            elif not call.admitted:  # A place in line is kept only for a client that shows that it resumes.
+                grace_s = RESUME_GRACE_S * (self.journal.ever_acknowledged and not said_goodbye)
             elif self.journal.ever_acknowledged or not self._others_wait():
                 grace_s = RESUME_GRACE_S
             else:  # A client that never acknowledged an event is unlikely to return, so it yields.

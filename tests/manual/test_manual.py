@@ -20,7 +20,7 @@ from gateway.dialects.minicpm import dialect as minicpm
 from gateway.protocols import vllm_omni as vllm_omni_wire
 from tests.support.clients import b64, client, spoken_turn
 from tests.support.media import level, opened, rms, shape
-from tests.support.models import Answerer
+from tests.support.models import Agent, Answerer
 from tests.support.servers import free_port, gateway_for, run
 from tests.support.stores import wait_for_port
 
@@ -49,10 +49,11 @@ def test_every_flag_metric_and_client_event_is_listed():
 
 
 def test_every_link_leads_somewhere():
-    for document in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for document in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", document.read_text()):
             assert (document.parent / target).exists(), (document.name, target)
-    assert all(f"(docs/{path.name})" in (ROOT / "README.md").read_text() for path in ROOT.glob("docs/*.md"))
+    readme = (ROOT / "README.md").read_text()
+    assert all(f"({path.relative_to(ROOT)})" in readme for path in ROOT.glob("docs/**/*.md"))
 
 
 @pytest.mark.parametrize(("number", "name"), [(0, "light_meter"), (1, "parrot")])
@@ -107,6 +108,19 @@ async def test_the_openai_sdk_example(tmp_path):
         printed = await asyncio.to_thread(subprocess.check_output, command, cwd=tmp_path, timeout=60)
     assert printed == b"First sentence. Second sentence.\n" and model.units[0].base
     assert rms((tmp_path / "reply.wav").read_bytes()[44:]) > 1000
+
+
+def test_the_tutorial_shows_the_examples_that_the_tests_run():
+    shown = re.findall(r"```python\n(.*?)```", page("tutorial"), re.S)
+    for lines, name in zip(shown, ("light_meter", "own_page", "own_tool"), strict=True):
+        assert (ROOT / f"examples/{name}.py").read_text().endswith(lines)
+
+
+async def test_the_tutorials_tool():
+    async with gateway_for(Agent(reply_s=1)) as server:
+        command = [sys.executable, ROOT / "examples/own_tool.py", server.url]
+        printed = await asyncio.to_thread(subprocess.check_output, command, timeout=60)
+    assert printed.startswith(b"It is sunny in Paris.")
 
 
 async def test_the_gateway_mounted_in_another_app():

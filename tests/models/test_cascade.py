@@ -132,6 +132,7 @@ async def test_after_a_story_is_cut_off_a_question_is_answered_from_the_camera(c
         await call.configure()
         await call.append(speech("story") + silence(1))
         await call.next("response.output_audio.delta", timeout_s=120)
+        await asyncio.sleep(1.5)  # With no word heard, both requests would get one answer.
         await show_and_say(call, shape("red"), speech("see") + silence(1))
         await reply(call)
         answer = said(await reply(call)).lower()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import WhisperFeatureExtractor
 
-from duplex import Persona, Turn, Unit
+from duplex import Cue, Persona, Turn, Unit
 from duplex.input.recent_media import RecentMedia
 from duplex_codecs.pcm import to_floats
 from gateway.models.cascade.clauses import Clauses
@@ -72,7 +72,10 @@ def test_recent_media_finds_audio_by_position_and_forgets_a_camera_that_is_off()
     media = RecentMedia()
     media.add(Unit(0, 0, level(1, 0.5) + silence(0.5), base=b"picture"))
     media.add(Unit(1, 8000, level(2)))
-    assert media.audio(4000, 12_000) == level(1, 0.25) + level(2, 0.25) and media.seen()[0].base
+    assert (
+        media.audio(Cue("committed", "", 4000, 12_000)) == level(1, 0.25) + level(2, 0.25)
+        and media.seen()[0].base
+    )
     media.add(Unit(2, 4 * 16_000, silence(1)))
     assert not media.seen()
 

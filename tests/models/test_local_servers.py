@@ -33,9 +33,14 @@ STRICT = """
 {{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+# So small a model calls a tool only after it has seen examples.
 WITH_TOOLS = """
 {%- if tools %}
-{{- '<|im_start|>system\\nAnswer with <tool_call> and a call of one of ' + tools | tojson + '<|im_end|>\\n' }}
+{{- '<|im_start|>system\\nCall one of ' + tools | tojson + '<|im_end|>\\n' }}
+{%- for city in ['Rome', 'Oslo', 'Lima'] %}
+{{- '<|im_start|>user\\nWhat is the weather in ' + city + '?<|im_end|>\\n<|im_start|>assistant\\n' }}
+{{- '<tool_call>{"name": "weather", "arguments": {"city": "' + city + '"}}</tool_call><|im_end|>\\n' }}
+{%- endfor %}
 {%- endif %}
 {%- for message in messages %}
 {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
@@ -117,11 +122,10 @@ async def test_talk_goes_on_with_a_strict_template_after_a_greeting_and_past_the
 
 
 async def test_a_tool_call_is_streamed_and_half_of_one_is_never_offered(ollama, route):
-    # So small a model calls a tool only if it is pushed to begin with "<".
-    with llama_cpp(ollama, "--jinja", "--chat-template", WITH_TOOLS, "--logit-bias", "44+100") as url:
+    with llama_cpp(ollama, "--jinja", "--chat-template", WITH_TOOLS) as url:
         async with gateway(route(url)) as server, client(server) as call:
             tool = {"type": "function", "name": "weather", "parameters": CITY}
-            await call.configure(tools=[tool], tool_choice="required", temperature=0, max_output_tokens=12)
+            await call.configure(tools=[tool], tool_choice="required", temperature=0, max_output_tokens=21)
             cut = (await ask(call, "What is the weather in Paris?"))["response"]
             assert not call.all("response.function_call_arguments.done")
             await call.configure(max_output_tokens=100)

@@ -30,7 +30,10 @@ def as_shown(history: Sequence[Turn], instructions: str | None, camera: Mapping[
 
 
 def without_cut_replies(history: Sequence[Turn], cut: Collection[str]) -> list[Turn]:
-    """A small model takes up a reply that was cut off, whatever it is asked next. So it sees none of that."""
+    """Without the turns that are `cut`, and the requests that led to them.
+
+    A small model takes up a request that was broken off, whatever it is asked next.
+    """
     turns: list[Turn] = []
     for turn in history:
         turns.append(turn)

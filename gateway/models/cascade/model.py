@@ -227,7 +227,8 @@ class Cascade(Model):
             self._language_model.is_large,
         )
         if not is_large:
-            history = without_cut_replies(history, prompt.played_ms)
+            stops = [turn.id for turn in history if turn.spoken and STOP_PHRASE.fullmatch(turn.text)]
+            history = without_cut_replies(history, {*prompt.played_ms, *stops})
         if not seen:
             self._camera = {}  # Shown an earlier picture, a model would take it for the present.
         elif last.role == "user" and (picture := ((last.spoken and prepared) or seen[-1]).base):

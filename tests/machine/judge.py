@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from duplex import Cue, Open, Prompt, Unit
+from duplex.contract import Stop
 from duplex.effects import Silenced, SpeechStopped
 from tests.machine.models import NOISE_LEVEL
 
@@ -68,6 +69,8 @@ class Judge:
         if not holds:
             self.faults.append(fault)
 
+    awaits_stop, _just_cut, _interrupted_at = False, frozenset(), None
+
     # What the steps do.
 
     def new_sound(self, seconds, is_loud):
@@ -108,7 +111,9 @@ class Judge:
         now, self.owed_after = time.monotonic(), None
         self._speaks_on = self._is_in_reply and self.model.endless_speech
         self.silenced |= set(self.written)
-        self.unheard |= {word for word in self.written if self.plays_at.get(word, now) >= now}
+        unplayed = {word for word in self.written if self.plays_at.get(word, now) >= now}
+        self._just_cut, self._interrupted_at = unplayed - self.unheard, now
+        self.unheard |= unplayed
         self._played_to = min(self._played_to, now)
         if self.report:
             self.report.words = [word for word in self.report.words if word not in self.unheard]
@@ -187,7 +192,13 @@ class Judge:
                 self.commits -= {request.end, (request.start, request.end)}
             case Open():
                 self._is_in_reply = self._speaks_on = False
-                self._check_history(request.history)
+                # An opening may be on its way when an interrupt cuts its words. Then the stop must follow it.
+                is_crossing = self._interrupted_at == time.monotonic()
+                crossed = self._just_cut & {w for turn in request.history for w in tokens(turn.text)}
+                self.awaits_stop = is_crossing and bool(crossed)
+                self._check_history(request.history, crossed if is_crossing else ())
+            case Stop():
+                self.awaits_stop = False
             case Prompt():
                 self.check(link.prompt is None, "2: a second prompt came during a reply")
                 self.prompts.append(request)
@@ -195,14 +206,17 @@ class Judge:
                 self._check_floor(request)
                 self._check_turn_was_heard(request, link)
 
-    def _check_words(self, turns):
+    def _check_words(self, turns, excused=()):
         for turn in turns:
             for word in tokens(turn.text):
                 self.check(ROLES.get(word[:3]) == turn.role, "4: words are in the wrong role")
-                self.check(word not in self.unheard, "4: a history has words that were never played")
+                self.check(
+                    word not in self.unheard or word in excused,
+                    "4: a history has words that were never played",
+                )
 
-    def _check_history(self, history):
-        self._check_words(history)
+    def _check_history(self, history, excused=()):
+        self._check_words(history, excused)
         calls = [turn.tool_call.id for turn in history if turn.tool_call and turn.role == "assistant"]
         results = Counter(turn.tool_call.id for turn in history if turn.role == "tool")
         self.stored_calls |= set(calls)

@@ -513,6 +513,7 @@ class CallMachine(RuleBasedStateMachine):
         CallMachine.steps_taken += 1
         self.flush()
         assert not self.judge.faults, self.judge.faults[0]
+        assert not self.judge.awaits_stop, "4: a model was opened with words that had been cut"
         self.may_end |= self.disturbed_at is not None and self.world.now - self.disturbed_at > 9
         assert self.is_live or self.may_end, "1: the call ended without cause"
 

@@ -33,7 +33,7 @@ STRICT = """
 {{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
-# So small a model calls a tool only after it has seen examples.
+# So small a model calls a tool only right after examples, so this leaves the system message out.
 WITH_TOOLS = """
 {%- if tools %}
 {{- '<|im_start|>system\\nCall one of ' + tools | tojson + '<|im_end|>\\n' }}
@@ -42,7 +42,7 @@ WITH_TOOLS = """
 {{- '<tool_call>{"name": "weather", "arguments": {"city": "' + city + '"}}</tool_call><|im_end|>\\n' }}
 {%- endfor %}
 {%- endif %}
-{%- for message in messages %}
+{%- for message in messages if message.role != 'system' %}
 {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
 {%- for call in message.tool_calls or [] %}
 {{- '<tool_call>{"name": "' + call.function.name + '", "arguments": ' }}
@@ -123,13 +123,16 @@ async def test_talk_goes_on_with_a_strict_template_after_a_greeting_and_past_the
 
 async def test_a_tool_call_is_streamed_and_half_of_one_is_never_offered(ollama, route):
     with llama_cpp(ollama, "--jinja", "--chat-template", WITH_TOOLS) as url:
-        async with gateway(route(url)) as server, client(server) as call:
-            tool = {"type": "function", "name": "weather", "parameters": CITY}
-            await call.configure(tools=[tool], tool_choice="required", temperature=0, max_output_tokens=21)
-            cut = (await ask(call, "What is the weather in Paris?"))["response"]
-            assert not call.all("response.function_call_arguments.done")
-            await call.configure(max_output_tokens=100)
-            await ask(call, "What is the weather in Paris?")
+        async with gateway(route(url)) as server:
+            for most in (21, 100):
+                async with client(server) as call:
+                    tool = {"type": "function", "name": "weather", "parameters": CITY}
+                    await call.configure(tools=[tool], temperature=0, max_output_tokens=most)
+                    done = await ask(call, "What is the weather in Paris?")
+                    assert call.all("response.function_call_arguments.delta")
+                if most == 21:
+                    cut = done["response"]
+                    assert not call.all("response.function_call_arguments.done")
     assert cut["status_details"] == {"type": "incomplete", "reason": "max_output_tokens"}
     made = call.all("response.function_call_arguments.done")[0]
     assert (made["name"], json.loads(made["arguments"])) == ("weather", {"city": "Paris"})

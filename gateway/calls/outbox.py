@@ -26,6 +26,10 @@ class Outbox:
     def overflowed(self) -> bool:
         return self._bytes > MAX_BYTES
 
+    @property
+    def holds_speech(self) -> bool:
+        return any(isinstance(each, Speech) for each in self._updates)
+
     def put(self, update: ClientUpdate) -> None:
         if isinstance(update, Silenced):
             self._updates = deque(

@@ -80,6 +80,8 @@ class Dialect(Kept, ABC):
     output_format: ClassVar[AudioFormat]
     # How long a resumable call keeps its slot even from callers in line.
     shortest_grace_s: ClassVar[float] = 0
+    # Whether a client that resumes is sent the events that it has missed.
+    replays_events: ClassVar[bool] = True
     offers_in_json: ClassVar[bool] = False
     side_channel_hears: ClassVar[bool] = False
 

@@ -33,6 +33,7 @@ class Gemini(Dialect):
     input_format = AudioFormat("pcm16", RATE)
     output_format = AudioFormat("pcm16", 24_000)
     shortest_grace_s = 2  # Clients reconnect to change their tools.
+    replays_events = False
 
     def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
         super().__init__(call_id, query)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from duplex import effects as fx
+from duplex import events as ev
 from gateway.base.logs import current_call
 from gateway.base.tasks import race
 from gateway.calls.call import Call
@@ -76,6 +77,8 @@ class ResumableSocket:
             if self.call.ended.is_set() or self.call.closing:
                 return False
             self._displace()
+            if self.call.outbox.holds_speech and not (self.has_client or self.dialect.replays_events):
+                self.call.submit_nowait(ev.Interrupt())  # Nobody will hear it, so no history may have it.
             self.call.freeze(self.send_to_peer or self._keep_for_last)
             return True
 

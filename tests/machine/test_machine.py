@@ -295,7 +295,7 @@ class CallMachine(RuleBasedStateMachine):
         def send():
             for _ in range(times):
                 client.answer(call_id, self.judge.token("res"), scheduling)
-            if not client.calls and not self.caller.goes_on_after_tools:
+            if not client.calls and not client.goes_on_after_tools:
                 client.respond()
 
         if client.calls or not was_open or not client.is_caller:

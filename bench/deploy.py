@@ -80,7 +80,7 @@ async def deploy():
                 old.terminate()
                 await asyncio.to_thread(old.wait)
                 await asyncio.to_thread(start, port)
-                await asyncio.sleep(12)  # Until nginx tries it again.
+                await asyncio.sleep(5)
             ended_at = time.monotonic()
     lost = sum(caller.heard_at[-1] < ended_at - 2 for caller in callers)
     gaps = [max(after - before for before, after in pairwise(caller.heard_at)) for caller in callers]

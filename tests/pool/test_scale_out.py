@@ -36,7 +36,9 @@ def nginx(folder, *upstreams):
     """With the configuration that the manual gives."""
     port, site = free_port(), (DEPLOY / "nginx.conf").read_text()
     site = re.sub(
-        r"(    server gateway.*\n)+", "".join(f"server {each.address};" for each in upstreams), site
+        r"(?:    server gateway[^ ;]*(.*;)\n)+",
+        "".join(rf"server {each.address}\1" for each in upstreams),
+        site,
     )
     paths = "".join(
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

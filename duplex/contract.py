@@ -25,6 +25,7 @@ Feature = Literal[
 
 # For estimates, where a model does not count its tokens.
 CHARACTERS_PER_TOKEN = 3
+TOOL_MODES = ("auto", "none", "required")
 _TOKEN_COUNTS = ("input_tokens", "output_tokens")
 
 
@@ -87,7 +88,7 @@ class Persona(Struct, frozen=True, kw_only=True):
     sampling: dict[str, float | int | str] | None = None
     language: str | None = None
     tools: tuple[Tool, ...] | None = None
-    tool_choice: str | None = None  # "auto", "none", "required" or a tool's name
+    tool_choice: str | None = None  # One of TOOL_MODES, or a tool's name.
 
 
 class Turn(Struct, frozen=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from duplex import Capabilities, Slicer
+from duplex.contract import TOOL_MODES
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, pcm
 from duplex_codecs.resample import LiveResampler
@@ -85,7 +86,7 @@ class OpenAIClientDialect:
         if fields.get("tools") is not None:
             session["tools"] = [{"type": "function", **tool} for tool in fields["tools"]]
         if choice := fields.get("tool_choice"):
-            is_mode = choice in ("auto", "none", "required")
+            is_mode = choice in TOOL_MODES
             session["tool_choice"] = choice if is_mode else {"type": "function", "name": choice}
         if "speaks" in fields:
             session["output_modalities"] = ["audio" if fields["speaks"] else "text"]

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from duplex import Persona, ToolCall, Turn
-from duplex.contract import CHARACTERS_PER_TOKEN
+from duplex.contract import CHARACTERS_PER_TOKEN, TOOL_MODES
 from duplex.errors import Refusal
 from duplex.history import fitting
 from duplex.timeline import RATE
@@ -92,7 +92,7 @@ class ChatRequest:
             optional["tools"] = [
                 {"type": "function", "function": msgspec.to_builtins(t)} for t in persona.tools
             ]
-            is_mode = persona.tool_choice in (None, "auto", "none", "required")
+            is_mode = persona.tool_choice in (None, *TOOL_MODES)
             named = {"type": "function", "function": {"name": persona.tool_choice}}
             optional["tool_choice"] = persona.tool_choice if is_mode else named
         if any(isinstance(value, str) for value in (persona.sampling or {}).values()):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gateway.client.loadtest.tally import Tally
+from gateway.client.loadtest.tally import STAGES, Tally
 
 _CAUSES = {
     "waiting": "the line for a slot",
@@ -56,8 +56,7 @@ def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str
 
 def _spent_ms(report: dict[str, Any], tally: Tally) -> dict[str, float]:
     """By cause, how long all callers waited. What is only a symptom counts for its cause."""
-    spent = {cause: float(sum(tally.timings[cause][1::2])) for cause in _CAUSES if cause in tally.timings}
-    spent["own_lag"] = 0.0
+    spent = {cause: float(sum(tally.timings[cause][1::2])) for cause in _CAUSES if cause in STAGES}
     if report["fell_behind"]:  # Its own lag shows as the network's.
         spent["own_lag"] = report["own_lag_ms"]["p99"] * max(1, tally.counts["units"])
         spent["gateway"] = max(0.0, spent["gateway"] - spent["own_lag"])

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET
 
 from duplex.config import SessionConfig, VoiceDetection
-from duplex.contract import Tool
+from duplex.contract import TOOL_MODES, Tool
 from duplex.effects import Opened, Unsupported
 from duplex.errors import Refusal
 from duplex.events import Configure
@@ -132,9 +132,7 @@ def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) ->
         "output_modalities": ["audio" if config.speaks else "text"],
         "max_output_tokens": persona.max_output_tokens or "inf",
         "tools": [{"type": "function", **msgspec.structs.asdict(tool)} for tool in persona.tools or ()],
-        "tool_choice": choice
-        if choice in ("auto", "none", "required")
-        else {"type": "function", "name": choice},
+        "tool_choice": choice if choice in TOOL_MODES else {"type": "function", "name": choice},
         "audio": {
             "input": {
                 "format": describe_format(source),

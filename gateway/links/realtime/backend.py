@@ -10,7 +10,7 @@ import httpx
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
-from duplex.contract import Capabilities, Feature, Open, Persona, Prompt
+from duplex.contract import TOOL_MODES, Capabilities, Feature, Open, Persona, Prompt
 from duplex.timeline import RATE
 from duplex_codecs.resample import resample
 from gateway.links import upstream
@@ -111,9 +111,7 @@ class RealtimeLink(TurnLink):
             "speed": persona.speed or 1.0,
             "max_output_tokens": persona.max_output_tokens or "inf",
             "tools": [{"type": "function", **msgspec.to_builtins(tool)} for tool in persona.tools or ()],
-            "tool_choice": choice
-            if choice in ("auto", "none", "required")
-            else {"type": "function", "name": choice},
+            "tool_choice": choice if choice in TOOL_MODES else {"type": "function", "name": choice},
         }
         for name, value in wanted.items():
             if value is not None and getattr(persona, name) != getattr(old, name):

@@ -220,12 +220,8 @@ class Cascade(Model):
         return "" if is_lost_on_it else None
 
     def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
-        last, prepared, self._prepared, is_large = (
-            history[-1],
-            self._prepared,
-            None,
-            self._language_model.is_large,
-        )
+        last, is_large = history[-1], self._language_model.is_large
+        prepared, self._prepared = self._prepared, None
         if not is_large:
             stops = [turn.id for turn in history if turn.spoken and STOP_PHRASE.fullmatch(turn.text)]
             history = without_cut_replies(history, {*prompt.played_ms, *stops})

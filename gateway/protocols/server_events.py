@@ -83,6 +83,7 @@ class ServerEvent(Struct):
     transcript: str | None = None
     sample_rate_hz: Annotated[int, Meta(ge=1000, le=384_000)] = 24_000
     item_id: str | None = None
+    audio_end_ms: float | None = None
     response_id: str | None = None
     unit_id: str | None = None
     server_event_seq: int | None = None

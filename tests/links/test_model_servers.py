@@ -87,6 +87,23 @@ async def test_a_tool_is_called_and_the_model_speaks_after_its_result(kind):
     assert rms(call.audio(answer["response"]["id"])) > 3000
 
 
+async def test_a_server_that_finds_other_turns_than_the_gateway_did_keeps_each_transcript_with_its_turn():
+    question = speech("see")
+    ignored, split = question[-8000:], question + silence(12) + question
+    async with calling(EVERY_KIND["speech-to-speech"](reply=1)) as call:
+        await call.configure(turn_detection=None)
+        for turns in ((ignored, question), (split, ignored, question)):
+            for turn in turns:
+                await call.append(turn)
+                await call.send("input_audio_buffer.commit")
+            await call.send("response.create")
+            assert (await call.next("response.done"))["response"]["status"] == "completed"
+    heard = call.all("conversation.item.input_audio_transcription.completed")
+    transcripts = {event["item_id"]: event["transcript"] for event in heard}
+    turns = [transcripts[event["item_id"]] for event in call.all("input_audio_buffer.committed")]
+    assert turns[:2] == turns[3:] == ["", "A question?"] and not call.errors()
+
+
 @pytest.mark.parametrize("kind", ["joyai", "aura"])
 async def test_a_model_that_watches_is_silent_until_it_has_something_to_say(kind):
     async with calling(peer := EVERY_KIND[kind](reply=1)) as call, microphone(call):

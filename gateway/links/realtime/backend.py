@@ -54,7 +54,7 @@ class RealtimeLink(TurnLink):
         socket, greeting = await self.resources.enter_async_context(self.backend.greeted(FINISH_TIMEOUT_S))
         self.attach(socket)
         self._is_beta = greeting.session.is_beta
-        self.waits_for_transcripts = greeting.session.only_repeats
+        self.finds_own_turns = greeting.session.only_repeats
         self.items.assistant_text = "text" if self._is_beta else "output_text"
         self.take_event(greeting, time.monotonic())
 
@@ -74,11 +74,12 @@ class RealtimeLink(TurnLink):
 
     def speak(self, pcm: bytes) -> None:
         sound = resample(pcm, RATE, SERVER_RATE)
-        if self.waits_for_transcripts:
+        if self.finds_own_turns:
             sound += bytes(2 * SERVER_RATE * (OWN_DETECTION_MS + 1000) // 1000)
+        self.sent_ms += 1000 * len(sound) / (2 * SERVER_RATE)
         for at in range(0, len(sound), APPEND_BYTES):
             self.tell({"type": "input_audio_buffer.append", "audio": sound[at : at + APPEND_BYTES]})
-        if not self.waits_for_transcripts:
+        if not self.finds_own_turns:
             self.optional({"type": "input_audio_buffer.commit"})
 
     def respond(self, prompt: Prompt) -> None:
@@ -91,8 +92,8 @@ class RealtimeLink(TurnLink):
 
     def take_event(self, event: ServerEvent, now: float) -> None:
         if event.type == "session.updated" and not self.opened.is_set():
-            if self.waits_for_transcripts or event.session.detects_turns:
-                self.waits_for_transcripts = True
+            if self.finds_own_turns or event.session.detects_turns:
+                self.finds_own_turns = True
                 self._update(turn_detection=_PASSIVE_DETECTION)
             self._set_persona(self._call.persona)
             self.optional(*self.items.additions(self._call.history))
@@ -123,9 +124,8 @@ class RealtimeLink(TurnLink):
             if self._is_beta:
                 session[_BETA_NAMES.get(name, name)] = value
             elif side := _AUDIO_SIDES.get(name):
-                session.setdefault("audio", {}).setdefault(side, {})[name.removeprefix(f"{side}_audio_")] = (
-                    value
-                )
+                of_side = session.setdefault("audio", {}).setdefault(side, {})
+                of_side[name.removeprefix(f"{side}_audio_")] = value
             else:
                 session[name] = value
         self.optional({"type": "session.update", "session": session})

@@ -17,7 +17,6 @@ from gateway.protocols.shown import with_pictures
 
 # For a server to confirm a commit, to transcribe it, to start a response, or to end one that is cancelled.
 CONFIRM_S = 10
-MAX_WARNINGS = 8
 RESPOND = "respond"  # The event id of a request for a response.
 
 
@@ -34,12 +33,13 @@ class Response:
 class _Spoken:
     item_id: str
     due_at: float
+    span_ms: tuple[float, float]  # Its place in all the audio that the server has been sent.
     server_id: str | None = None
 
 
 class TurnLink(UpstreamLink):
-    # Some servers would answer before they know what was said.
-    waits_for_transcripts = False
+    # Such a server takes no commit, and would answer before it knows what was said.
+    finds_own_turns = False
 
     def __init__(self, backend: UpstreamBackend) -> None:
         super().__init__(backend)
@@ -48,7 +48,7 @@ class TurnLink(UpstreamLink):
         self.prompt: Prompt | None = None  # It waits until the server is free for it.
         self._spoken: deque[_Spoken] = deque()  # Commits that await their id, or their transcript.
         self._turn_start = 0
-        self._warnings: set[str] = set()
+        self.sent_ms = 0.0  # Only a link whose server finds its own turns needs to count this.
         self._last_error = ""
 
     @abstractmethod
@@ -72,9 +72,9 @@ class TurnLink(UpstreamLink):
             case Cue(kind="committed") if request.item_id in self.items.ids:
                 self.answer(Transcript(request.item_id, ""))  # After a failover, it has the turn as text.
             case Cue(kind="committed"):
-                self._turn_start = request.start
-                self._spoken.append(_Spoken(request.item_id, now + CONFIRM_S))
+                self._turn_start, from_ms = request.start, self.sent_ms
                 self.speak(self.media.audio(request))
+                self._spoken.append(_Spoken(request.item_id, now + CONFIRM_S, (from_ms, self.sent_ms)))
             case Prompt():
                 self.prompt = await self.with_camera(request)
             case Stop():
@@ -103,7 +103,9 @@ class TurnLink(UpstreamLink):
     def take(self, message: str | bytes, now: float) -> None:
         event = decode_event(message)
         self.take_event(event, now)
-        if event.type == "input_audio_buffer.committed":
+        if event.type == "input_audio_buffer.speech_stopped" and event.item_id and event.audio_end_ms:
+            self._found_turn(event.item_id, event.audio_end_ms)
+        elif event.type == "input_audio_buffer.committed":
             self._confirmed(event.item_id, None)
         elif event.type.endswith(("input_audio_transcription.completed", "input_audio_transcription.failed")):
             self._confirmed(event.item_id, event.transcript or "")
@@ -133,14 +135,25 @@ class TurnLink(UpstreamLink):
         self.answer(output)
 
     def _ask_if_free(self, now: float) -> None:
-        is_awaited = any(self.waits_for_transcripts or not each.server_id for each in self._spoken)
+        is_awaited = any(self.finds_own_turns or not each.server_id for each in self._spoken)
         if (prompt := self.prompt) and not (self.response or is_awaited):
             self.prompt, self._last_error = None, ""
             self.response = Response(prompt.epoch, prompt.item_id, now + CONFIRM_S)
             self.respond(prompt)
 
+    def _found_turn(self, server_id: str, end_ms: float) -> None:
+        """The server may skip one of our turns, or join or split some, so they are matched by time."""
+        for spoken in list(self._spoken):
+            if spoken.span_ms[0] < end_ms <= spoken.span_ms[1]:
+                spoken.server_id = server_id
+            elif spoken.span_ms[1] < end_ms and spoken.server_id in (None, server_id):
+                self._spoken.remove(spoken)
+                self.items.ids.pop(spoken.item_id, None)
+                self.answer(Transcript(spoken.item_id, ""))
+
     def _confirmed(self, server_id: str | None, transcript: str | None) -> None:
-        spoken = next((each for each in self._spoken if each.server_id in (None, server_id)), None)
+        ids = (server_id,) if self.finds_own_turns else (server_id, None)
+        spoken = next((each for each in self._spoken if each.server_id in ids), None)
         if spoken and server_id:
             spoken.server_id = self.items.ids[spoken.item_id] = server_id
         if spoken and (transcript is not None or "transcription" not in self.capabilities.features):
@@ -190,9 +203,7 @@ class TurnLink(UpstreamLink):
             "conversation.item.truncate",
         ):
             self._last_error = message
-            if str(error.code) not in self._warnings and len(self._warnings) < MAX_WARNINGS:
-                self._warnings.add(str(error.code))
-                self.answer(Output(0, warning=f"Something was left out, because {message}"))
+            self.answer(Output(0, warning=f"Something was left out, because {message}"))
 
     def _fail_response(self, code: str, message: str) -> None:
         response, self.response = self.response, None

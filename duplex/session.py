@@ -26,6 +26,7 @@ from duplex.state import VERSION, CallState
 OPEN_WITHIN_S = 3
 # A client plays speech about this much later than it is sent.
 PLAYER_DELAY_S = 0.5
+MAX_MODEL_WARNINGS = 100
 
 MakeMeter = Callable[[], VoiceMeter] | None
 
@@ -327,7 +328,9 @@ class Session:
 
     def _output(self, output: Output) -> None:
         call = self._call
-        if output.warning:
+        is_news = output.warning and output.warning not in call.model_warnings
+        if is_news and len(call.model_warnings) < MAX_MODEL_WARNINGS:
+            call.model_warnings.append(output.warning)
             call.effects.append(fx.Notice("model_warning", output.warning))
         if output.speak_up and not call.profile.speaks_by_itself:
             call.floor.add("report", ev.Respond(note=output.speak_up))

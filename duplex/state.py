@@ -37,6 +37,7 @@ class CallState:
     closing: tuple[str, float] | None = None  # The reason, and since when.
     hears_out: bool = False  # The closing call goes on until its last reply has been played.
     ended: bool = False
+    model_warnings: list[str] = field(default_factory=list)  # Those that the client has been given.
 
     conversation: Conversation = field(default_factory=Conversation)
     user: UserInput = field(default_factory=UserInput)

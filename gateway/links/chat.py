@@ -65,7 +65,6 @@ class ChatLink:
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
         self._prompt: asyncio.Queue[Prompt] = asyncio.Queue(1)
         self._stopped = asyncio.Event()
-        self._warned: set[str] = set()
 
     async def send(self, request: Request) -> None:
         match request:
@@ -148,8 +147,7 @@ class ChatLink:
             await self._warn(NO_SOUND)
 
     async def _warn(self, *warnings: str) -> None:
-        for warning in [each for each in warnings if each not in self._warned]:
-            self._warned.add(warning)
+        for warning in warnings:
             await self._answers.put(Output(0, warning=warning))
 
 

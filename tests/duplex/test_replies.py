@@ -183,3 +183,10 @@ def test_long_speech_leaves_in_pieces_that_any_client_takes():
     pieces = call.all(fx.Speech)
     assert b"".join(piece.pcm for piece in pieces) == tone(5)
     assert [(piece.text, piece.last) for piece in pieces] == [("Hello.", False), ("", False), ("", True)]
+
+
+def test_each_warning_of_a_model_is_given_once():
+    call = Stepped()
+    for warning in ("No such voice.", "No tools.", "No such voice."):
+        call(Output(0, warning=warning))
+    assert [notice.message for notice in call.all(fx.Notice)] == ["No such voice.", "No tools."]

@@ -103,7 +103,6 @@ class Cascade(Model):
         self._prepared: Unit | None = None
         self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("", self._language)
         self._stt_s = 0.0
-        self._warned: set[str] = set()
 
     def listen(self, unit: Unit) -> Iterator[Envelope]:
         assert self._eyes
@@ -141,9 +140,7 @@ class Cascade(Model):
         self._eyes.prepare(None)
         language = self._heard[1].language
         if language and not self._synthesiser.speaks(language):
-            yield from self._once(
-                {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
-            )
+            yield {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
         stages = {"transcription": self._stt_s if prompt.history and prompt.history[-1].spoken else 0.0}
         most = self._language_model.max_sentences
         if prompt.note and self._eyes.evidence:
@@ -152,8 +149,7 @@ class Cascade(Model):
             self._eyes.resting(),
             closing(speak(self._pieces(prompt), prompt, self._synthesiser, language, most, stages)) as spoken,
         ):
-            for envelope in spoken:
-                yield from self._once(envelope)
+            yield from spoken
         yield {"busy": self._eyes.is_busy}
 
     def close(self) -> None:
@@ -167,18 +163,6 @@ class Cascade(Model):
         # A unit with no audio is the gateway's snapshot of the moment when speech began.
         is_due = not unit.pcm or unit.start - last.start >= REFRESH_SAMPLES
         return is_due and differs(unit.base, last.base)
-
-    def _once(self, envelope: Envelope) -> Iterator[Envelope]:
-        """Each warning is given once in a call."""
-        payload = dict(envelope.get("payload", envelope))
-        if (
-            (warning := payload.pop("warning", ""))
-            and warning not in self._warned
-            and len(self._warned) < 100
-        ):
-            self._warned.add(warning)
-            yield {"warning": warning}
-        yield {**envelope, "payload": payload} if "payload" in envelope else payload
 
     def _pieces(self, prompt: Prompt) -> Generator[Piece, None, None]:
         model, history = self._language_model, prompt.history or (Turn("", "user", "Hello."),)

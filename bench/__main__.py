@@ -21,6 +21,7 @@ from bench import (
 
 BENCHMARKS = {
     "main-job": cost.main_job,
+    "semantic": cost.semantic,
     "audio": cost.audio,
     "live": cost.live,
     "steps": steps.steps,

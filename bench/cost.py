@@ -58,6 +58,12 @@ async def main_job():
             await compare(f"{title}: audio, camera and voice detection", count, *runs)
 
 
+async def semantic():
+    for work, count in ((PAGE, 12), (WEBRTC_PAGE, 5)):
+        title = f"The page over {'WebRTC' if work.webrtc else 'WebSocket'}, server_vad and then semantic_vad"
+        await compare(title, count, (ours, work), (ours, work._replace(detection="semantic_vad")))
+
+
 async def audio():
     await compare("WebSocket audio", 20, *((start, AUDIO) for start in (ours, released, pipecat, floor)))
     await compare("WebRTC audio", 6, (ours, Work(webrtc=True)), (pipecat, Work(webrtc=True)))

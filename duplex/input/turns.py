@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from duplex.config import VoiceDetection
-from duplex.input.semantic import LONGEST_WAIT_MS
+from duplex.input.semantic import LONGEST_WAIT_MS, SHORTEST_WAIT_MS
 from duplex.timeline import RATE, to_samples
 
 VAD_WINDOW = 512  # Samples that the voice meter judges at a time.
@@ -20,9 +20,12 @@ VoiceMeter = Callable[[bytes], Sequence[float]]
 
 
 class Edge(NamedTuple):
-    """A change in the user's speech, detected at sample `at`. The speech so far spans `start` to `end`."""
+    """A change in the user's speech, detected at sample `at`. The speech so far spans `start` to `end`.
 
-    kind: Literal["started", "paused", "resumed", "stopped"]
+    With `semantic_vad`, a pause is "in_doubt" once it has lasted long enough that it could end the turn.
+    """
+
+    kind: Literal["started", "paused", "in_doubt", "resumed", "stopped"]
     at: int
     start: int
     end: int
@@ -57,6 +60,12 @@ class TurnDetector:
             self._wait_ms or LONGEST_WAIT_MS[eagerness] if eagerness else self.options.silence_ms
         )
 
+    @property
+    def _to_doubt(self) -> int:
+        """The further silence after which the pause is in doubt. It is 0 or less if that is not to come."""
+        eagerness = self.options.eagerness
+        return to_samples(SHORTEST_WAIT_MS[eagerness]) - self._silent if eagerness else 0
+
     def wait(self, ms: float | None, position: int) -> Edge | None:
         """Set how long the present pause may last, and end the turn if it already has."""
         self._wait_ms = ms
@@ -75,9 +84,8 @@ class TurnDetector:
         if self._start is None:
             needed = to_samples(self.options.min_speech_ms) - self._voiced
         else:
-            needed = min(PAUSE_SAMPLES, self._wait_samples - self._silent)
-            if self._silent < PAUSE_SAMPLES:
-                needed = min(needed, PAUSE_SAMPLES - self._silent)
+            ahead = (samples for samples in (PAUSE_SAMPLES - self._silent, self._to_doubt) if samples > 0)
+            needed = min(PAUSE_SAMPLES, self._wait_samples - self._silent, *ahead)
         return max(VAD_WINDOW, needed) - len(self._spare) // 2
 
     def feed(self, pcm: bytes, meter: VoiceMeter, is_echo: Callable[[bytes, int], bool]) -> Iterator[Edge]:
@@ -113,6 +121,7 @@ class TurnDetector:
 
     def _in_speech(self, start: int, voiced: bool) -> Edge | None:
         has_resumed = voiced and self._silent >= PAUSE_SAMPLES
+        comes_into_doubt = not voiced and 0 < self._to_doubt <= VAD_WINDOW
         self._silent, self._wait_ms = (0, None) if voiced else (self._silent + VAD_WINDOW, self._wait_ms)
         end = self._position - max(0, self._silent - PAUSE_SAMPLES)
         silence_over = not voiced and self._silent >= self._wait_samples
@@ -121,4 +130,6 @@ class TurnDetector:
             return Edge("stopped", self._position, start, end)
         if has_resumed:
             return Edge("resumed", self._position, start, end)
+        if comes_into_doubt:
+            return Edge("in_doubt", self._position, start, end)
         return Edge("paused", self._position, start, end) if self._silent == PAUSE_SAMPLES else None

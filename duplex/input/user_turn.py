@@ -21,7 +21,7 @@ from duplex.part import Part
 from duplex.replies import lifecycle
 from duplex.timeline import RATE
 
-JUDGED_BYTES = 2 * 8 * RATE  # As much as the turn model takes.
+JUDGED_BYTES = 2 * 9 * RATE  # The 8 s that the turn model takes, and the silence after them.
 # Voice detection notices speech late and dates the turn's start back, but never by more than this.
 LONGEST_REACH_BACK = 3 * RATE
 # A client may stream all the time and commit only now and then, so a hold ends after this long without sound.
@@ -125,10 +125,11 @@ class UserTurn(Part):
             self._cue_pause(edge.end)
             if options.eagerness:
                 self._pause = Pause(edge.end, self._gets_words, edge.end - self._noticed_at)
-                call.effects.append(
-                    fx.JudgeTurn(bytes(self._recent[2 * (edge.start - edge.end) :]), edge.end)
-                )
                 self._weigh(self._pause)
+        elif edge.kind == "in_doubt":
+            # The turn model is costly, and most pauses within speech are over before this.
+            heard = self._recent[2 * (edge.start - edge.at) : 2 * (edge.end - edge.at)]
+            call.effects.append(fx.JudgeTurn(bytes(heard), edge.end))
         elif edge.kind == "resumed":  # What was known of the pause is stale.
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
         elif self.state == "undecided" and self._pause:

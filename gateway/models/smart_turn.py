@@ -39,17 +39,22 @@ def log_mel(samples: NDArray[np.float32]) -> NDArray[np.float32]:
     padded = np.pad((samples - samples.mean()) / np.sqrt(samples.var() + 1e-7), FFT // 2, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, FFT)[::HOP][:-1]
     power = np.abs(np.fft.rfft(frames * np.hanning(FFT + 1)[:-1].astype(np.float32))) ** 2
-    # A plain product would wake BLAS's threads, which then spin on every core.
-    logs = np.log10(np.maximum(np.einsum("bf,tf->bt", _mel_filters(), power), 1e-10))
+    # A band covers few bins. A plain product would also wake BLAS's threads, which then spin on every core.
+    bands = [np.einsum("f,tf->t", weights, power[:, bins]) for bins, weights in _mel_filters()]
+    logs = np.log10(np.maximum(bands, 1e-10))
     return np.asarray((np.maximum(logs, logs.max() - 8) + 4) / 4, np.float32)
 
 
 @cache
-def _mel_filters() -> NDArray[np.float32]:
-    """Triangles on Slaney's scale, which is linear up to 1 kHz (15 mel) and logarithmic above."""
+def _mel_filters() -> list[tuple[NDArray[np.intp], NDArray[np.float32]]]:
+    """Each band's bins and their weights.
+
+    They are triangles on Slaney's scale, which is linear up to 1 kHz (15 mel) and logarithmic above.
+    """
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, BANDS + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
     bins = np.linspace(0, RATE / 2, FFT // 2 + 1)
     corners = (edges[band : band + 3] for band in range(BANDS))
-    return np.array([np.interp(bins, hz, [0, 2 / (hz[2] - hz[0]), 0]) for hz in corners], np.float32)
+    triangles = (np.interp(bins, hz, [0, 2 / (hz[2] - hz[0]), 0]).astype(np.float32) for hz in corners)
+    return [(np.flatnonzero(weights), weights[weights > 0]) for weights in triangles]

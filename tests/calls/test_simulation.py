@@ -28,7 +28,7 @@ from gateway.pool.pool import Pool
 from gateway.reporting.account import Account
 from tests.support.virtual_time import run_stepped
 
-SETTINGS = Settings(worker_timeout_s=3)
+SETTINGS = Settings(worker_timeout_s=3, turn_model="")
 METRICS = Metrics()
 
 

@@ -24,19 +24,30 @@ def semantic(capabilities=WITH_WORDS, eagerness="medium"):
 
 
 def say(call, words, probability=0.9, seconds=0.4):
-    """Speech, the start of a pause, and what the worker and the turn model make of it."""
-    call.stream(tone(seconds) + silence(0.14))
+    """Speech, the start of a pause, and what the worker and the turn model make of it once they are asked."""
+    call.stream(tone(seconds))
+    call.spoke_until = call.now
+    call.stream(silence(0.14))
     cue = call.all(Cue)[-1]
-    assert cue.kind == "paused" and len(call.all(fx.JudgeTurn)[-1].pcm) == 2 * (cue.end - cue.start)
+    assert cue.kind == "paused"
     if words is not None:
         call(Transcript(cue.item_id, words, partial_to=cue.end))
+    if not call.all(fx.SpeechStarted):
+        return  # So far it is only an aside.
+    for _ in range(30):
+        call.stream(silence(0.02))
+        if asked := [request for request in call.all(fx.JudgeTurn) if request.end == cue.end]:
+            break
+    assert [len(request.pcm) for request in asked] == [2 * (cue.end - cue.start)]
+    assert any(asked[0].pcm[-6000:]) and not any(asked[0].pcm[-3000:])
     call(ev.TurnJudged(cue.end, probability))
 
 
 def silence_until_turn_ends(call):
-    started, count = call.now - 0.14, len(call.all(fx.SpeechStopped))
-    while len(call.all(fx.SpeechStopped)) == count and call.now < started + 10:
+    started = getattr(call, "spoke_until", call.now)
+    while not (call.all(fx.SpeechStopped) and call.all(Cue)[-1].kind == "committed"):
         call.stream(silence(0.02))
+        assert call.now < started + 10
     return call.now - started
 
 
@@ -66,6 +77,12 @@ def test_sound_and_words_set_the_wait(words, probability, eagerness, wait_s):
     call = semantic(eagerness=eagerness)
     say(call, words, probability, seconds=0.88)
     assert silence_until_turn_ends(call) == pytest.approx(wait_s, abs=0.06)
+
+
+def test_a_pause_too_short_to_end_the_turn_is_not_judged():
+    call = semantic()
+    call.stream((tone(0.5) + silence(0.24)) * 3)
+    assert [cue.kind for cue in call.all(Cue)].count("paused") == 3 and not call.all(fx.JudgeTurn)
 
 
 def test_without_transcripts_the_sound_alone_decides():
@@ -111,7 +128,7 @@ def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
     say(call, words)
     call.stream(silence(3))
     assert [ducked.soft for ducked in call.all(fx.Ducked)] == [True, False]
-    assert not call.all(fx.SpeechStarted | fx.Silenced | fx.ReplyEnded | fx.TranscriptGrew)
+    assert not call.all(fx.SpeechStarted | fx.Silenced | fx.ReplyEnded | fx.TranscriptGrew | fx.JudgeTurn)
     assert len(call.all(Prompt)) == len(call.all(fx.ItemAdded)) == 1
 
 

@@ -59,7 +59,8 @@ async def main_job():
 
 
 async def semantic():
-    for work, count in ((PAGE, 12), (WEBRTC_PAGE, 5)):
+    """Among many calls, verdicts queue up and some go stale before they are run. Among few, all are run."""
+    for work, count in ((PAGE, 12), (PAGE, 3), (WEBRTC_PAGE, 5)):
         title = f"The page over {'WebRTC' if work.webrtc else 'WebSocket'}, server_vad and then semantic_vad"
         await compare(title, count, (ours, work), (ours, work._replace(detection="semantic_vad")))
 

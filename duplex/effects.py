@@ -352,6 +352,10 @@ class JudgeTurn(Struct, frozen=True):
     end: int
 
 
+class DropVerdict(Struct, frozen=True):
+    """The user has gone on, so the last `JudgeTurn` needs no answer."""
+
+
 class Reconnect(Struct, frozen=True):
     """Drop the link and report `WorkerReady` again: on the same slot, or on any that works."""
 
@@ -371,7 +375,7 @@ ReplyUpdate = (
     | ReplyEnded
 )
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
-Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn
+Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn | DropVerdict
 
 
 def size_of(update: ClientUpdate) -> int:

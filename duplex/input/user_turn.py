@@ -131,6 +131,8 @@ class UserTurn(Part):
             heard = self._recent[2 * (edge.start - edge.at) : 2 * (edge.end - edge.at)]
             call.effects.append(fx.JudgeTurn(bytes(heard), edge.end))
         elif edge.kind == "resumed":  # What was known of the pause is stale.
+            if self._pause and self._pause.awaits_model:
+                call.effects.append(fx.DropVerdict())
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
         elif self.state == "undecided" and self._pause:
             if self._pause.awaits_words:

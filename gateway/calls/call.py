@@ -288,6 +288,8 @@ class Call:
                 self._worker.reconnect(effect)
             elif isinstance(effect, fx.JudgeTurn):
                 self._judge.ask(effect)
+            elif isinstance(effect, fx.DropVerdict):
+                self._judge.drop()
             elif isinstance(effect, fx.Cut):
                 if self._recorder:
                     self._recorder.observe(effect)

@@ -46,16 +46,21 @@ class TurnModel:
 
 
 class TurnJudge:
-    """One call's questions to the model, one at a time. A newer pause replaces one that waits."""
+    """One call's questions to the model, one at a time. Only the newest is worth an answer."""
 
     def __init__(self, model: TurnModel) -> None:
         self.model = model
         self._waiting: asyncio.Queue[tuple[JudgeTurn, float]] = asyncio.Queue(1)
+        self._wanted: JudgeTurn | None = None
 
     def ask(self, request: JudgeTurn) -> None:
         if self._waiting.full():
             self._waiting.get_nowait()
+        self._wanted = request
         self._waiting.put_nowait((request, time.monotonic() + LATE_S))
+
+    def drop(self) -> None:
+        self._wanted = None
 
     async def run(self, answer: Callable[[TurnJudged], None]) -> None:
         loop = asyncio.get_running_loop()
@@ -66,5 +71,5 @@ class TurnJudge:
             )
 
     def _judge(self, request: JudgeTurn, late_at: float) -> float | None:
-        model, is_wanted = self.model.loaded, self._waiting.empty() and time.monotonic() < late_at
+        model, is_wanted = self.model.loaded, request is self._wanted and time.monotonic() < late_at
         return model.probability(request.pcm) if model and is_wanted else None

@@ -85,6 +85,15 @@ def test_a_pause_too_short_to_end_the_turn_is_not_judged():
     assert [cue.kind for cue in call.all(Cue)].count("paused") == 3 and not call.all(fx.JudgeTurn)
 
 
+def test_a_verdict_is_dropped_if_the_user_goes_on_before_it():
+    call = semantic()
+    call.stream(tone(0.5) + silence(0.35) + tone(0.1))
+    assert [type(effect) for effect in call.all(fx.JudgeTurn | fx.DropVerdict)] == [
+        fx.JudgeTurn,
+        fx.DropVerdict,
+    ]
+
+
 def test_without_transcripts_the_sound_alone_decides():
     call = semantic(TURN_BASED)
     say(call, None, 0.9, seconds=1)

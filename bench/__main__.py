@@ -23,6 +23,7 @@ BENCHMARKS = {
     "main-job": cost.main_job,
     "semantic": cost.semantic,
     "audio": cost.audio,
+    "start-up": cost.start_up,
     "live": cost.live,
     "steps": steps.steps,
     "capacity": capacity.capacity,

@@ -1,5 +1,6 @@
-"""CPU and memory per call, beside Pipecat and the last release."""
+"""CPU and memory per call, and the time to start, beside Pipecat and the last release."""
 
+import time
 from functools import partial
 
 import httpx
@@ -74,6 +75,20 @@ async def live():
     for work in (AUDIO, AUDIO._replace(chunk_ms=100)):
         title = f"Realtime and then Live, audio in {work.chunk_ms} ms pieces"
         await compare(title, 20, (ours, work), (ours, work._replace(live=True)))
+
+
+async def start_up():
+    """The time until the default model is ready, on one core, once its files are in the cache."""
+
+    def ready_s(start, *arguments):
+        started = time.monotonic()
+        with start(*arguments):
+            return time.monotonic() - started
+
+    ready_s(ours, "--worker=cascade")
+    rounds = [(ready_s(ours, "--worker=cascade"), ready_s(released, "cascade")) for _ in range(ROUNDS)]
+    now, before = np.median(rounds, axis=0)
+    print(f"ready in {now:.1f} s; the release in {before:.1f} s: {now / before:.2f}x")
 
 
 async def extras():

@@ -93,8 +93,9 @@ function start() {
 
 async function watchReadiness() {
   if (!call.session || call.state === "idle") {
-    const { status, loading } = await fetch("readyz").then((response) => response.json()).catch(() => ({}));
-    if (status === "no worker is ready") notices.add({ code: "no_worker_ready", message: loading ? LOADING : NO_MODEL });
+    const { status, loading, progress } = await fetch("readyz").then((response) => response.json()).catch(() => ({}));
+    const howFar = progress ? `The models are still loading: ${progress}.` : LOADING;
+    if (status === "no worker is ready") notices.add({ code: "no_worker_ready", message: loading ? howFar : NO_MODEL });
     else notices.remove("no_worker_ready");
     notices.draw(call);
   }

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import typer
 import uvloop
 
+from gateway.base import progress
 from gateway.base.errors import UserError
 from gateway.base.logs import LogFormat, start_logging
 from gateway.base.network import is_loopback, listen, reachable_url, url_of
@@ -67,6 +68,7 @@ def worker(
     )
     if child_socket:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
+        progress.keep_beside(child_socket)
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}
         secret = store = None  # These variables are meant for its gateway.
     else:

@@ -106,6 +106,10 @@ class Backend(ABC):
     def connect(self) -> AbstractAsyncContextManager[Link]:
         """Leaving the context waits until the worker has really finished with the call."""
 
+    def loading_progress(self) -> str:
+        """How far the worker has loaded, if the gateway can know."""
+        return ""
+
     def adjusted(self, capabilities: Capabilities) -> Capabilities:
         composites = capabilities.composites and self.overrides.composites
         return msgspec.structs.replace(capabilities, composites=composites)

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
+from gateway.base import progress
 from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
 from gateway.links.sockets import link_errors, open_socket, say_farewell
 from gateway.protocols import native as wire
@@ -41,6 +43,9 @@ class NativeBackend(Backend):
         except LinkError as error:
             error.is_resting = "HTTP 503" in error.cause
             raise
+
+    def loading_progress(self) -> str:
+        return progress.read_beside(Path(self.parts.path)) if self.starts_late else ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["NativeLink"]:

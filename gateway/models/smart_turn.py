@@ -20,10 +20,10 @@ class SmartTurn:
         """`name` is an ONNX file, a hub name, or a hub name and a file in it."""
         path = Path(name)
         if not path.exists():
-            from huggingface_hub import hf_hub_download
+            from gateway.models import hub
 
             owner, repository, *file = name.split("/")
-            path = Path(hf_hub_download(f"{owner}/{repository}", "/".join(file) or HUB_FILE))
+            path = hub.file(f"{owner}/{repository}", "/".join(file) or HUB_FILE)
         self._model = one_thread_session(path)
         self.probability(bytes(2))  # Another kind of model fails here, and not in a call.
 

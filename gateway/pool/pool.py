@@ -56,6 +56,11 @@ class Pool:
         """The names of all groups. The unnamed group is ""."""
         return list(dict.fromkeys([*(spec.model for spec in self._specs), *sorted(self.groups)]))
 
+    @property
+    def loading_progress(self) -> str:
+        told = (self.backend_for(spec.target).loading_progress() for spec in self._specs)
+        return next(filter(None, told), "")
+
     def backend_for(self, worker: str) -> Backend:
         return self._backend_for(self._targets.get(worker, worker))
 

@@ -167,8 +167,12 @@ class Routes:
         registry = self._registry
         lack = "no worker is ready" if registry.pool.store_reachable else "the store is unreachable"
         status = "ready" if registry.ready else "draining" if registry.draining else lack
-        loading = {"loading": True} if status == lack and not registry.pool.was_ready else {}
-        return JSONResponse({"status": status} | loading, 200 if registry.ready else 503)
+        body: dict[str, object] = {"status": status}
+        if status == lack and not registry.pool.was_ready:
+            body["loading"] = True
+            if progress := registry.pool.loading_progress:
+                body["progress"] = progress
+        return JSONResponse(body, 200 if registry.ready else 503)
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

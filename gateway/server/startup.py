@@ -46,16 +46,7 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         await stack.enter_async_context((webhooks := Webhooks(tenants, metrics)).running())
         try:
             async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
-                registry = CallRegistry(
-                    settings,
-                    pool,
-                    metrics,
-                    archive,
-                    tasks,
-                    tenants,
-                    webhooks,
-                    tracer,
-                )
+                registry = CallRegistry(settings, pool, metrics, archive, tasks, tenants, webhooks, tracer)
                 try:
                     yield registry
                 finally:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import logging
 import pkgutil
 import sys
 from collections.abc import Mapping
@@ -12,9 +11,8 @@ import msgspec
 
 from duplex.contract import Capabilities
 from duplex.model import Model
+from gateway.base import progress
 from gateway.base.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _BUILT_IN = {
     "echo": "gateway.models.echo:Echo",
@@ -61,7 +59,7 @@ def load_model(name: str, options: Mapping[str, str], device: str | None = None)
         raise UserError(f"{name} must be a class that extends duplex.Model")
     if device and "device" in inspect.signature(kind).parameters:
         options = {"device": device, **options}
-    log.info("loading %s", kind.__name__)
+    progress.step(f"loading {kind.__name__}")
     model = kind(**_arguments(kind, options))
     try:
         msgspec.convert(msgspec.to_builtins(model.capabilities), Capabilities)

@@ -1,10 +1,12 @@
 """Small models that show a test what reached the worker."""
 
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from duplex import Capabilities, Model
+from gateway.base import progress
 from gateway.models.echo import Echo
 from tests.support.media import tone
 
@@ -94,3 +96,15 @@ class Agent(Model):
                 "audio": tone(0.5, 24_000),
                 "text": "Goodbye." if last and "goodbye" in last.text else "Hello.",
             }
+
+
+class SlowToLoad(Echo):
+    """It loads each part once `folder` has a file of that number."""
+
+    def __init__(self, folder: str):
+        super().__init__()
+        progress.step("<b>")
+        for number in (1, 2):
+            progress.detail(f"part {number}")
+            while not Path(folder, str(number)).exists():
+                time.sleep(0.05)

@@ -189,6 +189,19 @@ async def test_loading_models_are_announced(browser):
         await expect(page.get_by_role("alert")).to_contain_text("still loading")
 
 
+async def test_the_page_follows_a_child_worker_as_it_loads(browser, tmp_path):
+    async with (
+        gateway(f"tests.support.models:SlowToLoad?folder={tmp_path}", wait=False) as server,
+        browser(server.http) as page,
+    ):
+        for number in (1, 2):
+            await expect(page.get_by_role("alert")).to_contain_text(
+                f"loading: <b>: part {number}.", timeout=60_000
+            )
+            (tmp_path / str(number)).touch()
+        await expect(page.get_by_role("alert")).to_be_hidden(timeout=60_000)
+
+
 @both_transports
 async def test_waiting_in_line_and_then_losing_the_gateway(browser, transport):
     async with gateway_for(Echo(), slots=1) as server, browser(server.http) as page:

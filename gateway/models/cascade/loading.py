@@ -4,9 +4,14 @@ Local models are imported late, so that a cascade of three servers needs none of
 once, because its first run is several times slower and no caller should get that.
 """
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex import Persona, Turn
+from gateway.base import progress
 from gateway.models.cascade.servers import RemoteLanguageModel, RemoteSynthesiser, RemoteTranscriber
 from gateway.models.cascade.stages import LanguageModel, Synthesiser, Transcriber
 
@@ -18,6 +23,7 @@ LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 
 def transcriber(name: str, url: str | None, served: str | None, device: str) -> Transcriber:
+    progress.step(f"step 1 of 3, speech recognition ({_shown(url, name)})")
     if url:
         return RemoteTranscriber(url, served)
     from gateway.models.cascade.whisper import Whisper
@@ -26,6 +32,7 @@ def transcriber(name: str, url: str | None, served: str | None, device: str) -> 
 
 
 def language_model(name: str | None, url: str | None, served: str | None, device: str) -> LanguageModel:
+    progress.step(f"step 2 of 3, the language model ({_shown(url, name or 'SmolVLM')})")
     if url:
         return RemoteLanguageModel(url, served)
     from gateway.models.cascade.smolvlm import SmolVlm
@@ -37,6 +44,7 @@ def language_model(name: str | None, url: str | None, served: str | None, device
 
 
 def synthesiser(voices: str, url: str | None, served: str | None, served_voice: str) -> Synthesiser:
+    progress.step(f"step 3 of 3, the voice ({_shown(url, 'Piper')})")
     if url:
         return RemoteSynthesiser(url, served, served_voice)
     from gateway.models.cascade.piper import Piper
@@ -46,12 +54,27 @@ def synthesiser(voices: str, url: str | None, served: str | None, served_voice: 
     return piper
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """torch and transformers make many lasting objects, which the collector would go through often."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _shown(url: str | None, name: str) -> str:
+    """Anyone who opens the page may read it, so it has no address and no path."""
+    return "a server" if url else Path(name).name
+
+
 def _hardware(device: str) -> "Hardware":
     import transformers
 
     from gateway.models.cascade.hardware import choose_hardware
 
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    # Loading from disk needs no progress bar. Downloads keep theirs.
+    # Loading from disk needs no progress bar. Downloads are reported by hub.py.
     transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     return choose_hardware(device)

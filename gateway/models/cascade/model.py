@@ -72,9 +72,10 @@ class Cascade(Model):
         tts_model: str | None = None,
         tts_voice: str = "alloy",
     ) -> None:
-        self._transcriber = loading.transcriber(stt, stt_url, stt_model, device)
-        self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
-        self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
+        with loading.without_collection():
+            self._transcriber = loading.transcriber(stt, stt_url, stt_model, device)
+            self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
+            self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
         self._language = language
         self._eyes: Eyes | None = None
         self.capabilities = Capabilities(

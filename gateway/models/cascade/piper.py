@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import onnxruntime
-from huggingface_hub import hf_hub_download
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from duplex import Persona
+from gateway.models import hub
 from gateway.models.cascade.stages import Speech, fetching
 
 VOICES = "rhasspy/piper-voices"
@@ -39,9 +39,8 @@ class Piper:
         named = self._named.get(name)
         if named and (named in fluent or not fluent):
             return named
-        return (fluent or [voice for voice in every if voice.language == every[0].language])[:2][
-            -(name in LOWER)
-        ]
+        first, *others = fluent or [voice for voice in every if voice.language == every[0].language]
+        return others[0] if others and name in LOWER else first
 
 
 class Voice:
@@ -78,5 +77,6 @@ def _find(name: str) -> Path:
         return next(path.glob("*.onnx"), path) if path.is_dir() else path
     locale, speaker, quality = name.split("-")
     file = f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{name}.onnx"
-    hf_hub_download(VOICES, f"{file}.json")
-    return Path(hf_hub_download(VOICES, file))
+    model = hub.file(VOICES, file)
+    hub.file(VOICES, f"{file}.json")
+    return model

@@ -13,6 +13,7 @@ from duplex import Persona, Turn
 from duplex.history import fitting
 from duplex_codecs import EncodedPicture
 from gateway.base.errors import UserError
+from gateway.models import hub
 from gateway.models.cascade.hardware import Hardware
 from gateway.models.cascade.stages import fetching, question_about
 from gateway.protocols.completions import Piece
@@ -40,8 +41,9 @@ class SmolVlm:
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "vlm"):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-            self.model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=hardware.dtype)
+            source = hub.pretrained(name)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(source)
+            self.model: Any = AutoModelForImageTextToText.from_pretrained(source, dtype=hardware.dtype)
         if self.model.config.model_type not in ("idefics3", "smolvlm"):
             raise UserError(f"{name} is not a SmolVLM; serve it elsewhere and give --llm-url")
         self.model.to(hardware.device)
@@ -138,7 +140,8 @@ class SmolVlmChat:
         self._features = {image: self._seen(image) for image in images}
         symbols: list[Symbol] = []
         for index, turn in enumerate(turns):
-            text = f"{'<end_of_utterance>' + chr(10) if index else '<|im_start|>'}{turn.role.capitalize()}:"
+            opening = "<end_of_utterance>\n" if index else "<|im_start|>"
+            text = f"{opening}{turn.role.capitalize()}:"
             for image in turn.images[-MAX_IMAGES:]:
                 symbols += self._language_model.tokens(f"{text}<fake_token_around_image><global-img>")
                 symbols += [(image, position) for position in range(len(self._features[image]))]

@@ -11,6 +11,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from duplex.input.turns import VAD_WINDOW
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
+from gateway.models import hub
 from gateway.models.cascade.hardware import Hardware
 from gateway.models.cascade.stages import Words, fetching
 from gateway.models.silero import Silero, packaged_model
@@ -30,8 +31,9 @@ SWITCHING_ODDS, SWITCHING_ODDS_WHEN_BRIEF, BRIEF_S = 4, 100, 1.5
 class Whisper:
     def __init__(self, name: str, hardware: Hardware) -> None:
         with fetching(name, "stt"):
-            self._processor: Any = WhisperProcessor.from_pretrained(name)
-            self._model: Any = WhisperForConditionalGeneration.from_pretrained(name, dtype=hardware.dtype)
+            source = hub.pretrained(name, "preprocessor_config.json")
+            self._processor: Any = WhisperProcessor.from_pretrained(source)
+            self._model: Any = WhisperForConditionalGeneration.from_pretrained(source, dtype=hardware.dtype)
         self._model.to(hardware.device)
         hardware.compress(self._model)
         self._hardware = hardware
@@ -94,11 +96,8 @@ class Whisper:
         voiced = np.flatnonzero(np.array(self._vad.meter()(whole) if whole else []) >= 0.5)
         if not len(voiced):
             return b""
-        return pcm[
-            2 * VAD_WINDOW * max(0, voiced[0] - MARGIN_WINDOWS) : 2
-            * VAD_WINDOW
-            * (voiced[-1] + MARGIN_WINDOWS)
-        ]
+        first, end = max(0, voiced[0] - MARGIN_WINDOWS), voiced[-1] + MARGIN_WINDOWS
+        return pcm[2 * VAD_WINDOW * first : 2 * VAD_WINDOW * end]
 
 
 def _shortened(encoder: Any) -> Any:

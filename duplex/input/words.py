@@ -20,12 +20,15 @@ _DICTATED = re.compile(
     r"(\d|\b([a-z]|zero|oh|one|two|three|four|five|six|seven|eight|nine|dot|dash|slash|underscore)|\w[@.]\w+)\W*$"
 )
 _TRAILING_OFF = (",", "...", "\u2026", "-", "\u2014", ":", "\uff0c", "\u3001")
-# Whisper names a noise in brackets, and hears "you" or "thank you" in one that it cannot name.
-_BACKCHANNEL = re.compile(
-    r"(?:\W*?(?:[(\[*][^)\]*]*[)\]*]|\b(?:y(?:eah?|a[hy]?|ep|up|es)|ok(?:ay)?|(?:all )?right|alright|sure"
-    r"|i see|got it|cool|nice|great|good|wow|really|true|exactly|indeed|interesting|ahem|cough"
-    r"|(?:thank )?you|thanks|b?[aehmou]*h[aehmou]*|him|u?m+|o+|ugh)\b))*+\W*"
+_NAMED_NOISE = r"[(\[*][^)\]*]*[)\]*]"  # Such as (coughs), [music] or *laughs*.
+_UNNAMED_NOISE = "you|thank you|thanks|ahem|cough"  # What Whisper hears in a noise that it cannot name.
+_ASSENT = (
+    "yeah?|ya|yah|yay|yep|yup|yes|ok|okay|right|all right|alright|sure|i see|got it|cool|nice|great|good|wow"
+    "|really|true|exactly|indeed|interesting"
 )
+_HUM = "b?[aehmou]*h[aehmou]*|him|u?m+|o+|ugh"  # Such as hmm, uh, haha or ooo.
+# Any number of those, with only spaces and punctuation between them.
+_BACKCHANNEL = re.compile(rf"(?:\W*?(?:{_NAMED_NOISE}|\b(?:{_ASSENT}|{_UNNAMED_NOISE}|{_HUM})\b))*+\W*")
 # Whisper mishears a lone "yeah" as any other word, so one word interrupts only if it is one of these.
 _OBJECTION = re.compile(
     r"\?|\b(stop+|wait|no(pe|w)?|enough|why|what|pardon|sorry|quiet|cancel|wrong|actually|but|hey|hello"

@@ -13,10 +13,6 @@ class Reason(NamedTuple):
     status: int  # Over HTTP, for a call that is refused before it starts.
     message: str
 
-    @property
-    def retry(self) -> bool:
-        return self.close_code == TRY_AGAIN
-
 
 END_REASONS = {
     "client_closed": Reason(NORMAL, 400, "the client closed the session"),

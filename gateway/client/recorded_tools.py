@@ -55,13 +55,19 @@ class RecordedTools:
         for item in event["response"].get("output") or ():
             if item.get("type") == "function_call" and item.get("status") == "completed":
                 given = self._left.get((item["name"], canonical(item["arguments"])))
-                self.lacking += [] if given else [item["name"]]
-                output = (given.pop(0) if len(given) > 1 else given[0]) if given else NOT_RECORDED
+                if given:
+                    output = given.pop(0) if len(given) > 1 else given[0]  # The last one is repeated.
+                else:
+                    output = NOT_RECORDED
+                    self.lacking.append(item["name"])
                 items.append({"type": "function_call_output", "call_id": item["call_id"], "output": output})
         goes_on = bool(items) and event["response"]["status"] == "completed"
-        self._idle.clear() if goes_on else self._idle.set()
         answers: list[dict[str, Any]] = [{"type": "conversation.item.create", "item": item} for item in items]
-        return answers + [{"type": "response.create"}] * goes_on
+        if goes_on:
+            self._idle.clear()
+            return [*answers, {"type": "response.create"}]
+        self._idle.set()
+        return answers
 
     async def settled(self, timeout_s: float) -> None:
         """A model that is slower than the recorded one still gets its results."""

@@ -45,12 +45,10 @@ FEATURES: frozenset[Feature] = frozenset(
 LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
 # In a moving scene, the question's picture is encoded anew at most this often.
 REFRESH_SAMPLES = 3 * RATE
-# Small models answer these with nonsense; the right answer is silence.
-STOP_PHRASE = re.compile(
-    r"(\W*please)?(\W*\b(stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?"
-    r"|hold on|be quiet|shut up|never mind)\b(\W*please)?)+\W*",
-    re.IGNORECASE,
-)
+_STOP = "stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?|hold on|be quiet|shut up|never mind"
+_PLEASE = r"(\W*please)?"
+# Small models answer a turn of nothing but these with nonsense; the right answer is silence.
+STOP_PHRASE = re.compile(rf"{_PLEASE}(\W*\b({_STOP})\b{_PLEASE})+\W*", re.IGNORECASE)
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 # Without it, a model answers a question about the camera with an invented scene.
 NO_PICTURE = "There is no picture."

@@ -48,9 +48,8 @@ class _Arguments(msgspec.Struct):
 
 def thing_in(arguments: str) -> str | None:
     """Of a call of the tool. Raises `ValueError` for bad arguments."""
-    return (msgspec.json.decode(arguments or "{}", type=_Arguments).thing or "").strip()[
-        :LONGEST_THING
-    ] or None
+    thing = msgspec.json.decode(arguments or "{}", type=_Arguments).thing or ""
+    return thing.strip()[:LONGEST_THING] or None
 
 
 def news_of(report: str) -> Turn:

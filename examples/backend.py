@@ -2,7 +2,7 @@
 
     python examples/backend.py examples/tenants.toml http://127.0.0.1:8000 9000
 
-It needs the packages `openai`, `starlette` and `uvicorn`. docs/backend.md goes through it.
+It needs the packages `openai`, `starlette` and `uvicorn`. docs/how-to/backend.md goes through it.
 """
 
 import json

@@ -172,7 +172,7 @@ def test_someone_elses_variable_is_only_warned_of(tmp_path, monkeypatch):
 
 
 def test_the_backend_page_shows_the_example_that_the_tests_run():
-    shown = re.findall(r"```python\n(.*?)```", page("backend"), re.S)
+    shown = re.findall(r"```python\n(.*?)```", page("how-to/backend"), re.S)
     assert shown and all(lines in (ROOT / "examples/backend.py").read_text() for lines in shown)
 
 

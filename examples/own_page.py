@@ -20,6 +20,7 @@ PAGE = """<!doctype html>
   const call = new DuplexCall({ key: fetchSecret, video: document.querySelector("video") });
   const show = (text) => { document.querySelector("p").textContent = text; };
   call.on("caption", ({ text }) => show(text));
+  call.on("notice", ({ message }) => show(message));
   call.on("ended", (cause) => show(cause?.message ?? "Goodbye."));
   document.querySelector("button").onclick = () => {
     if (call.state !== "idle") return call.hangUp();

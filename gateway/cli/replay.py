@@ -110,7 +110,6 @@ def replay(
         return await find_capacity(run, sessions) if capacity else await run(sessions)
 
     report = uvloop.run(search())
-    _print(report, Console(stderr=str(json) == "-", markup=False, highlight=False))
     text = msgspec.json.format(msgspec.json.encode(report)).decode()
     if json:
         typer.echo(text) if str(json) == "-" else json.write_text(text + "\n", "utf-8")
@@ -118,6 +117,8 @@ def replay(
         names, target = ", ".join(file.name for file in files), shown(endpoint(url, "ws", ""))
         title = f"{names} into {target}, {dialect} over {transport}"
         html.write_text(render_page(report, tallies[report["sessions"]], title), "utf-8", "replace")
+    # After the files, so that a closed pipe does not cost the run.
+    _print(report, Console(stderr=str(json) == "-", markup=False, highlight=False))
     raise typer.Exit(130 if report["stopped_early"] else bool(report["broken"]))
 
 

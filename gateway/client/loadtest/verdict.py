@@ -28,7 +28,7 @@ def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str
     """`broken` has a sentence for each threshold, by its name."""
     spent = _spent_ms(report, tally)
     most = max(spent, key=spent.__getitem__)
-    is_known = bool(tally.timings["worker"]) or most in ("waiting", "worker_lost", "reply")
+    is_known = spent[most] > 0 and (tally.timings["worker"] or most in ("waiting", "worker_lost", "reply"))
     share = spent[most] / (sum(spent.values()) or 1)
     where = f" Of the time that callers waited, {share:.0%} went to {_CAUSES[most]}." if is_known else ""
     if report["fell_behind"]:
@@ -51,7 +51,8 @@ def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str
         return f"Served in turn: {waited}, for up to {longest_s:.1f} s.{where}"
     if report["late_units"] is None:
         return "Held, as far as can be known: this server does not say whether it keeps up."
-    return "Held: {sessions} sessions, with {late_units} of {units} units late.".format(**report) + where
+    sessions = "1 session" if report["sessions"] == 1 else f"{report['sessions']} sessions"
+    return f"Held: {sessions}, with {report['late_units']} of {report['units']} units late.{where}"
 
 
 def _spent_ms(report: dict[str, Any], tally: Tally) -> dict[str, float]:

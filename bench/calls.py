@@ -65,7 +65,9 @@ class Caller:
 
     def note(self, event):
         self.counts[event["type"]] += 1
-        if event["type"].endswith(".output_audio.delta") and not event["delta"].startswith("A" * 200):
+        # Live fills the gaps between replies with silence, which is no echo.
+        is_filler = event["type"] == "session.output_audio.delta" and event["delta"].startswith("A" * 200)
+        if event["type"].endswith(".output_audio.delta") and not is_filler:
             self.heard_s += (len(event["delta"]) * 3 // 4 - event["delta"][-2:].count("=")) / 48_000
         elif event["type"] == "response.output_audio_transcript.delta":
             self.counts["composites"] += "composite none" not in event["delta"]

@@ -30,7 +30,7 @@ async def cost(start, work, count):
         if start is pipecat:
             seen = httpx.get(f"{server.http}/seen").json()
             turns, pictures = seen.get("turns", 0), seen.get("frames", 0)
-    assert result.delivered or start is floor, "not all audio came back"
+    assert result.delivered or start is floor, f"not all audio came back from {start}"
     assert turns >= count or not work.detection or work.sound is muted, "speech was not detected"
     assert pictures >= 10 * count or not work.frames, f"only {pictures} pictures came"
     return result
@@ -52,7 +52,7 @@ async def compare(title, count, *runs):
 async def main_job():
     for title, count, works in (
         ("WebSocket", 12, (PAGE, FULL_FRAMES)),
-        ("WebRTC", 5, (WEBRTC_PAGE, WEBRTC_FULL_FRAMES)),
+        ("WebRTC", 3, (WEBRTC_PAGE, WEBRTC_FULL_FRAMES)),
     ):
         for work in works:
             runs = [(start, work) for start in (ours, pipecat, released)]

@@ -103,7 +103,6 @@ async def extras():
         ("the same, speaking without a pause", ours, detecting._replace(sound=talk), 20),
         ("the same, muted", ours, detecting._replace(sound=muted), 20),
         ("the page", ours, PAGE, 12),
-        ("the page, semantic_vad", ours, PAGE._replace(detection="semantic_vad"), 12),
         ("the page, recorded", recording, PAGE, 12),
         ("the page over WebRTC", ours, WEBRTC_PAGE, 5),
         ("the page over WebRTC, recorded", recording, WEBRTC_PAGE, 5),

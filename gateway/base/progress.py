@@ -6,22 +6,24 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 _step = ""
+_file: Path | None = None
 
 
 def step(text: str) -> None:
     global _step
     _step = text
-    log.info("%s", text)
+    _tell(text)
 
 
 def detail(text: str) -> None:
     """News of the step that is under way."""
-    log.info("%s", f"{_step}: {text}" if _step else text)
+    _tell(f"{_step}: {text}" if _step else text)
 
 
 def keep_beside(socket: Path) -> None:
     """A child opens its socket only once it has loaded, so until then it leaves its news in a file."""
-    log.addHandler(_Latest(socket.with_suffix(".progress")))
+    global _file
+    _file = socket.with_suffix(".progress")
 
 
 def read_beside(socket: Path) -> str:
@@ -31,12 +33,9 @@ def read_beside(socket: Path) -> str:
         return ""
 
 
-class _Latest(logging.Handler):
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
-
-    def emit(self, record: logging.LogRecord) -> None:
-        draft = self._path.with_suffix(".draft")
-        draft.write_text(record.getMessage())
-        draft.replace(self._path)  # A reader never sees half of it.
+def _tell(text: str) -> None:
+    log.info("%s", text)
+    if _file:
+        draft = _file.with_suffix(".draft")
+        draft.write_text(text)
+        draft.replace(_file)  # A reader never sees half of it.

@@ -17,7 +17,9 @@ REPORT_BYTES = 20_000_000
 
 
 def file(repository: str, name: str) -> Path:
-    return _cached(repository, name) or Path(hf_hub_download(repository, name, tqdm_class=_reporter()))
+    if isinstance(cached := try_to_load_from_cache(repository, name), str):
+        return Path(cached)
+    return Path(hf_hub_download(repository, name, tqdm_class=_reporter()))
 
 
 def pretrained(name: str, *other_files: str) -> str:
@@ -29,11 +31,6 @@ def pretrained(name: str, *other_files: str) -> str:
         if all((folder / each).exists() for each in (*_SMALL_FILES, *other_files)):
             return str(folder)
     return name
-
-
-def _cached(repository: str, name: str) -> Path | None:
-    path = try_to_load_from_cache(repository, name)
-    return Path(path) if isinstance(path, str) else None
 
 
 def _reporter() -> Any:

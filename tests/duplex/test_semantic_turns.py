@@ -44,7 +44,7 @@ def say(call, words, probability=0.9, seconds=0.4):
 
 
 def silence_until_turn_ends(call):
-    started = getattr(call, "spoke_until", call.now)
+    started = call.spoke_until
     while not (call.all(fx.SpeechStopped) and call.all(Cue)[-1].kind == "committed"):
         call.stream(silence(0.02))
         assert call.now < started + 10

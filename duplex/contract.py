@@ -74,6 +74,13 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str = ""
     arguments: str = ""
+    # The session gives each call an `id` that is unique, and keeps these two for the model alone.
+    model_id: str = ""  # The id under which the model made the call.
+    extra: str | None = None  # JSON that the model wants back with the call, such as a signature.
+
+    @property
+    def public_fields(self) -> dict[str, str]:
+        return {"id": self.id, "name": self.name, "arguments": self.arguments}
 
 
 class Persona(Struct, frozen=True, kw_only=True):

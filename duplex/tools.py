@@ -46,14 +46,17 @@ class Tools(Part):
     def write(self, reply: Reply, piece: ToolCall) -> None:
         if piece.id not in self._writing and piece.name:
             self._start(reply, piece)
-        if piece.id not in self._writing or not piece.arguments:
+        if not (written := self._writing.get(piece.id)):
+            self._add_late_extra(piece)
             return
-        written = self._writing[piece.id]
-        if len(written.call.arguments) + len(piece.arguments) > MAX_ARGUMENTS:
+        if len(written.call.arguments) + len(piece.arguments) + len(piece.extra or "") > MAX_ARGUMENTS:
             raise Refusal(
                 "invalid_model_output", f"a tool call's arguments are over {MAX_ARGUMENTS} characters"
             )
-        written.call = replace(written.call, arguments=written.call.arguments + piece.arguments)
+        arguments, extra = written.call.arguments + piece.arguments, piece.extra or written.call.extra
+        written.call = replace(written.call, arguments=arguments, extra=extra)
+        if not piece.arguments:
+            return
         reply.tool_characters += len(piece.arguments)
         self._call.playback.send_ahead(reply, fx.ToolArguments(written.item_id, piece.arguments))
         # The client can run it while the reply goes on, unless it wants a reply's calls together.
@@ -99,7 +102,7 @@ class Tools(Part):
         conversation, auto = self._call.conversation, self._call.config.auto_tools
         # Servers number their calls anew in each reply, and clients match results by id.
         made, item = (
-            ToolCall(conversation.new_id("call"), piece.name),
+            ToolCall(conversation.new_id("call"), piece.name, model_id=piece.id),
             Turn(conversation.new_id("item"), "assistant"),
         )
         self._writing[piece.id] = OpenCall(
@@ -110,6 +113,13 @@ class Tools(Part):
         self._call.playback.send_ahead(
             reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
         )
+
+    def _add_late_extra(self, piece: ToolCall) -> None:
+        """A call is issued as soon as its arguments are whole, and a signature may come after that."""
+        issued = next((each for each in reversed(self.issued) if each.call.model_id == piece.id), None)
+        if issued and 0 < len(piece.extra or "") <= MAX_ARGUMENTS:
+            issued.call = replace(issued.call, extra=piece.extra)
+            self._call.conversation.update(issued.item_id, tool_call=issued.call)
 
     def _finish(self, reply: Reply, keys: list[str], complete: bool) -> None:
         call, finished = self._call, [self._writing.pop(key) for key in keys]

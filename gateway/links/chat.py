@@ -5,7 +5,6 @@ import io
 import wave
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cached_property
 
 import httpx
 import numpy as np
@@ -20,7 +19,7 @@ from duplex_codecs.pcm import to_wav
 from gateway.base.tasks import in_background, race
 from gateway.links.base import Backend, LinkError
 from gateway.protocols import completions
-from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, ChatRequest, ChatServer
+from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
 from gateway.protocols.shown import with_pictures
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
@@ -59,6 +58,7 @@ class ChatLink:
     def __init__(self, backend: "ChatBackend") -> None:
         self.capabilities = backend.capabilities
         self._backend = backend
+        self._chat = Chat(backend.server)
         self._media = RecentMedia()
         self._sounds: dict[str, bytes] = {}
         self._turn_start = 0
@@ -110,7 +110,7 @@ class ChatLink:
     async def _complete(self, prompt: Prompt) -> None:
         backend, told = self._backend, prompt.persona.instructions
         turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
-        request = ChatRequest(backend.server, turns, prompt.persona, self._sounds, prompt.speaks)
+        request = ChatRequest(self._chat, turns, prompt.persona, self._sounds, prompt.speaks)
         url = backend.endpoint("chat/completions")
         with completions.named_failures():
             while True:
@@ -120,7 +120,7 @@ class ChatLink:
                     if not response.is_error:
                         return await self._relay(prompt, request, response)
                     said = await anext(response.aiter_bytes(), b"")
-                request.adapt(completions.refusal_for(response.status_code, said))
+                request.adapt(completions.HttpRefusal(response.status_code, said))
 
     async def _relay(self, prompt: Prompt, request: ChatRequest, response: httpx.Response) -> None:
         reader, spare, has_sound, has_text = completions.StreamReader(), b"", False, False
@@ -142,7 +142,6 @@ class ChatLink:
                 )
                 await self._answers.put(output)
         reader.finish()
-        request.remember(reader)
         if prompt.speaks and has_text and not has_sound:
             await self._warn(NO_SOUND)
 
@@ -167,11 +166,8 @@ def _samples(piece: completions.Piece) -> tuple[bytes, int]:
 
 class ChatBackend(Backend):
     voices: frozenset[str] | None = None
+    server = ChatServer()
     _probed = False
-
-    @cached_property
-    def server(self) -> ChatServer:
-        return ChatServer()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -188,11 +184,8 @@ class ChatBackend(Backend):
             raise LinkError(
                 self.name, "it lists no models, as an OpenAI-compatible server does under /v1"
             ) from error
-        if self.server.model != (self.served_model or ""):  # Another model has other habits.
-            self.server = ChatServer(self.served_model or "")
-        self.server.context_tokens = self.context_size(
-            served.context_tokens if served else None, ASSUMED_CONTEXT_TOKENS
-        )
+        context_tokens = self.context_size(served.context_tokens if served else None, ASSUMED_CONTEXT_TOKENS)
+        self.server = ChatServer(self.served_model or "", context_tokens)
         for family, voices in KNOWN_VOICES.items():
             if served and self.voices is None and family in f"{served.id} {served.root}".lower():
                 self.voices = frozenset(voices)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+import msgspec
+
 from duplex import ToolCall, Turn
 
 Message = dict[str, Any]
@@ -16,10 +18,8 @@ NO_RESULT = "The tool has not answered yet."
 CALL_BEGINS, GO_ON = "(The call begins.)", "(Go on.)"
 
 
-def messages(
-    turns: Sequence[Turn], parts_of: Callable[[Turn], list[Message]], extra_for: Callable[[ToolCall], Any]
-) -> list[Message]:
-    """`parts_of` gives a turn's content, and `extra_for` what a server wants back with a tool call."""
+def messages(turns: Sequence[Turn], parts_of: Callable[[Turn], list[Message]]) -> list[Message]:
+    """`parts_of` gives a turn's content."""
     # A system turn at the very end is what the model is to respond to, so it keeps its place.
     notes = len(list(takewhile(lambda turn: turn.role == "system", reversed(turns[1:]))))
     earlier = turns[: len(turns) - notes]
@@ -27,7 +27,7 @@ def messages(
     found: list[Message] = []
     for turn, result in _with_results(earlier):
         if turn.tool_call:
-            _add_call(found, turn.tool_call, result, extra_for(turn.tool_call))
+            _add_call(found, turn.tool_call, result)
         elif turn.role != "system":
             _add(found, turn.role, parts_of(turn))
     for turn in turns[len(earlier) :]:
@@ -61,13 +61,14 @@ def _add(found: list[Message], role: str, parts: list[Message]) -> None:
         found.append({"role": role, "content": parts})
 
 
-def _add_call(found: list[Message], call: ToolCall, result: str, extra: Any) -> None:
+def _add_call(found: list[Message], call: ToolCall, result: str) -> None:
     """Calls in a row were made together, so they share a message."""
     asking = next((each for each in reversed(found) if each["role"] != "tool"), None)
     if asking is None or asking["role"] != "assistant":
         found.append(asking := {"role": "assistant", "content": []})
     made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    asking.setdefault("tool_calls", []).append(made | ({"extra_content": extra} if extra else {}))
+    extra = {} if call.extra is None else {"extra_content": msgspec.json.decode(call.extra)}
+    asking.setdefault("tool_calls", []).append(made | extra)
     found.append({"role": "tool", "tool_call_id": call.id, "content": [text_part(result)]})
 
 

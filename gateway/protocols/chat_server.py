@@ -1,10 +1,10 @@
-"""Words a request for one chat server, and remembers what that server has refused.
+"""Builds a chat request, and builds it again when the server refuses it.
 
 Servers differ, and none says beforehand what it takes. So after a refusal the request is sent again without
-whatever the refusal names. Only if that works is it left out from then on.
+whatever the refusal names. If that works, the same call leaves it out from then on. No other call does,
+because the fault may lie with what this caller sent.
 """
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from duplex import Persona, ToolCall, Turn
+from duplex import Persona, Turn
 from duplex.contract import CHARACTERS_PER_TOKEN, TOOL_MODES
 from duplex.errors import Refusal
 from duplex.history import fitting
 from duplex.timeline import RATE
 from gateway.protocols import chat_history
 from gateway.protocols.chat_history import Message, text_part
-from gateway.protocols.completions import StreamReader
+from gateway.protocols.completions import HttpRefusal
 from gateway.protocols.inline import data_url
 from gateway.protocols.minicpm import plain_word
 from gateway.protocols.shown import COMPOSITE_NOTE
@@ -29,7 +29,6 @@ ASSUMED_CONTEXT_TOKENS = 32_768
 PROMPT_SHARE = 0.75  # The rest of the context is for the reply.
 # Qwen2.5-Omni's figures, which are higher than Qwen3-Omni's.
 TOKENS_PER_S, TOKENS_PER_IMAGE = 25, 256
-MAX_REMEMBERED = 256
 USUAL_VOICE = "alloy"
 _NO_THINKING = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
 _TOO_LONG = r"context (length|size|window)|maximum context|too many tokens|too long"
@@ -45,7 +44,7 @@ _SIGNS = {
     "tools": r"\btool",
 }
 _WARNINGS = {
-    "tools": "The model takes no tools, so it goes on without them.",
+    "tools": "The model server refuses the tools, so the model goes on without them.",
     "pictures": "The model takes no pictures, so it gets none.",
     "several pictures": "The model takes one picture at a time, so it gets only the newest.",
     "voice": "The model server does not have that voice, so it uses its own.",
@@ -53,22 +52,31 @@ _WARNINGS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class ChatServer:
+    """What the gateway's own probe has found."""
+
     model: str = ""
     context_tokens: int = ASSUMED_CONTEXT_TOKENS
-    refused: set[str] = field(default_factory=set)
-    refused_voices: list[str] = field(default_factory=list)
-    most_tokens: float = float("inf")  # By our own estimate, the longest prompt that it has taken.
-    extras: dict[tuple[str, str], Any] = field(default_factory=dict)
+    refused: frozenset[str] = frozenset()
+
+
+@dataclass
+class Chat:
+    """One call's use of a server, and what that call has been refused."""
+
+    server: ChatServer
+    # By name, the tools or the voice that were refused, and None for anything else.
+    refused: dict[str, object] = field(default_factory=dict)
+    most_tokens: float = float("inf")  # By our own estimate, the longest prompt that was taken.
 
 
 class ChatRequest:
-    """Send `body()` until it is taken or `adapt` raises. Then call `was_taken`, and at the end `remember`."""
+    """Send `body()` until it is taken or `adapt` raises. Then call `was_taken`."""
 
     def __init__(
         self,
-        server: ChatServer,
+        chat: Chat,
         turns: Sequence[Turn],
         persona: Persona,
         sounds: Mapping[str, bytes] | None = None,
@@ -76,16 +84,17 @@ class ChatRequest:
         thinks: bool = True,
     ) -> None:
         """`sounds` has WAV files by their turns' ids. `speaks` is for a server that can."""
-        self._server = server
+        self._chat = chat
         self._turns, self._persona, self._sounds = turns, persona, sounds or {}
         self._speaks, self._thinks = speaks, thinks
-        self._refused = copy.copy(server.refused) | (
-            {"voice"} if persona.voice in server.refused_voices else set()
-        )
-        self._room = min(server.most_tokens, PROMPT_SHARE * server.context_tokens)
+        self._values = {"tools": persona.tools, "voice": persona.voice}
+        again = (name for name, value in chat.refused.copy().items() if value == self._values.get(name))
+        self.refused = {*chat.server.refused, *again}
+        self._room = min(chat.most_tokens, PROMPT_SHARE * chat.server.context_tokens)
+        self._server_has_failed = False
 
     def body(self) -> dict[str, Any]:
-        persona, refused = self._persona, self._refused
+        persona, refused = self._persona, self.refused
         limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
         optional: dict[str, Any] = {"temperature": persona.temperature, limit: persona.max_output_tokens}
         if persona.tools and "tools" not in refused:
@@ -99,35 +108,38 @@ class ChatRequest:
             raise Refusal("invalid_value", "every sampling setting must be a number")
         optional |= (persona.sampling or {}) | self._speech()
         return {
-            "model": self._server.model,
-            "messages": chat_history.messages(self._fitting(), self._parts, self._extra),
+            "model": self._chat.server.model,
+            "messages": chat_history.messages(self._fitting(), self._parts),
             "stream": True,
             "stream_options": {"include_usage": True},
             **{name: value for name, value in optional.items() if value is not None},
             **({} if self._thinks or "thinking" in refused else _NO_THINKING),
         }
 
-    def adapt(self, refusal: Refusal) -> None:
-        """Raises the refusal if leaving something out cannot help."""
+    def adapt(self, refusal: HttpRefusal) -> None:
+        """Raises the refusal if neither another try nor leaving something out can help."""
+        if refusal.status == 500 and not self._server_has_failed:
+            # It may pass. llama.cpp also answers 500 to what its model lacks, and then does so again.
+            self._server_has_failed = True
+            return
+        self._server_has_failed |= refusal.status >= 500
         sent, said = self.body(), refusal.message.partition(":")[2]
         if refusal.code == "upstream_refused" and re.search(_TOO_LONG, said, re.I):
             self._room = 0.7 * sum(map(self._tokens, self._fitting()))
         for name, sign in _SIGNS.items() if refusal.code == "upstream_refused" else ():
-            if self.body() == sent and name not in self._refused and re.search(sign, said, re.I):
-                self._refused.add(name)
+            if self.body() == sent and name not in self.refused and re.search(sign, said, re.I):
+                self.refused.add(name)
                 if self.body() == sent:  # The request did not have it.
-                    self._refused.remove(name)
+                    self.refused.remove(name)
         if self.body() == sent:
             raise refusal
 
     def was_taken(self) -> list[str]:
-        """The server is not sent again what it has refused. Returns warnings of what this request lost."""
-        server, turns = self._server, self._turns
-        server.refused |= self._refused - {"voice"}
-        if "voice" in self._refused and self._persona.voice not in (None, *server.refused_voices):
-            server.refused_voices = [*server.refused_voices[1 - MAX_REMEMBERED :], self._persona.voice or ""]
-        if self._room < PROMPT_SHARE * server.context_tokens:
-            server.most_tokens = self._room
+        """Returns warnings of what this request lost. A server's own failure teaches nothing."""
+        chat, turns = self._chat, self._turns
+        if not self._server_has_failed:
+            chat.refused |= {name: self._values.get(name) for name in self.refused}
+            chat.most_tokens = self._room
         pictures = sum(len(turn.images) for turn in turns)
         had = {
             "tools": self._persona.tools,
@@ -135,30 +147,21 @@ class ChatRequest:
             "several pictures": pictures > 1,
             "voice": True,
         }
-        lost = [name for name in had if had[name] and name in self._refused]
+        lost = [name for name in had if had[name] and name in self.refused]
         return [_WARNINGS[name] for name in lost + ["length"] * (len(self._fitting()) < len(self._usable()))]
-
-    def remember(self, reader: StreamReader) -> None:
-        for call_id, extra in reader.extras.items():
-            call, earlier = reader.calls[call_id], list(self._server.extras.items())[1 - MAX_REMEMBERED :]
-            self._server.extras = dict([*earlier, ((call.name, call.arguments or "{}"), extra)])
-
-    def _extra(self, call: ToolCall) -> Any:
-        """The session gives calls ids of its own, so one is known again by what it says."""
-        return self._server.extras.get((call.name, call.arguments))
 
     def _speech(self) -> dict[str, Any]:
         if not self._speaks:
             return {} if self._speaks is None else {"modalities": ["text"]}
-        named = None if "voice" in self._refused else self._persona.voice
+        named = None if "voice" in self.refused else self._persona.voice
         voice, asked = named and plain_word(named, "the voice"), {"modalities": ["text", "audio"]}
-        if "plain voice" in self._refused:  # OpenAI wants it here, and always wants one.
+        if "plain voice" in self.refused:  # OpenAI wants it here, and always wants one.
             return asked | {"audio": {"format": "pcm16", "voice": voice or USUAL_VOICE}}
         return asked | {"audio": {"format": "pcm16"}, "voice": voice}
 
     def _usable(self) -> list[Turn]:
-        turns = [turn for turn in self._turns if not (turn.tool_call and "tools" in self._refused)]
-        room = 0 if "pictures" in self._refused else 1 if "several pictures" in self._refused else None
+        turns = [turn for turn in self._turns if not (turn.tool_call and "tools" in self.refused)]
+        room = 0 if "pictures" in self.refused else 1 if "several pictures" in self.refused else None
         for place, turn in reversed(list(enumerate(turns))) if room is not None else ():
             kept = turn.images[-1:] if room else ()
             turns[place] = replace(turn, images=kept, text=turn.text.removeprefix(COMPOSITE_NOTE).lstrip())
@@ -168,7 +171,7 @@ class ChatRequest:
     def _fitting(self) -> list[Turn]:
         turns = self._usable()
         told = [turn for turn in turns[:1] if turn.role == "system"]
-        tools = 0 if "tools" in self._refused else len(msgspec.json.encode(self._persona.tools))
+        tools = 0 if "tools" in self.refused else len(msgspec.json.encode(self._persona.tools))
         room = self._room - sum(map(self._tokens, told)) - tools / CHARACTERS_PER_TOKEN
         return told + fitting(turns[len(told) :], room, self._tokens)
 
@@ -182,7 +185,7 @@ class ChatRequest:
             {"type": "image_url", "image_url": {"url": data_url("image/jpeg", image)}}
             for image in turn.images
         ]
-        if (sound := self._sounds.get(turn.id)) and "audio_url" in self._refused:
+        if (sound := self._sounds.get(turn.id)) and "audio_url" in self.refused:
             data = data_url("audio/wav", sound).partition(",")[2]
             parts.append({"type": "input_audio", "input_audio": {"data": data, "format": "wav"}})
         elif sound:

@@ -11,7 +11,6 @@ import pybase64
 
 from duplex import ToolCall
 from duplex.errors import Refusal
-from duplex.tools import MAX_ARGUMENTS, MAX_CALLS
 
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(55, connect=3)
@@ -104,8 +103,6 @@ class StreamReader:
         self._finished = False
         self._call_ids: dict[int, str] = {}
         self._progressed_at = time.monotonic()
-        self.calls: dict[str, ToolCall] = {}  # As far as they have come.
-        self.extras: dict[str, Any] = {}  # What the server wants back with a call, by its id.
 
     def feed(self, data: bytes) -> Iterator[Piece]:
         for piece in self._pieces(data):
@@ -155,11 +152,8 @@ class StreamReader:
         call_id = f"{given.index}:{self._call_ids.get(given.index)}"
         written = function.arguments
         text = msgspec.json.encode(written).decode() if isinstance(written, dict) else written or ""
-        if len(self.calls) < MAX_CALLS or call_id in self.calls:
-            known = self.calls.get(call_id, ToolCall(call_id, function.name or ""))
-            self.calls[call_id] = ToolCall(call_id, known.name, (known.arguments + text)[:MAX_ARGUMENTS])
-            self.extras |= {call_id: given.extra_content} if given.extra_content else {}
-        return Piece(tool_call=ToolCall(call_id, function.name or "", text))
+        extra = msgspec.json.encode(given.extra_content).decode() if given.extra_content else None
+        return Piece(tool_call=ToolCall(call_id, function.name or "", text, extra=extra))
 
     def finish(self) -> None:
         if not self._finished:
@@ -170,9 +164,12 @@ def models(response: httpx.Response) -> list[ServedModel]:
     return msgspec.json.decode(response.content, type=_Models).data or []
 
 
-def refusal_for(status: int, body: bytes) -> Refusal:
-    code = "worker_busy" if status in (429, 503) else "upstream_refused"
-    return Refusal(code, f"the model server answered HTTP {status}: {body[:600].decode(errors='replace')}")
+class HttpRefusal(Refusal):
+    def __init__(self, status: int, body: bytes) -> None:
+        code = "worker_busy" if status in (429, 503) else "upstream_refused"
+        said = body[:600].decode(errors="replace")
+        super().__init__(code, f"the model server answered HTTP {status}: {said}")
+        self.status = status
 
 
 @contextmanager

@@ -63,7 +63,9 @@ class Recorder:
             case fx.Attached(reply, attachments):
                 return Event("payload", {"reply": reply.id, **attachments})
             case fx.ToolCallEnded(item_id, call, complete):
-                return Event("tool_call", {"item": item_id, "tool_call": call, "complete": complete})
+                return Event(
+                    "tool_call", {"item": item_id, "tool_call": call.public_fields, "complete": complete}
+                )
             case fx.ReplyEnded(reply, status):
                 return Event("reply_ended", {"reply": reply.id, "status": status})
             case fx.Silenced():
@@ -87,7 +89,7 @@ def _control(event: ev.Event) -> Control | None:
         case ev.ClearInput():
             return Control("clear")
         case ev.AddItem(turn):
-            call = {"tool_call": turn.tool_call} if turn.tool_call else {}
+            call = {"tool_call": turn.tool_call.public_fields} if turn.tool_call else {}
             return Control("item", {"role": turn.role, "text": turn.text, "images": turn.images, **call})
         case ev.DeleteItem(item_id):
             return Control("delete", {"item": item_id})

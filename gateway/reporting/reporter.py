@@ -87,4 +87,6 @@ class Reporter:
 
 
 def _told(turn: Turn) -> dict[str, Any]:
-    return {"role": turn.role, "text": turn.text} | ({"tool_call": turn.tool_call} if turn.tool_call else {})
+    return {"role": turn.role, "text": turn.text} | (
+        {"tool_call": turn.tool_call.public_fields} if turn.tool_call else {}
+    )

@@ -29,6 +29,7 @@ class _ToolCall(msgspec.Struct, forbid_unknown_fields=True):
     id: str = ""
     name: str = ""
     arguments: str | dict[str, Any] = ""
+    extra: str | None = None
 
 
 class Normaliser:
@@ -84,10 +85,10 @@ class Normaliser:
             )
         except (msgspec.ValidationError, TypeError) as error:
             raise EnvelopeError(
-                "payload.tool_call takes a name, an id, and arguments as a mapping or JSON text"
+                "payload.tool_call takes a name, an id, arguments as a mapping or JSON text, and extra"
             ) from error
         self._tool_calls += bool(call.name)
-        return (ToolCall(call.id or str(self._tool_calls), call.name, arguments),)
+        return (ToolCall(call.id or str(self._tool_calls), call.name, arguments, extra=call.extra),)
 
     def _new_samples(self, audio: Any) -> bytes:
         pieces = audio if isinstance(audio, list | tuple) else [audio]

@@ -12,7 +12,7 @@ from duplex import events as ev
 from duplex.contract import Output
 from duplex.history import NO_RESULT, clipped
 from duplex.session import Session
-from gateway.protocols.chat_server import ChatRequest, ChatServer
+from gateway.protocols.chat_server import Chat, ChatRequest, ChatServer
 from tests.support.media import level, silence
 from tests.support.stepped import TURN_BASED, Stepped
 
@@ -85,7 +85,7 @@ def test_a_chat_request_ends_with_a_result_that_came_after_a_filler():
     call(result(call_id))
     call(ev.Respond())
     prompt = call.all(Prompt)[-1]
-    _, filler, answer = ChatRequest(ChatServer(), prompt.history, prompt.persona).body()["messages"]
+    _, filler, answer = ChatRequest(Chat(ChatServer()), prompt.history, prompt.persona).body()["messages"]
     assert (filler["content"], filler["tool_calls"][0]["id"]) == ("One moment.", call_id)
     assert answer == {"role": "tool", "tool_call_id": call_id, "content": "sunny"}
 

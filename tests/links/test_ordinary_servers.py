@@ -25,7 +25,7 @@ async def calling(answer, route="cascade"):
             f"cascade?stt_url={speech.url}&tts_url={speech.url}&llm_url={chat.url.removeprefix('chat+')}"
         )
         async with gateway(chat.url if route == "chat" else cascade) as server, client(server) as call:
-            call.chat, call.speech = chat, speech
+            call.chat, call.speech, call.server = chat, speech, server
             yield call
 
 
@@ -71,6 +71,60 @@ async def test_arguments_may_be_an_object_and_extra_content_goes_back(route):
         await call.type("Will it rain?")
         (made,), done = await run_tools(call, "sunny")
     assert (json.loads(made["arguments"]), said(done)) == ({"day": 1}, "Fine.")
+
+
+@on_both_routes
+async def test_a_tool_that_the_server_refuses_costs_only_its_own_call_and_only_until_it_is_mended(route):
+    def answer(body):
+        names = [tool["function"]["name"] for tool in body.get("tools", ())]
+        return "Invalid 'tools[0].name'" if "get weather" in names else [{"content": f"I have {names}."}]
+
+    async with calling(answer, route) as careless, client(careless.server) as other:
+        await careless.configure(tools=[WEATHER | {"name": "get weather"}], output_modalities=["text"])
+        await other.configure(tools=[WEATHER], output_modalities=["text"])
+        assert "weather" not in await ask(careless) and "get_weather" in await ask(other)
+        await careless.configure(tools=[WEATHER])
+        assert "get_weather" in await ask(careless)
+    assert (careless.warnings(), other.warnings()) == (["model_warning"], [])
+
+
+@on_both_routes
+@pytest.mark.parametrize(("failures", "has_tools"), [(1, [True, True]), (2, [False, True])])
+async def test_a_passing_500_teaches_nothing(route, failures, has_tools):
+    answers = []
+    async with calling(lambda _: answers.pop() if answers else FINE, route) as call:
+        await call.configure(tools=[WEATHER])
+        answers += [(500, "Failed to parse the tool call")] * failures
+        for expected in has_tools:
+            assert await ask(call) == "Fine." and ("tools" in call.chat.openings[-1]) == expected
+
+
+@on_both_routes
+@pytest.mark.parametrize("comes_last", [False, True])
+async def test_two_callers_who_get_the_same_tool_call_each_keep_its_extra_content(route, comes_last):
+    def answer(body):
+        asker = next(message["content"] for message in body["messages"] if message["role"] == "user")
+        if made := [each for message in body["messages"] for each in message.get("tool_calls", [])]:
+            return [{"content": made[0]["extra_content"]["of"]}]
+        extra = {"extra_content": {"of": asker}}
+        if comes_last:
+            return [*calls(WEATHER["name"], "{}"), {"tool_calls": [{"index": 0, **extra}]}]
+        return calls(WEATHER["name"], "{}", **extra)
+
+    async with calling(answer, route) as ann, client(ann.server) as bob:
+        for call, name in ((ann, "Ann"), (bob, "Bob")):
+            await call.configure(tools=[WEATHER])
+            await call.type(name)
+            await call.next("response.function_call_arguments.done")
+        assert [said((await run_tools(call, "sunny"))[1]) for call in (ann, bob)] == ["Ann", "Bob"]
+
+
+async def test_a_voice_that_one_call_was_refused_is_still_tried_for_another():
+    async with calling(lambda _: FINE) as first, client(first.server) as second:
+        for call in (first, second):
+            await call.send("session.update", session={"audio": {"output": {"voice": "marin"}}})
+            await ask(call)
+    assert [body["voice"] for body in first.speech.spoken].count("marin") == 2
 
 
 async def test_openais_way_of_asking_for_a_voice_and_of_streaming_it():

@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from duplex import Persona, Tool, Turn
 from duplex_codecs.pcm import to_wav
 from gateway.protocols import completions
-from gateway.protocols.chat_server import ChatRequest, ChatServer
+from gateway.protocols.chat_server import Chat, ChatRequest, ChatServer
 from tests.support import stand_ins
 from tests.support.clients import client, said
 from tests.support.media import tone
@@ -151,14 +151,14 @@ def adapted(url, request):
     """The request after the server has refused it once."""
     response = httpx.post(f"{url}/chat/completions", json=request.body(), timeout=60)
     assert response.is_error
-    request.adapt(completions.refusal_for(response.status_code, response.content))
+    request.adapt(completions.HttpRefusal(response.status_code, response.content))
     return request.body()
 
 
 def test_ollama_is_asked_again_without_the_tools_that_its_model_lacks(ollama):
     persona = Persona(tools=(Tool("weather", "", CITY),))
     assert "tools" not in adapted(
-        ollama[0], ChatRequest(ChatServer("tiny"), [Turn("", "user", "Hi")], persona)
+        ollama[0], ChatRequest(Chat(ChatServer("tiny")), [Turn("", "user", "Hi")], persona)
     )
 
 
@@ -166,6 +166,6 @@ def test_both_are_asked_again_with_sound_in_the_form_that_they_take(ollama):
     with llama_cpp(ollama) as url:
         for each in (url, ollama[0]):
             request = ChatRequest(
-                ChatServer("tiny"), [Turn("a", "user")], Persona(), {"a": to_wav(tone(1), 16_000)}
+                Chat(ChatServer("tiny")), [Turn("a", "user")], Persona(), {"a": to_wav(tone(1), 16_000)}
             )
             assert adapted(each, request)["messages"][0]["content"][0]["type"] == "input_audio"

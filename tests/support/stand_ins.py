@@ -300,7 +300,7 @@ class Speech(StandIn):
 
 
 class ScriptedChat(Chat):
-    """`answer` takes a request's body, and returns the deltas of the reply, or the words of a refusal."""
+    """`answer` takes a request's body, and returns the reply's deltas, an error text, or (status, text)."""
 
     def __init__(self, answer):
         super().__init__()
@@ -308,7 +308,8 @@ class ScriptedChat(Chat):
 
     async def complete(self, request):
         self.openings.append(body := await request.json())
-        if isinstance(deltas := self.answer(body), str):
-            return JSONResponse({"error": {"message": deltas}}, 400)
+        if not isinstance(deltas := self.answer(body), list):
+            status, message = (400, deltas) if isinstance(deltas, str) else deltas
+            return JSONResponse({"error": {"message": message}}, status)
         lines = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
         return Response("".join(f"data: {line}\n\n" for line in [*lines, "[DONE]"]))

@@ -1,6 +1,7 @@
 """Keeps a server's copy of the conversation like the session's, by comparing ids before each prompt."""
 
 import itertools
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 
 from duplex.contract import ToolCall, Turn
@@ -12,22 +13,19 @@ MAX_UNCLAIMED_CALLS = 256
 
 
 class ServerCalls:
-    """The session gives tool calls ids of its own, so a server's call is known again by what it says."""
+    """A server's tool calls, until the session's history shows them under its own ids."""
 
     def __init__(self) -> None:
-        self._unclaimed: list[ServerItem] = []
+        self._unclaimed: dict[str, ServerItem] = {}
 
     def add(self, item: ServerItem) -> ToolCall:
-        self._unclaimed = [*self._unclaimed[1 - MAX_UNCLAIMED_CALLS :], item]
-        return ToolCall(item.call_id or item.id, item.name or "", item.arguments or "{}")
+        # A server's own id may be that of a call from an earlier session of the same conversation.
+        model_id = secrets.token_hex(8)
+        self._unclaimed = dict([*self._unclaimed.items(), (model_id, item)][-MAX_UNCLAIMED_CALLS:])
+        return ToolCall(model_id, item.name or "", item.arguments or "{}")
 
     def claim(self, call: ToolCall) -> ServerItem | None:
-        found = next(
-            (e for e in self._unclaimed if (e.name, e.arguments or "{}") == (call.name, call.arguments)), None
-        )
-        if found:
-            self._unclaimed.remove(found)
-        return found
+        return self._unclaimed.pop(call.model_id, None)
 
 
 class ServerItems:

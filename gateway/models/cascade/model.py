@@ -93,6 +93,7 @@ class Cascade(Model):
             raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
+        self._synthesiser = self._synthesiser.for_call()
         self._eyes = Eyes(self._chat)
         self._eyes.watch(None if self._language_model.takes_tools else watching.still_wanted(call.history))
         self._media = RecentMedia()

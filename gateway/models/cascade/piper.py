@@ -26,6 +26,9 @@ class Piper:
         self._named = {(name or Path(source).stem).lower(): self._all[source] for name, _, source in entries}
         self.voices: frozenset[str] | None = HIGHER | LOWER | frozenset(self._named)
 
+    def for_call(self) -> "Piper":
+        return self
+
     def speaks(self, language: str) -> bool:
         return any(voice.language == language for voice in self._all.values())
 

@@ -1,5 +1,6 @@
 """OpenAI-compatible servers as the cascade's three stages. None of these needs torch."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
@@ -21,7 +22,7 @@ from gateway.models.cascade.speakable import Speakable
 from gateway.models.cascade.stages import Speech, Words, question_about
 from gateway.models.cascade.watching import WATCH
 from gateway.protocols import completions
-from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, MAX_REMEMBERED, ChatRequest, ChatServer
+from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
 from gateway.protocols.completions import Piece, ServedModel
 
 SPEECH_RATE = 24_000
@@ -68,13 +69,11 @@ class _Server(ABC):
     def _post(self, path: str, **request: Any) -> bytes:
         response = self._http.post(path, **request)
         if response.is_error:
-            raise completions.refusal_for(response.status_code, response.content)
+            raise completions.HttpRefusal(response.status_code, response.content)
         return response.content
 
 
 class RemoteLanguageModel(_Server):
-    """It keeps no state of a call, so it is every call's `Chat` as well."""
-
     stage, task = "llm", "text-generation"
     max_sentences: int | None = None
     is_large = True
@@ -83,8 +82,21 @@ class RemoteLanguageModel(_Server):
     def takes_tools(self) -> bool:
         return "tools" not in self._server.refused
 
-    def new_chat(self) -> "RemoteLanguageModel":
-        return self
+    def new_chat(self) -> "RemoteChat":
+        return RemoteChat(self._http, Chat(self._server))
+
+    def _try(self) -> None:
+        chat = Chat(ChatServer(self.model.id, self.model.context_tokens or ASSUMED_CONTEXT_TOKENS))
+        request = ChatRequest(
+            chat, [Turn("", "user", "Hello.")], Persona(max_output_tokens=1, tools=(WATCH,))
+        )
+        list(_stream(self._http, request))
+        self._server = ChatServer(self.model.id, chat.server.context_tokens, frozenset(request.refused))
+
+
+class RemoteChat:
+    def __init__(self, http: httpx.Client, chat: Chat) -> None:
+        self._http, self._chat = http, chat
 
     def prepare(self, turns: Sequence[Turn]) -> None:
         """The protocol has no way to work ahead."""
@@ -96,33 +108,30 @@ class RemoteLanguageModel(_Server):
     def sees(self, picture: bytes, thing: str) -> bool:
         asked, words, said = [Turn("", "user", question_about(thing), (picture,))], Speakable(True), ""
         persona = Persona(temperature=0, max_output_tokens=LOOKING_TOKENS)
-        with closing(self._stream(ChatRequest(self._server, asked, persona, thinks=False))) as pieces:
-            while "pictures" not in self._server.refused and (piece := next(pieces, None)):
+        request = ChatRequest(self._chat, asked, persona, thinks=False)
+        with closing(_stream(self._http, request)) as pieces:
+            while "pictures" not in request.refused and (piece := next(pieces, None)):
                 if re.search(r"\b(yes|no)\W", said := said + words.feed(piece.text).lower()):
                     break
         answer = re.search(r"\b(yes|no)\b", said + words.flush().lower())
-        return bool(answer and answer[0] == "yes" and "pictures" not in self._server.refused)
+        return bool(answer and answer[0] == "yes" and "pictures" not in request.refused)
 
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
-        return self._stream(ChatRequest(self._server, turns, persona))
+        return _stream(self._http, ChatRequest(self._chat, turns, persona))
 
-    def _try(self) -> None:
-        self._server = ChatServer(self.model.id, self.model.context_tokens or ASSUMED_CONTEXT_TOKENS)
-        list(self.reply([Turn("", "user", "Hello.")], Persona(max_output_tokens=1, tools=(WATCH,))))
 
-    def _stream(self, request: ChatRequest) -> Generator[Piece, None, None]:
-        with completions.named_failures():
-            while True:
-                with self._http.stream("POST", "chat/completions", json=request.body()) as response:
-                    if not response.is_error:
-                        yield from (Piece(warning=warning) for warning in request.was_taken())
-                        reader = completions.StreamReader()
-                        for data in response.iter_bytes():
-                            yield from reader.feed(data)
-                        reader.finish()
-                        return request.remember(reader)
-                    said = next(response.iter_bytes(), b"")
-                request.adapt(completions.refusal_for(response.status_code, said))
+def _stream(http: httpx.Client, request: ChatRequest) -> Generator[Piece, None, None]:
+    with completions.named_failures():
+        while True:
+            with http.stream("POST", "chat/completions", json=request.body()) as response:
+                if not response.is_error:
+                    yield from (Piece(warning=warning) for warning in request.was_taken())
+                    reader = completions.StreamReader()
+                    for data in response.iter_bytes():
+                        yield from reader.feed(data)
+                    return reader.finish()
+                said = next(response.iter_bytes(), b"")
+            request.adapt(completions.HttpRefusal(response.status_code, said))
 
 
 class _Transcription(msgspec.Struct):
@@ -154,8 +163,11 @@ class RemoteSynthesiser(_Server):
 
     def __init__(self, url: str, model: str | None, voice: str) -> None:
         self._own_voice = voice
-        self._refused: list[str] = []
+        self._refused_voice: str | None = None
         super().__init__(url, model)
+
+    def for_call(self) -> "RemoteSynthesiser":
+        return copy.copy(self)
 
     def speaks(self, language: str) -> bool:
         return True
@@ -164,14 +176,16 @@ class RemoteSynthesiser(_Server):
         if (voice := persona.voice) in (None, self._own_voice):
             return Speech(self._say(text, self._own_voice, persona.speed), SPEECH_RATE)
         assert voice
+        is_passing = False
         try:
-            if voice not in self._refused and _VOICE.fullmatch(voice):
+            if voice != self._refused_voice and _VOICE.fullmatch(voice):
                 return Speech(self._say(text, voice, persona.speed), SPEECH_RATE)
-        except Refusal as refusal:
+        except completions.HttpRefusal as refusal:
             if refusal.code != "upstream_refused":
                 raise
+            is_passing = refusal.status >= 500
         pcm = self._say(text, self._own_voice, persona.speed)  # If this works, it was the voice.
-        self._refused = [*(each for each in self._refused[1 - MAX_REMEMBERED :] if each != voice), voice]
+        self._refused_voice = None if is_passing else voice
         return Speech(pcm, SPEECH_RATE, f"The speech server has no voice {voice!r}, so it uses its own.")
 
     def _try(self) -> None:

@@ -4,8 +4,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
-from msgspec.structs import asdict
-
 from duplex import Prompt
 from duplex.model import Envelope
 from gateway.models.cascade.clauses import Clauses
@@ -52,7 +50,7 @@ def speak(
             yield from spoken(splitter.feed(speakable.feed(piece.text)))
             if piece.tool_call:
                 yield from the_rest()
-                yield {"tool_call": asdict(piece.tool_call)}
+                yield {"tool_call": piece.tool_call.public_fields | {"extra": piece.tool_call.extra}}
             if splitter.finished:
                 return
             started = time.monotonic()

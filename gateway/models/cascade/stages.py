@@ -58,6 +58,9 @@ class LanguageModel(Protocol):
 class Synthesiser(Protocol):
     voices: frozenset[str] | None
 
+    def for_call(self) -> "Synthesiser":
+        """One whose memory, if it has any, belongs to a single call."""
+
     def speaks(self, language: str) -> bool: ...
 
     def speak(self, text: str, persona: Persona, language: str | None) -> Speech: ...

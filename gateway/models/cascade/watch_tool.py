@@ -19,18 +19,20 @@ def reply(
     if persona.tool_choice not in (None, "auto", "none") or WATCH.name in (tool.name for tool in theirs):
         yield from chat.reply(turns, persona)
         return
-    own: dict[str, str] = {}
+    own: dict[str, ToolCall] = {}
     has_more = False
     with closing(chat.reply(turns, replace(persona, tools=(*theirs, WATCH), tool_choice=None))) as pieces:
         for piece in pieces:
             if (call := piece.tool_call) and (call.name == WATCH.name or call.id in own):
-                own[call.id] = (own.get(call.id, "") + call.arguments)[: 10 * LONGEST_THING]
+                known = own.get(call.id, ToolCall("watch0001", WATCH.name))
+                arguments = (known.arguments + call.arguments)[: 10 * LONGEST_THING]
+                own[call.id] = replace(known, arguments=arguments, extra=call.extra or known.extra)
             else:
                 has_more |= bool(piece.tool_call or piece.text.strip())
                 yield piece
     if not own:
         return
-    made = ToolCall("watch0001", WATCH.name, list(own.values())[-1])
+    made = list(own.values())[-1]
     try:
         watch(thing := thing_in(made.arguments))
         result = "You are now watching, and will be told when it appears." if thing else "You have stopped."

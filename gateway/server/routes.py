@@ -95,6 +95,9 @@ class Routes:
 
     async def _calls(self, request: Request) -> Response:
         tenant, registry = self._access.admit(request, key_only=True).tenant, self._registry
+        if not registry.tenants.are_required:  # An id is all that it takes to join a call then.
+            message = "calls are listed only for a key; start the gateway with --api-key or --tenants"
+            raise Refusal("invalid_api_key", message, "missing")
         try:
             listed = map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id))
         except StoreError as error:

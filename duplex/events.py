@@ -40,7 +40,12 @@ class _ChangesPersona(Struct, frozen=True):
     persona: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        if len(msgspec.json.encode(self.persona.get("tools"))) > MAX_TOOLS_BYTES:
+        try:  # This is how they reach a worker, and another gateway.
+            size = len(msgspec.msgpack.encode(self.persona.get("tools")))
+        except OverflowError:
+            message = "a whole number in a tool's schema must fit 64 bits; write a larger one as 1e20"
+            raise Refusal("invalid_value", message, "tools") from None
+        if size > MAX_TOOLS_BYTES:
             raise Refusal("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
 
 

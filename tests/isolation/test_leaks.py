@@ -2,10 +2,22 @@
 
 import httpx
 
+from tests.support.backends import id_of
 from tests.support.clients import client
+from tests.support.models import WEATHER, Agent
+from tests.support.stores import two_gateways
 
 
 async def test_a_gateway_without_keys_lists_no_calls(echo):
     async with client(echo) as call, httpx.AsyncClient() as http:
         answer = await http.get(f"{echo.http}/v1/realtime/calls")
     assert answer.status_code == 401 and call.events[0]["session"]["id"] not in answer.text
+
+
+async def test_a_schema_that_could_not_be_saved_is_refused_at_once_and_the_call_still_moves():
+    tool = WEATHER | {"parameters": {"type": "integer", "maximum": 10**20}}
+    async with two_gateways(Agent()) as (old, new), client(old, "/v1/realtime?resumable=1") as call:
+        await call.send("session.update", session={"tools": [tool]})
+        assert "64 bits" in (await call.next("error"))["error"]["message"]
+        await old.app.drain(4)
+        assert list(new.registry.calls) == [id_of(call)]

@@ -1,6 +1,8 @@
+import json
 import logging
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -67,6 +69,7 @@ def worker(
         llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
     )
     if child_socket:
+        options |= json.loads(sys.stdin.readline() or "{}")
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         progress.keep_beside(child_socket)
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}

@@ -1,6 +1,7 @@
 """Workers that run as the gateway's own child processes, and are restarted when they die."""
 
 import asyncio
+import json
 import logging
 import sys
 import tempfile
@@ -51,7 +52,6 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
         "--child-socket",
         str(socket),
     ]
-    command += [f"--option={name}={value}" for name, value in spec.options]
     command += [f"--slots={spec.slots}"] if spec.slots else []
     has_served, pause_s = False, 0.0
     while True:
@@ -62,6 +62,9 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
             *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
         )
         try:
+            # Options may hold a key, and anyone on the machine can read a command line.
+            assert child.stdin
+            child.stdin.write(json.dumps(dict(spec.options)).encode() + b"\n")
             await race(child.wait(), _until_frozen(socket))
         finally:
             with suppress(ProcessLookupError):

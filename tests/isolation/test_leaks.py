@@ -1,10 +1,15 @@
 """What one caller, or anyone else on the machine, must not learn of another's call or do to it."""
 
-import httpx
+import os
 
+import httpx
+import psutil
+
+from tests.support import stand_ins
 from tests.support.backends import id_of
 from tests.support.clients import client
 from tests.support.models import WEATHER, Agent
+from tests.support.servers import started
 from tests.support.stores import two_gateways
 
 
@@ -21,3 +26,16 @@ async def test_a_schema_that_could_not_be_saved_is_refused_at_once_and_the_call_
         assert "64 bits" in (await call.next("error"))["error"]["message"]
         await old.app.drain(4)
         assert list(new.registry.calls) == [id_of(call)]
+
+
+async def test_a_servers_key_reaches_a_child_worker_and_is_on_no_command_line(tmp_path):
+    async with stand_ins.Chat().running() as chat, stand_ins.Speech().running() as speech:
+        urls = {
+            "STT": speech.url,
+            "TTS": speech.url,
+            "LLM": chat.url.replace("chat+http://", "http://:hush@"),
+        }
+        variables = os.environ | {f"DUPLEX_{stage}_URL": url for stage, url in urls.items()}
+        async with started(tmp_path, "serve", env=variables) as server:
+            lines = [each.cmdline() for each in psutil.Process(server.pid).children(recursive=True)]
+    assert chat.authorization == "Bearer hush" and "cascade" in str(lines) and "hush" not in str(lines)

@@ -112,6 +112,17 @@ def command(folder, *arguments, timeout_s=60, program=COMMAND, **options):
             process.kill()
 
 
+@asynccontextmanager
+async def started(*arguments, **options):
+    """`command`, for a test whose own servers must go on answering while it starts and stops."""
+    running = command(*arguments, **options)
+    process = await asyncio.to_thread(running.__enter__)
+    try:
+        yield process
+    finally:
+        await asyncio.to_thread(running.__exit__, None, None, None)
+
+
 def free_port(kind=socket.SOCK_STREAM, run=1):
     """The first of `run` free ports, below the range from which the system picks its own."""
     # Each test process has its own, because a port is let go of before it is used.

@@ -26,7 +26,7 @@ end
 -- A store that nobody has written to lately was down, or is new. Until every gateway has had time to
 -- renew its tickets, it cannot know which slots are free.
 if now - read('state', 'seen') > request.silence_s then
-  db('HSET', 'state', 'settled', now + request.grace_s)
+  db('HSET', 'state', 'started', now, 'settled', now + request.grace_s)
 end
 db('HSET', 'state', 'seen', now)
 local settled = now >= read('state', 'settled')
@@ -151,6 +151,12 @@ function operations.withdraw() withdraw(request.url) end
 function operations.release() release(request.id) end
 
 function operations.owner() return { owner = (get('tickets', request.id) or {}).owner } end
+
+function operations.spend()
+  if now - request.age_s < read('state', 'started') then return { 'unknown' } end
+  local earlier = db('SET', 'spent:' .. request.id, request.mark, 'EX', request.keep_s, 'NX', 'GET')
+  return { (not earlier or earlier == request.mark) and 'first' or 'again' }
+end
 
 function operations.calls()
   expire()

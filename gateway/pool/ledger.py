@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gateway.pool.store import LEASE_S, Group, Listing, Ticket, TicketStatus, holders_first
+from gateway.pool.store import LEASE_S, Group, Listing, Ticket, TicketStatus, Use, holders_first
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self._started_at = now
         # Both are in order of expiry.
         self._listings: OrderedDict[str, tuple[Listing, float]] = OrderedDict()
         self._tickets: OrderedDict[str, tuple[Ticket, float]] = OrderedDict()
@@ -75,12 +76,14 @@ class Ledger:
         self._expire(now)
         return [ticket.about for ticket, _ in self._tickets.values() if ticket.key == key and ticket.about]
 
-    def spend(self, secret_id: str, keep_s: int, now: float) -> bool:
+    def spend(self, secret_id: str, age_s: float, keep_s: int, now: float) -> Use:
+        if now - age_s < self._started_at:
+            return "unknown"
         while self._spent_until and next(iter(self._spent_until.values())) < now:
             self._spent_until.popitem(last=False)
         is_first = secret_id not in self._spent_until
         self._spent_until.setdefault(secret_id, now + keep_s)
-        return is_first
+        return "first" if is_first else "again"
 
     def refund(self, secret_id: str) -> None:
         self._spent_until.pop(secret_id, None)

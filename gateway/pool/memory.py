@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from gateway.pool.ledger import Ledger
-from gateway.pool.store import Group, Listing, Ticket, TicketStatus
+from gateway.pool.store import Group, Listing, Ticket, TicketStatus, Use
 
 
 class MemoryStore:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._ledger = Ledger()
+        self._ledger = Ledger(clock())
         self._clock = clock
 
     async def register_workers(self, listings: Sequence[Listing]) -> None:
@@ -30,8 +30,8 @@ class MemoryStore:
     async def calls_of(self, key: str) -> list[str]:
         return self._ledger.calls_of(key, self._clock())
 
-    async def spend(self, secret_id: str, keep_s: int) -> bool:
-        return self._ledger.spend(secret_id, keep_s, self._clock())
+    async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
+        return self._ledger.spend(secret_id, age_s, keep_s, self._clock())
 
     async def refund(self, secret_id: str) -> None:
         self._ledger.refund(secret_id)

@@ -9,7 +9,7 @@ from multiprocessing.managers import BaseManager
 from typing import Any
 
 from gateway.pool.ledger import Ledger
-from gateway.pool.store import Group, Listing, StoreError, Ticket, TicketStatus
+from gateway.pool.store import Group, Listing, StoreError, Ticket, TicketStatus, Use
 
 SIBLING_SCHEME = "sibling://"
 
@@ -20,7 +20,7 @@ class _Manager(BaseManager):
 
 class _LockedLedger:
     def __init__(self) -> None:
-        self._ledger, self._lock = Ledger(), threading.Lock()
+        self._ledger, self._lock = Ledger(time.monotonic()), threading.Lock()
 
     def call(self, method: str, arguments: tuple[object, ...], timed: bool) -> object:
         with self._lock:
@@ -63,8 +63,9 @@ class SiblingStore:
     async def calls_of(self, key: str) -> list[str]:
         return list(await self._call("calls_of", key, timed=True))
 
-    async def spend(self, secret_id: str, keep_s: int) -> bool:
-        return bool(await self._call("spend", secret_id, keep_s, timed=True))
+    async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
+        use: Use = await self._call("spend", secret_id, age_s, keep_s, timed=True)
+        return use
 
     async def refund(self, secret_id: str) -> None:
         await self._call("refund", secret_id)

@@ -9,6 +9,9 @@ from msgspec import Struct
 LEASE_S = 6.0
 RENEW_S = 1.0
 
+# Of a client secret. It is "unknown" if the store may have lost its data since the secret was made.
+Use = Literal["first", "again", "unknown"]
+
 
 class Listing(Struct, frozen=True):
     """A worker that can serve. Workers that name the same model form a group, with one line."""
@@ -82,8 +85,8 @@ class Store(Protocol):
     async def calls_of(self, key: str) -> list[str]:
         """The `about` of each ticket with that key."""
 
-    async def spend(self, secret_id: str, keep_s: int) -> bool:
-        """Whether this is the secret's first use."""
+    async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
+        """Note a use of a secret that was made `age_s` ago."""
 
     async def refund(self, secret_id: str) -> None:
         """Its use came to nothing, so the next one is the first again."""

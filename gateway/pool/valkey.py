@@ -22,6 +22,7 @@ from gateway.pool.store import (
     StoreError,
     Ticket,
     TicketStatus,
+    Use,
     holders_first,
 )
 
@@ -94,13 +95,9 @@ class ValkeyStore:
             state = await self._client.getdel(f"{PREFIX}:parked:{token}")
         return state if isinstance(state, bytes) else None
 
-    async def spend(self, secret_id: str, keep_s: int) -> bool:
-        mark = secrets.token_hex(8).encode()  # A request that is repeated finds its own mark.
-        async with _deadline():
-            earlier = await self._client.set(
-                f"{PREFIX}:spent:{secret_id}", mark, ex=keep_s, nx=True, get=True
-            )
-        return earlier in (None, mark)
+    async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
+        mark = secrets.token_hex(8)  # A request that is repeated finds its own mark.
+        return (await self._run("spend", list[Use], id=secret_id, age_s=age_s, keep_s=keep_s, mark=mark))[0]
 
     async def refund(self, secret_id: str) -> None:
         async with _deadline():

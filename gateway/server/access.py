@@ -1,7 +1,6 @@
 """Who may use the gateway: API keys, client secrets for browsers, and the Origin check."""
 
 import base64
-import hashlib
 import hmac
 import secrets
 import zlib
@@ -11,7 +10,6 @@ from urllib.parse import urlsplit
 
 import msgspec
 from cryptography.fernet import Fernet, InvalidToken
-from itsdangerous import BadData, URLSafeSerializer
 from starlette.requests import HTTPConnection
 
 from duplex.errors import Refusal
@@ -22,7 +20,14 @@ from gateway.transports.credentials import Permit, Terms, token_of
 
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000
-_SEALED = "sealed."
+
+
+class _Secret(msgspec.Struct, array_like=True):
+    id: str
+    issued_at: float
+    expires_at: int
+    session: dict[str, Any]
+    terms: Terms
 
 
 class Access:
@@ -46,20 +51,12 @@ class Access:
         return Permit(self._tenants.anyone)
 
     def client_secret(self, permit: Permit, expires_at: int, session: dict[str, Any], terms: Terms) -> str:
-        """Made with the key that asked for it, so every gateway that has the key honours it.
-
-        One with terms is encrypted. That hides its session, and a release that knows no terms refuses it.
-        """
-        session = session | {"id": secrets.token_urlsafe(12)}
-        if terms == Terms():
-            body = self._signer(permit.key_id).dumps([expires_at, session])
-        elif permit.key_id:
-            content = zlib.compress(msgspec.json.encode([expires_at, session, terms]))
-            body = _SEALED + self._sealer(permit.key_id).encrypt(content).decode().rstrip("=")
-        else:
-            raise Refusal(
-                "invalid_value", "a secret's terms mean nothing without --api-key or --tenants", "gateway"
-            )
+        """Encrypted with the key that asked for it, so every gateway that has the key honours it."""
+        if terms != Terms() and not permit.key_id:
+            message = "a secret's terms mean nothing without --api-key or --tenants"
+            raise Refusal("invalid_value", message, "gateway")
+        content = msgspec.json.encode(_Secret(secrets.token_urlsafe(12), time(), expires_at, session, terms))
+        body = self._cipher(permit.key_id).encrypt(zlib.compress(content)).decode().rstrip("=")
         if len(secret := f"ek_{permit.key_id}.{body}") > MAX_SECRET_LENGTH:
             message = "the session is too large for a client secret; send long values with session.update"
             raise Refusal("invalid_value", message, "session")
@@ -70,35 +67,21 @@ class Access:
         known = self._tenants.by_key_id if self._tenants.are_required else {"": ("", self._tenants.anyone)}
         try:
             if len(secret) > MAX_SECRET_LENGTH or key_id not in known:
-                raise BadData("unknown key")
-            if body.startswith(_SEALED) and key_id:
-                token = body.removeprefix(_SEALED)
-                content = zlib.decompress(self._sealer(key_id).decrypt(token + "=" * (-len(token) % 4)))
-                expires_at, session, terms = msgspec.json.decode(
-                    content, type=tuple[int, dict[str, Any], Terms]
-                )
-            else:
-                (expires_at, session), terms = self._signer(key_id).loads(body), Terms()
-            secret_id, expired = str(session.pop("id", secret)), time() >= expires_at
-        except (BadData, InvalidToken, ValueError, TypeError, AttributeError):
+                raise InvalidToken
+            content = zlib.decompress(self._cipher(key_id).decrypt(body + "=" * (-len(body) % 4)))
+            found = msgspec.json.decode(content, type=_Secret)
+        except (InvalidToken, ValueError, zlib.error):
             raise Refusal("invalid_api_key", "the client secret is not valid", "wrong") from None
-        return Permit(known[key_id][1], key_id, session, expired, secret_id, terms)
-
-    def _key(self, key_id: str) -> str:
-        if key_id and key_id not in self._tenants.by_key_id:  # The tenants were read again meanwhile.
-            raise Refusal("invalid_api_key", "the API key is wrong", "wrong")
-        return key_id and self._tenants.by_key_id[key_id][0]
-
-    def _sealer(self, key_id: str) -> Fernet:
-        return Fernet(
-            base64.urlsafe_b64encode(
-                hmac.digest(self._key(key_id).encode(), b"sealed-client-secret", "sha256")
-            )
+        expired = time() >= found.expires_at
+        return Permit(
+            known[key_id][1], key_id, found.session, expired, found.id, found.terms, found.issued_at
         )
 
-    def _signer(self, key_id: str) -> URLSafeSerializer:
-        options = {"digest_method": hashlib.sha256, "key_derivation": "hmac"}
-        return URLSafeSerializer(self._key(key_id), salt="client-secret", signer_kwargs=options)
+    def _cipher(self, key_id: str) -> Fernet:
+        if key_id and key_id not in self._tenants.by_key_id:  # The tenants were read again meanwhile.
+            raise Refusal("invalid_api_key", "the API key is wrong", "wrong")
+        key = key_id and self._tenants.by_key_id[key_id][0]
+        return Fernet(base64.urlsafe_b64encode(hmac.digest(key.encode(), b"client-secret", "sha256")))
 
     def _check_origin(self, request: HTTPConnection) -> None:
         origin = request.headers.get("origin", "").lower()

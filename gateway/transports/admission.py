@@ -1,5 +1,6 @@
 """Starts a call on the terms of the key or secret that asks for it, whatever the transport."""
 
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +34,7 @@ async def start_call(
         session = session | (own if terms.backend_tools else offered or {})
     opening = [event for event in dialect.opening(session) if not isinstance(event, Sound)]
     if terms.one_call and permit.secret_id:
-        await _spend(registry, permit.secret_id)
+        await _spend(registry, permit.secret_id, time.time() - permit.issued_at)
     account = Account(id=dialect.call_id, tenant=permit.tenant.name or None, metadata=terms.metadata)
     call, lock = registry.start_call(account, dialect.model, permit.tenant, terms.max_duration_s), None
     if terms.locked:
@@ -55,10 +56,11 @@ async def _refund_if_unserved(registry: CallRegistry, call: Call, secret_id: str
             await registry.pool.store.refund(secret_id)
 
 
-async def _spend(registry: CallRegistry, secret_id: str) -> None:
+async def _spend(registry: CallRegistry, secret_id: str, age_s: float) -> None:
     try:
-        is_first = await registry.pool.store.spend(secret_id, MAX_SECRET_LIFETIME_S)
+        use = await registry.pool.store.spend(secret_id, age_s, MAX_SECRET_LIFETIME_S)
     except StoreError as error:
         raise Refusal("store_unavailable", reason_for("store_unavailable").message) from error
-    if not is_first:
-        raise Refusal("invalid_api_key", "the client secret is for one call, and has been used", "used")
+    if use != "first":
+        why = "has been used" if use == "again" else "was made before a restart, so it may have been used"
+        raise Refusal("invalid_api_key", f"the client secret is for one call, and {why}", "used")

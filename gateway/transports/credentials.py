@@ -20,7 +20,7 @@ Metadata = Annotated[
 
 
 class Terms(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A release refuses a secret with a term that it does not know."""
+    """A term that is not known is refused, because it could not be enforced."""
 
     locked: bool = False
     one_call: bool = False
@@ -38,6 +38,7 @@ class Permit(NamedTuple):
     expired: bool = False
     secret_id: str | None = None
     terms: Terms = Terms()
+    issued_at: float = 0
 
     def unexpired(self) -> "Permit":
         if self.expired:

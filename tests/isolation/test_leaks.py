@@ -6,11 +6,11 @@ import httpx
 import psutil
 
 from tests.support import stand_ins
-from tests.support.backends import id_of
+from tests.support.backends import as_caller, id_of, secret
 from tests.support.clients import client
 from tests.support.models import WEATHER, Agent
-from tests.support.servers import started
-from tests.support.stores import two_gateways
+from tests.support.servers import gateway_for, started, until
+from tests.support.stores import StoreServer, two_gateways
 
 
 async def test_a_gateway_without_keys_lists_no_calls(echo):
@@ -39,3 +39,32 @@ async def test_a_servers_key_reaches_a_child_worker_and_is_on_no_command_line(tm
         async with started(tmp_path, "serve", env=variables) as server:
             lines = [each.cmdline() for each in psutil.Process(server.pid).children(recursive=True)]
     assert chat.authorization == "Bearer hush" and "cascade" in str(lines) and "hush" not in str(lines)
+
+
+async def first_event(server, token):
+    async with as_caller(server, token, first=None) as call:
+        return await call.next("session.created", "error")
+
+
+async def test_a_secret_for_one_call_stays_used_when_its_gateway_restarts():
+    async with gateway_for(Agent(), api_keys=["key"]) as server:
+        token = await secret(server, "key", one_call=True)
+        assert (await first_event(server, token))["type"] == "session.created"
+    async with gateway_for(Agent(), api_keys=["key"]) as server:
+        assert (await first_event(server, token))["error"]["param"] == "used"
+        fresh = await secret(server, "key", one_call=True)
+        assert (await first_event(server, fresh))["type"] == "session.created"
+
+
+async def test_a_secret_for_one_call_stays_used_when_the_store_restarts():
+    with StoreServer() as store:
+        async with gateway_for(Agent(), api_keys=["key"], store=store.url) as server:
+            token = await secret(server, "key", one_call=True)
+            assert (await first_event(server, token))["type"] == "session.created"
+            store.kill()
+            await until(lambda: not server.app.ready)
+            store.start()
+            await until(lambda: server.app.ready)
+            assert (await first_event(server, token))["error"]["param"] == "used"
+            fresh = await secret(server, "key", one_call=True)
+            assert (await first_event(server, fresh))["type"] == "session.created"

@@ -70,10 +70,17 @@ class Alarm:
                 ring()
 
 
-def signals(on_hangup: Callable[[], object] | None = None) -> "asyncio.Queue[signal.Signals]":
+async def on_hangup(job: Callable[[], object]) -> None:
+    """Run `job` on a thread after each SIGHUP."""
+    received = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, received.set)
+    while await received.wait():
+        received.clear()
+        await asyncio.to_thread(job)
+
+
+def signals() -> "asyncio.Queue[signal.Signals]":
     """From now on, SIGINT and SIGTERM arrive in the queue."""
-    if on_hangup:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     received: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)

@@ -59,6 +59,10 @@ class Tenants:
         self._load()
 
     def reload(self) -> bool:
+        """It may run on a thread, beside the calls."""
+        if not self._settings.tenants:
+            log.info("there is no --tenants file to read again")
+            return False
         try:
             self._load()
         except UserError as error:
@@ -68,8 +72,9 @@ class Tenants:
         return True
 
     def with_id(self, tenant_id: str) -> Tenant | None:
-        everyone = (tenant for _, tenant in self.by_key_id.values()) if self.are_required else [self.anyone]
-        return next((tenant for tenant in everyone if tenant.id == tenant_id), None)
+        if not self.are_required:
+            return None if tenant_id else self.anyone
+        return self._by_id.get(tenant_id)
 
     def _load(self) -> None:
         settings, text = self._settings, ""
@@ -85,7 +90,7 @@ class Tenants:
             if (other := known.setdefault(id_of_key(key), (key, tenant))[1]) is not tenant:
                 whose = f"tenants.{other.name}" if other.name else "--api-key"
                 raise UserError(f"--tenants {settings.tenants}: tenants.{tenant.name} has a key of {whose}")
-        self.by_key_id, self.text = known, text
+        self.by_key_id, self._by_id, self.text = known, {tenant.id: tenant for tenant in tenants}, text
 
 
 def _read(path: Path) -> tuple[str, list[Tenant]]:

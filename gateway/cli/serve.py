@@ -115,7 +115,7 @@ def serve(
     workers = shared.with_servers(workers or ([] if store else Settings.workers), servers)
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
-        frontend = Frontend(listener, certificate, drain_s, advertised_host, reloads=bool(tenants))
+        frontend = Frontend(listener, certificate, drain_s, advertised_host)
         tls_cert = certificate.chain if certificate else None
         flags = locals()  # They have the names of their settings.
         given = {field.name: flags.get(field.name) for field in dataclasses.fields(Settings)}

@@ -27,7 +27,7 @@ from gateway.base.logs import LogFormat, start_logging
 from gateway.base.metrics import SHARED_FOLDER
 from gateway.base.network import listen, reachable_url
 from gateway.base.settings import Settings
-from gateway.base.tasks import in_background, signals
+from gateway.base.tasks import in_background, on_hangup, signals
 from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
@@ -68,7 +68,7 @@ async def run_siblings(
             signal_all(signal.SIGHUP)
 
     share_tenants()
-    spawner, received = multiprocessing.get_context("spawn"), signals(reload if frontend.reloads else None)
+    spawner, received = multiprocessing.get_context("spawn"), signals()
     running: dict[int, BaseProcess] = {}
     mistakes = spawner.SimpleQueue()
     readiness = [spawner.Event() for _ in range(count)]
@@ -100,7 +100,7 @@ async def run_siblings(
         on_ready()
 
     def signal_all(number: signal.Signals) -> None:
-        for child in running.values():
+        for child in list(running.values()):
             if child.pid and child.is_alive():
                 os.kill(child.pid, number)
 
@@ -122,7 +122,9 @@ async def run_siblings(
             stop = signal.SIGTERM  # A child that is still importing would answer SIGINT with a traceback.
             try:
                 async with in_background(
-                    announce(), *(keep(number, own) for number, own in enumerate(frontends))
+                    on_hangup(reload),
+                    announce(),
+                    *(keep(number, own) for number, own in enumerate(frontends)),
                 ):
                     stop = await received.get()
             finally:

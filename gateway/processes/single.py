@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gateway.base.tasks import in_background, race, signals
+from gateway.base.tasks import in_background, on_hangup, race, signals
 from gateway.server.app import Gateway
 from gateway.server.runner import serving
 from gateway.server.tls import Certificate
@@ -23,7 +23,6 @@ class Frontend(NamedTuple):
     certificate: Certificate | None
     drain_s: float
     advertised_host: str | None
-    reloads: bool
 
     @property
     def scheme(self) -> str:
@@ -33,8 +32,7 @@ class Frontend(NamedTuple):
 async def run_process(
     gateway: Gateway, frontend: Frontend, on_ready: Callable[[], object], *more: socket.socket
 ) -> None:
-    # With no file to read again, a closed terminal ends the gateway as it does any program.
-    received = signals(gateway.reload if frontend.reloads else None)
+    received = signals()
 
     async def announce() -> None:
         while not gateway.ready:
@@ -42,7 +40,10 @@ async def run_process(
         gc.freeze()  # Otherwise each full collection walks every imported module while calls wait.
         on_ready()
 
-    async with serving(gateway, [frontend.listener, *more], frontend.certificate), in_background(announce()):
+    async with (
+        serving(gateway, [frontend.listener, *more], frontend.certificate),
+        in_background(on_hangup(gateway.reload), announce()),
+    ):
         if await received.get() == signal.SIGTERM:
             log.info("draining: calls have %g s to finish", frontend.drain_s)
             await race(gateway.drain(frontend.drain_s), received.get())

@@ -110,7 +110,7 @@ async def test_a_gemini_call_is_told_to_go_away_and_its_handle_resumes_it_elsewh
 
 async def test_a_call_that_cannot_move_is_warned_and_kept_until_the_drain_ends():
     async with two_gateways(Echo(), api_keys=["key"]) as (old, new):
-        new.registry.tenants.by_key_id = {}  # It has other keys, so it refuses to adopt.
+        new.registry.tenants._by_id = {}  # It has other keys, so it refuses to adopt.
         async with as_caller(old, "key") as plain, as_caller(old, "key", "&resumable=1") as call:
             draining = asyncio.create_task(old.app.drain(4))
             await call.rest()

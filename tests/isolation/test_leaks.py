@@ -1,15 +1,18 @@
 """What one caller, or anyone else on the machine, must not learn of another's call or do to it."""
 
+import asyncio
 import os
+import signal
 
 import httpx
 import psutil
+import pytest
 
 from tests.support import stand_ins
-from tests.support.backends import as_caller, id_of, secret
+from tests.support.backends import as_caller, id_of, secret, tenants_file
 from tests.support.clients import client
 from tests.support.models import WEATHER, Agent
-from tests.support.servers import gateway_for, started, until
+from tests.support.servers import command, gateway_for, started, until
 from tests.support.stores import StoreServer, two_gateways
 
 
@@ -56,6 +59,7 @@ async def test_a_secret_for_one_call_stays_used_when_its_gateway_restarts():
         assert (await first_event(server, fresh))["type"] == "session.created"
 
 
+@pytest.mark.logs_error("the store is unreachable")
 async def test_a_secret_for_one_call_stays_used_when_the_store_restarts():
     with StoreServer() as store:
         async with gateway_for(Agent(), api_keys=["key"], store=store.url) as server:
@@ -68,3 +72,28 @@ async def test_a_secret_for_one_call_stays_used_when_the_store_restarts():
             assert (await first_event(server, token))["error"]["param"] == "used"
             fresh = await secret(server, "key", one_call=True)
             assert (await first_event(server, fresh))["type"] == "session.created"
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_sighup_without_a_tenants_file_ends_nothing(tmp_path, processes):
+    with command(tmp_path, "serve", "--worker", "echo", "--processes", processes) as server:
+        async with client(server) as call:
+            server.send_signal(signal.SIGHUP)
+            await until(lambda: "no --tenants file" in server.log.read_text())
+            await call.configure()
+
+
+async def test_calls_go_on_while_the_tenants_are_being_read(tmp_path):
+    file = tenants_file(tmp_path, shop={})
+    with command(tmp_path, "serve", "--worker", "echo", "--tenants", file) as server:
+        async with as_caller(server, "shop-key") as call:
+            text = file.read_text()
+            file.unlink()
+            os.mkfifo(file)  # Reading it takes as long as the test likes.
+            server.send_signal(signal.SIGHUP)
+            with await asyncio.to_thread(file.open, "w") as pipe:
+                await call.configure()
+                pipe.write(text + "".join(f'[tenants.t{n}]\nkeys = ["key{n}"]\n' for n in range(10_000)))
+            await until(lambda: "tenants again" in server.log.read_text())
+        async with as_caller(server, "key9999") as call:
+            await call.configure()

@@ -4,7 +4,6 @@ import asyncio
 import tempfile
 import time
 from contextlib import AsyncExitStack
-from functools import partial
 
 from websockets.asyncio.client import connect
 
@@ -15,7 +14,7 @@ from bench.calls import (
     p99_ms,
 )
 from bench.media import talk
-from bench.servers import on_server_core, ours, pipecat, released
+from bench.servers import on_server_core, ours, pipecat
 from duplex import Open, Unit
 from duplex.contract import Done
 from gateway.protocols import native as wire
@@ -71,7 +70,7 @@ async def delay(count):
     ):
         direct = p99_ms(await straight_to_worker(worker.url, count, 20))
         print(f"p99 at {count} calls: {direct:.1f} ms straight to the worker")
-        for name, start in [("ours", partial(ours, "--worker")), ("released", released)] * 2:
-            with start(worker.url) as server:
+        for _ in range(2):
+            with ours("--worker", worker.url) as server:
                 through = p99_ms((await measure(server, [AUDIO] * count, 20)).delays_s)
-            print(f"  {name}: {through:.1f} ms, {(through - direct) / 10:.2f}% of a unit added")
+            print(f"  through the gateway: {through:.1f} ms, {(through - direct) / 10:.2f}% of a unit added")

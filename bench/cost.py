@@ -1,4 +1,4 @@
-"""CPU and memory per call, and the time to start, beside Pipecat and the last release."""
+"""CPU and memory per call, and the time to start, beside Pipecat."""
 
 import time
 from functools import partial
@@ -17,7 +17,7 @@ from bench.calls import (
     measure,
 )
 from bench.media import conversation, muted, talk
-from bench.servers import floor, ours, pipecat, released
+from bench.servers import floor, ours, pipecat
 
 ROUNDS = 3
 
@@ -55,7 +55,7 @@ async def main_job():
         ("WebRTC", 3, (WEBRTC_PAGE, WEBRTC_FULL_FRAMES)),
     ):
         for work in works:
-            runs = [(start, work) for start in (ours, pipecat, released)]
+            runs = [(start, work) for start in (ours, pipecat)]
             await compare(f"{title}: audio, camera and voice detection", count, *runs)
 
 
@@ -67,7 +67,7 @@ async def semantic():
 
 
 async def audio():
-    await compare("WebSocket audio", 20, *((start, AUDIO) for start in (ours, released, pipecat, floor)))
+    await compare("WebSocket audio", 20, *((start, AUDIO) for start in (ours, pipecat, floor)))
     await compare("WebRTC audio", 6, (ours, Work(webrtc=True)), (pipecat, Work(webrtc=True)))
 
 
@@ -86,9 +86,7 @@ async def start_up():
             return time.monotonic() - started
 
     ready_s(ours, "--worker=cascade")
-    rounds = [(ready_s(ours, "--worker=cascade"), ready_s(released, "cascade")) for _ in range(ROUNDS)]
-    now, before = np.median(rounds, axis=0)
-    print(f"ready in {now:.1f} s; the release in {before:.1f} s: {now / before:.2f}x")
+    print(f"ready in {np.median([ready_s(ours, '--worker=cascade') for _ in range(ROUNDS)]):.1f} s")
 
 
 async def extras():

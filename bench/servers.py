@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 
 from bench.media import PEERS
-from tests.support.release import unpack_release
 from tests.support.servers import command, free_port
 from tests.support.stores import wait_for_port
 
@@ -41,18 +40,6 @@ def ours(*flags):
             *flags,
             preexec_fn=on_server_core,
             cwd=folder,
-        ) as server,
-        client_core(),
-    ):
-        yield server
-
-
-@contextmanager
-def released(worker="echo"):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        command(
-            folder, "serve", "--worker", worker, preexec_fn=on_server_core, **unpack_release(folder)
         ) as server,
         client_core(),
     ):

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-# Add new features at the end. The first release knew only the first ten; see gateway/protocols/native.py.
 Feature = Literal[
     "instructions",
     "voice",
@@ -119,7 +118,6 @@ class Open(Message, frozen=True):
 
     persona: Persona = Persona()
     history: tuple[Turn, ...] = ()
-    partial_transcripts: bool = False  # The gateway can tell them from final ones.
 
 
 class Unit(Message, frozen=True):

@@ -18,6 +18,7 @@ export class WebRtcLink {
   #channel = null;
   /** The microphone's and the camera's. @type {(MediaStreamTrack | null)[]} */
   #tracks = [];
+  // The offer is made before the session says what the model uses.
   #camera = { frames_per_s: 5, base_pixels: 640 * 480 };
   #speaker = new Audio();
   #timer = 0;
@@ -36,7 +37,7 @@ export class WebRtcLink {
 
   /** @param {any} created @returns {{ input?: object, output?: object, gateway?: object }} */
   settingsFor(created) {
-    this.#camera = created.capabilities.camera ?? this.#camera;
+    this.#camera = created.capabilities.camera;
     this.setTracks(...this.#tracks);
     return {};
   }

@@ -48,7 +48,8 @@ export class WebSocketLink {
   /** @type {WebSocket | null} */
   #socket = null;
   #canvas = document.createElement("canvas");
-  #camera = { frames_per_s: 5, base_pixels: 640 * 480, cell_pixels: 640 * 480 };
+  /** What the model uses of a camera. The session says so before any frame is sent. @type {any} */
+  #camera;
   // While the gateway's units begin on our seconds, we know which frames become cells, and send those smaller.
   #inStep = true;
   #sentSamples = 0;
@@ -84,7 +85,7 @@ export class WebSocketLink {
   /** @param {any} created @returns {{ input?: object, output?: object, gateway?: object }} */
   settingsFor(created) {
     const { context, captureRate } = this.#call.sound;
-    this.#camera = created.capabilities.camera ?? this.#camera;
+    this.#camera = created.capabilities.camera;
     const [input, output] = [captureRate, context.sampleRate].map((rate) => ({ format: { type: "audio/pcm", rate } }));
     return { input, output, gateway: { max_ahead_ms: MAX_AHEAD_MS } };
   }

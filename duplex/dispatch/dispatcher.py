@@ -79,7 +79,7 @@ class Dispatcher(Part):
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         self.context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
         self._opened = True
-        call.effects.append(Open(persona, history, partial_transcripts=True))
+        call.effects.append(Open(persona, history))
 
     def persona_changed(self) -> None:
         self._persona_changed = self._opened

@@ -161,11 +161,7 @@ end
 function operations.calls()
   expire()
   local calls = {}
-  for _, id in ipairs(db('SMEMBERS', 'calls:' .. request.key)) do
-    calls[id] = (get('tickets', id) or {}).about
-    -- An earlier release knows nothing of this set, and may have let the ticket expire.
-    if not calls[id] then db('SREM', 'calls:' .. request.key, id) end
-  end
+  for _, id in ipairs(db('SMEMBERS', 'calls:' .. request.key)) do calls[id] = get('tickets', id).about end
   return calls
 end
 

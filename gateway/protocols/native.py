@@ -1,14 +1,11 @@
 """The native link: one WebSocket per call, MessagePack. The worker speaks first, with its capabilities.
 
-Either end may be a later release, so unknown features, fields and messages are ignored. The first release
-refused unknown features and messages. So later features travel in a field that it ignores, and a message of a
-later kind is sent only to an end that has declared or used the feature behind it.
+Either end may be a later release, so unknown features, fields and messages are ignored.
 """
 
 from typing import Any, TypeVar, get_args
 
 import msgspec
-from msgspec.structs import replace
 
 from duplex.contract import Answer, Capabilities, Feature, Message, Request
 
@@ -16,7 +13,6 @@ T = TypeVar("T")
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20
-_FIRST_FEATURES = frozenset(get_args(Feature)[:10])
 
 
 class Finish(Message, frozen=True):
@@ -26,7 +22,6 @@ class Finish(Message, frozen=True):
 class _Hello(msgspec.Struct):
     version: int
     capabilities: dict[str, Any] = {}
-    later_features: list[str] = []
 
 
 class _Features(msgspec.Struct):
@@ -48,9 +43,7 @@ class WireError(Exception):
 
 
 def encode_hello(capabilities: Capabilities) -> bytes:
-    first = replace(capabilities, features=frozenset(capabilities.features) & _FIRST_FEATURES)
-    later = sorted(set(capabilities.features) - _FIRST_FEATURES)
-    return encode(_Hello(VERSION, msgspec.to_builtins(first), list(later)))
+    return encode(_Hello(VERSION, msgspec.to_builtins(capabilities)))
 
 
 def decode_hello(message: bytes | str) -> Capabilities:
@@ -58,7 +51,7 @@ def decode_hello(message: bytes | str) -> Capabilities:
     if hello.version != VERSION:
         raise WireError(f"it speaks version {hello.version} of the link and this gateway speaks {VERSION}")
     try:
-        declared = msgspec.convert(hello.capabilities, _Features).features + hello.later_features
+        declared = msgspec.convert(hello.capabilities, _Features).features
         known = [feature for feature in declared if feature in get_args(Feature)]
         return msgspec.convert(hello.capabilities | {"features": known}, Capabilities)
     except msgspec.ValidationError as error:

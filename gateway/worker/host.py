@@ -55,7 +55,6 @@ class Host:
         self._epoch = self._unit = 0
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
-        self._sends_partials = False
         self._newest_cue: Cue | None = None
         self._failure = ""
 
@@ -94,7 +93,6 @@ class Host:
     async def _serve(self, request: Work, arrived: float, tasks: asyncio.TaskGroup) -> None:
         match request:
             case Open():
-                self._sends_partials = request.partial_transcripts
                 await self._hook("open", request)
             case Unit():
                 self._unit, started = request.index, time.monotonic()
@@ -120,7 +118,7 @@ class Host:
             if cue.item_id in self._transcripts or "transcription" in features:
                 text = self._transcripts.get(cue.item_id, "")
                 await self._answer(Transcript(cue.item_id, text, failure="" if text else self._failure))
-        elif self._sends_partials and (text or (cue.kind == "paused" and "partial_transcripts" in features)):
+        elif text or (cue.kind == "paused" and "partial_transcripts" in features):
             await self._answer(Transcript(cue.item_id, text or "", partial_to=cue.end))
 
     async def _respond(self, prompt: Prompt) -> None:

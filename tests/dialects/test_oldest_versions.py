@@ -14,8 +14,7 @@ from duplex_codecs.resample import resample
 from gateway.client.dialects import CLIENT_DIALECTS
 from gateway.client.script import AudioStep, FrameStep
 from tests.support.media import pieces, samples, shape, tone
-from tests.support.release import ROOT
-from tests.support.servers import command
+from tests.support.servers import ROOT, command
 
 
 @pytest.fixture(scope="module")

@@ -118,7 +118,7 @@ def test_a_time_limit_is_warned_of_and_named(limit):
 
 def test_a_silent_client_still_opens_its_session_before_a_model_server_gives_up():
     call = Stepped()
-    assert not call(ev.Tick(), at=2) and call(ev.Tick(), at=4) == [Open(partial_transcripts=True)]
+    assert not call(ev.Tick(), at=2) and call(ev.Tick(), at=4) == [Open()]
 
 
 def test_what_waits_in_line_is_bounded():

@@ -20,14 +20,11 @@ from gateway.worker.server import WorkerServer
 from tests.support.clients import client
 from tests.support.media import DATA
 
+ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
 # Its makers ship it in Pipecat. With this variable, no command that a test starts asks the hub for it.
 TURN_MODEL = os.environ["DUPLEX_TURN_MODEL"] = str(
-    next(
-        DATA.parents[1].glob(
-            ".venvs/pipecat/lib/*/site-packages/pipecat/audio/turn/*/data/smart-turn-v3.2-cpu.onnx"
-        )
-    )
+    next(ROOT.glob(".venvs/pipecat/lib/*/site-packages/pipecat/audio/turn/*/data/smart-turn-v3.2-cpu.onnx"))
 )
 SMALLEST_CASCADE = "cascade?stt=openai/whisper-tiny&vlm=HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -1,9 +1,5 @@
-"""The native link between this release, the earlier ones, and a later one."""
+"""The native link between this release and a later one."""
 
-import asyncio
-
-import msgspec
-import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
@@ -13,47 +9,13 @@ from gateway.protocols import native
 from tests.support.clients import client
 from tests.support.media import level
 from tests.support.models import Answerer
-from tests.support.release import RELEASES, unpack_release
-from tests.support.servers import command, gateway, worker
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-def released(tmp_path_factory, request):
-    return unpack_release(tmp_path_factory.mktemp("released"), request.param)
-
-
-async def test_a_released_worker_serves_this_gateway(released, tmp_path):
-    with command(tmp_path, "worker", "--model", "echo", **released) as old:
-        async with gateway(old.url) as server, client(server) as call:
-            await call.configure()
-            await call.append(level(5))
-            await call.type("Hello")
-            await call.finish()
-    assert call.audio() == level(5) and call.text().endswith("You wrote: Hello") and not call.errors()
-
-
-async def test_this_worker_serves_a_released_gateway_whatever_it_declares(released, tmp_path):
-    model = Answerer()
-    features = model.capabilities.features | {"tools", "a later feature"}
-    model.capabilities = msgspec.structs.replace(model.capabilities, features=features)
-    async with worker(model) as new:
-        started = command(tmp_path, "serve", "--worker", new.url, **released)
-        old = await asyncio.to_thread(started.__enter__)
-        try:
-            async with client(old) as call:
-                await call.type("Hello")
-                await call.finish()
-        finally:
-            await asyncio.to_thread(started.__exit__, None, None, None)
-    assert call.text() == "First sentence. Second sentence." and not call.errors()
+from tests.support.servers import gateway, worker
 
 
 async def test_the_gateway_ignores_a_later_workers_features_fields_and_messages():
     async def later_worker(socket):
         capabilities = {"features": ["instructions", "smell"], "nose": 1}
-        await socket.send(
-            native.encode({"version": 1, "capabilities": capabilities, "later_features": ["taste"]})
-        )
+        await socket.send(native.encode({"version": 1, "capabilities": capabilities, "taste": 1}))
         async for message in socket:
             if isinstance(request := native.decode_request(message), Unit):
                 await socket.send(native.encode({"type": "Scent"}))

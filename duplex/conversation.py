@@ -1,17 +1,17 @@
 """The transcript of a call. The session owns it, so a worker can be replaced without losing any of it."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from duplex.config import Origin
+from duplex.context import Context
 from duplex.contract import Turn
-from duplex.effects import Earlier, ItemAdded
+from duplex.effects import Earlier, ItemAdded, ItemDeleted
 from duplex.errors import Refusal
-from duplex.history import fitting, has_words, paired
-from duplex.part import Part
+from duplex.history import fitting, has_words
 
 MAX_ITEMS = 200
 MAX_IMAGES = 4
@@ -22,12 +22,17 @@ class Item(Struct):
     turn: Turn
     origin: Origin
     is_tool: bool = False  # A call or a result, even a call that was never finished.
+    is_announced: bool = False  # A reply that waits behind paced speech has not been.
 
 
 @dataclass(eq=False)
-class Conversation(Part):
+class Conversation:
     items: list[Item] = field(default_factory=list)
     _count: int = 0
+    _newest_id: str = ""
+
+    def attach(self, call: Context) -> None:
+        self._call = call
 
     def new_id(self, prefix: str) -> str:
         self._count += 1
@@ -42,7 +47,8 @@ class Conversation(Part):
     def add(self, turn: Turn, origin: Origin = "caller", after: str | None = None) -> None:
         """Store an item and tell the client of it."""
         previous_id = self.last_known(self.store(turn, origin, after))
-        self._call.effects.append(ItemAdded(turn, previous_id, origin))
+        self.announce(turn.id)
+        self._call.emit(ItemAdded(turn, previous_id, origin))
 
     def store(
         self, turn: Turn, origin: Origin, after: str | None = None, is_tool: bool = False
@@ -52,10 +58,16 @@ class Conversation(Part):
         self.items.insert(place, Item(turn, origin, is_tool or bool(turn.tool_call)))
         if turn.images:
             self._forget_old_images()
-        if len(self.items) > MAX_ITEMS:
-            self._forget_oldest(newest_id=turn.id)
-        place = self._place(turn.id)
+        self._newest_id = turn.id
         return self.items[place - 1].turn.id if place else None
+
+    def announce(self, item_id: str) -> None:
+        if item := self.get(item_id):
+            item.is_announced = True
+
+    def delete(self, item_id: str) -> None:
+        self.items.remove(item := self.require(item_id, "delete"))
+        self._call.emit(ItemDeleted(item_id, item.origin))
 
     def get(self, item_id: str) -> Item | None:
         return next((item for item in reversed(self.items) if item.turn.id == item_id), None)
@@ -67,20 +79,21 @@ class Conversation(Part):
 
     def last_known(self, item_id: str | None, hidden: Set[str] = frozenset()) -> str | None:
         """That id, or the nearest before it that an observer has been told of."""
-        # A reply that waits behind paced speech has not been announced yet.
-        unknown = self._call.playback.unannounced_items | hidden
         earlier = self.items[: self._place(item_id) + 1] if item_id and self.get(item_id) else []
-        return next((item.turn.id for item in reversed(earlier) if item.turn.id not in unknown), None)
+        known = (item.turn.id for item in reversed(earlier) if item.is_announced)
+        return next((each for each in known if each not in hidden), None)
 
-    def so_far(self) -> Iterator[Earlier]:
-        """What the other observers have been told of."""
-        tools, previous_id = self._call.tools, None
-        untold = self._call.playback.unannounced_items | set(tools.item_ids) - {
-            e.item_id for e in tools.issued
-        }
-        for turn in (item.turn for item in self.items if item.turn.id not in untold):
-            yield Earlier(turn, previous_id, any(each.item_id == turn.id for each in tools.issued))
-            previous_id = turn.id
+    def so_far(self, open_calls: Set[str], unfinished_calls: Set[str]) -> Iterator[Earlier]:
+        """What the other observers have been told of. Tool calls are given by their items' ids."""
+        previous_id = None
+        for turn in (item.turn for item in self.items if item.is_announced):
+            if turn.id not in unfinished_calls:
+                yield Earlier(turn, previous_id, turn.id in open_calls)
+                previous_id = turn.id
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.items) > MAX_ITEMS
 
     @property
     def tool_item_ids(self) -> set[str]:
@@ -90,36 +103,25 @@ class Conversation(Part):
         if item := self.get(item_id):
             item.turn = replace(item.turn, **fields)
 
-    def history(self, turns: Sequence[Turn] | None = None) -> tuple[Turn, ...]:
-        """The conversation, or else those turns, as far as this call's model can read them."""
-        call = self._call
-        if turns is None:
-            turns = fitting(
-                [item.turn for item in self.items if not _is_empty(item.turn)], HISTORY_CHARACTERS
-            )
-        if "tools" not in call.capabilities.features:
-            return tuple(turn for turn in turns if not turn.tool_call)
-        return tuple(paired(turns, {each.call.id for each in call.tools.issued}))
+    def recent(self) -> list[Turn]:
+        return fitting([item.turn for item in self.items if not _is_empty(item.turn)], HISTORY_CHARACTERS)
+
+    def forget_oldest(self, in_use: Set[str]) -> None:
+        pinned = {self._newest_id, *in_use}
+        # A client that sends its camera as items must not push the words out.
+        for empty in [item for item in self.items if _is_empty(item.turn) and item.turn.id not in pinned]:
+            if self.is_full:
+                self.items.remove(empty)
+        if self.is_full:
+            kept = fitting([item.turn for item in self.items], MAX_ITEMS, lambda _: 1, pinned)
+            kept_ids = {self._newest_id, *(turn.id for turn in kept)}
+            self.items = [item for item in self.items if item.turn.id in kept_ids]
 
     def _place(self, item_id: str) -> int:
         for place, item in enumerate(self.items):
             if item.turn.id == item_id:
                 return place
         raise no_such_item(item_id)
-
-    def _forget_oldest(self, newest_id: str) -> None:
-        call = self._call
-        pinned = {newest_id, *call.tools.item_ids, *(reply.ref.item_id for reply in call.playback.audible)}
-        # A client that sends its camera as items must not push the words out.
-        if empty := next(
-            (item for item in self.items if _is_empty(item.turn) and item.turn.id not in pinned), None
-        ):
-            self.items.remove(empty)
-            return
-        kept = {
-            turn.id for turn in fitting([item.turn for item in self.items], MAX_ITEMS, lambda _: 1, pinned)
-        }
-        self.items = [item for item in self.items if item.turn.id in kept or item.turn.id == newest_id]
 
     def _forget_old_images(self) -> None:
         room = MAX_IMAGES

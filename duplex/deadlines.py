@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass, field
 
+from duplex.context import Context
 from duplex.effects import Notice
-from duplex.part import Part
 
 WARNING_S = 30
 
 
 @dataclass(eq=False)
-class Deadlines(Part):
-    active_at: float = 0.0
+class Deadlines:
+    _active_at: float = 0.0
     _warned: dict[str, float] = field(default_factory=dict)
 
-    def expired(self) -> str | None:
+    def client_acted(self, now: float) -> None:
+        self._active_at = now
+
+    def expired(self, call: Context) -> str | None:
         """The name of the limit that has been reached, if any."""
-        call = self._call
         limits = (
             ("max_duration", 0.0, call.limits.max_duration_s, "it reaches its time limit"),
             (
                 "idle_timeout",
-                self.active_at,
+                self._active_at,
                 call.limits.idle_timeout_s,
                 "nothing has arrived from the client",
             ),
@@ -33,5 +35,5 @@ class Deadlines(Part):
                 return name
             if left_s <= min(WARNING_S, limit_s / 2) and self._warned.get(name) != since:
                 self._warned[name] = since
-                call.effects.append(Notice(name, f"The call ends in {left_s:.0f} s: {why}.", left_s))
+                call.emit(Notice(name, f"The call ends in {left_s:.0f} s: {why}.", left_s))
         return None

@@ -1,17 +1,21 @@
 """Who speaks next: one queue of the model's reasons to speak, and one test of whether the call is quiet."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
 from duplex import effects as fx
+from duplex.context import Context
 from duplex.contract import Turn
+from duplex.conversation import Conversation
+from duplex.dispatch.dispatcher import Dispatcher
 from duplex.errors import Refusal
 from duplex.events import Respond
-from duplex.part import Part
-from duplex.replies import policies
+from duplex.replies.playback import Playback
 from duplex.timeline import RATE
+from duplex.tools import Tools
 
 MAX_REASONS = 16
 # A client asks for a reply just after it has added an item or committed. Nothing unasked starts in between.
@@ -36,21 +40,25 @@ class Reason(Struct):
 
 
 @dataclass(eq=False)
-class Floor(Part):
+class Floor:
     # A duplex model cannot be told to answer speech. Its next reply counts as the answer, or else its last.
     reply_is_owed: bool = False
-    answered_early: bool = False
+    _answered_early: bool = False
     _reasons: list[Reason] = field(default_factory=list)
     _has_news: bool = False
     _client_acted_at: float = -ASKING_S
     _quiet_since: float = 0.0
 
-    @property
-    def is_quiet(self) -> bool:
-        call = self._call
-        return call.turn.state == "quiet" and not (
-            call.playback.audible or call.tools.are_awaited or self.owes_client
-        )
+    def attach(
+        self,
+        call: Context,
+        conversation: Conversation,
+        playback: Playback,
+        tools: Tools,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
+        self._dispatcher = dispatcher
 
     @property
     def owes_client(self) -> bool:
@@ -64,12 +72,34 @@ class Floor(Part):
     def is_waiting(self) -> bool:
         return bool(self._reasons)
 
+    def is_quiet(self, user_speaks: bool) -> bool:
+        return not (user_speaks or self._playback.audible or self._tools.are_awaited or self.owes_client)
+
+    def new_input(self) -> None:
+        """What the model has said so far does not answer it."""
+        self._answered_early = False
+
+    def expect_reply(self, is_prompted: bool) -> None:
+        """From a duplex model."""
+        if is_prompted:
+            self.reply_is_owed = not self._call.profile.marks_replies
+        else:
+            self.reply_is_owed |= not self._answered_early
+        self._answered_early = False
+
+    def reply_ended(self, was_completed_unasked: bool) -> None:
+        self._answered_early = was_completed_unasked and not self.reply_is_owed
+        self.reply_is_owed = False
+
+    def give_up_reply(self) -> None:
+        self.reply_is_owed = False
+
     def client_acted(self, has_written: bool = False) -> None:
         self._client_acted_at = self._call.now
         self._has_news |= has_written
 
     def request(self, request: Respond) -> None:
-        reply = self._call.playback.active
+        reply = self._playback.active
         if not request.in_conversation and self._call.profile.speaks_by_itself:
             message = "a duplex model has one stream of speech, so it cannot respond outside the conversation"
             raise Refusal("unsupported_feature", message, "response.conversation")
@@ -97,14 +127,13 @@ class Floor(Part):
             and not (reason.request.waits and reason.request.origin == "caller")
         ]
 
-    def serve(self) -> None:
-        """Start a reply for the first reason that may be served now."""
-        self._check_idle()
+    def due(self, user_speaks: bool) -> Iterator[Reason]:
+        """The reasons that may be served now. The caller starts a reply for each before it takes the next."""
         self._reasons = [reason for reason in self._reasons if not self._is_done(reason)]
         while (
             self._reasons
             and not self._model_is_busy
-            and (reason := next(filter(self._may_start, self._reasons), None))
+            and (reason := next((each for each in self._reasons if self._may_start(each, user_speaks)), None))
         ):
             if reason.why != "report":
                 self._reasons.remove(reason)
@@ -112,28 +141,27 @@ class Floor(Part):
                 # This reply has the whole conversation before it, so it answers these too.
                 self._reasons = [r for r in self._reasons if r.why not in ("turn", *_NEWS)]
                 self._has_news &= reason.why == "request"
-            policies.start(self._call, reason.request, reason.has_news, reason.why not in ("turn", "report"))
-            if active := self._call.playback.active:
+            yield reason
+            if active := self._playback.active:
                 reason.reply_id, reason.tries = active.ref.id, reason.tries + 1
 
     @property
     def _model_is_busy(self) -> bool:
-        call = self._call
-        return call.dispatcher.has_prompt or (
-            bool(call.playback.active) and not call.profile.speaks_by_itself
+        return self._dispatcher.has_prompt or (
+            bool(self._playback.active) and not self._call.profile.speaks_by_itself
         )
 
-    def _may_start(self, reason: Reason) -> bool:
+    def _may_start(self, reason: Reason, user_speaks: bool) -> bool:
         call = self._call
         if reason.why in ("turn", "request", "idle"):
             return True
         if reason.why == "remark":
-            return call.turn.state == "quiet" and not call.playback.audible
-        if reason.reply_id or call.tools.are_awaited:
+            return not (user_speaks or self._playback.audible)
+        if reason.reply_id or self._tools.are_awaited:
             return False
         # A closing call has no user to wait for.
         is_free = bool(call.closing) or (
-            self.is_quiet and (reason.why != "report" or not self._client_is_asking)
+            self.is_quiet(user_speaks) and (reason.why != "report" or not self._client_is_asking)
         )
         return is_free or reason.why == "result"
 
@@ -142,7 +170,7 @@ class Floor(Part):
         return self._call.now < self._client_acted_at + ASKING_S
 
     def _is_done(self, reason: Reason) -> bool:
-        reply = self._call.playback.find(reason.reply_id) if reason.reply_id else None
+        reply = self._playback.find(reason.reply_id) if reason.reply_id else None
         if reply is None:
             return reason.reply_id is not None
         if reply.played_s(self._call.now) >= HEARD_S:
@@ -150,18 +178,25 @@ class Floor(Part):
         if reply.is_cut:
             reason.reply_id = None
             return reason.tries == REPORT_TRIES
-        return reply not in self._call.playback.audible
+        return reply not in self._playback.audible
 
-    def _check_idle(self) -> None:
+    def check_idle(self, user_speaks: bool, position: int) -> None:
         call, detection = self._call, self._call.config.turn_detection
-        if not (detection and detection.idle_ms and self.is_quiet) or self._reasons or call.closing:
+        if (
+            not (detection and detection.idle_ms and self.is_quiet(user_speaks))
+            or self._reasons
+            or call.closing
+        ):
             self._quiet_since = call.now
             return
-        quiet_s = call.now - max(self._quiet_since, self._client_acted_at, call.playback.ends_at)
+        quiet_s = call.now - max(self._quiet_since, self._client_acted_at, self._playback.ends_at)
         if 1000 * quiet_s >= detection.idle_ms:
-            conversation, position, self._quiet_since = call.conversation, call.user.position, call.now
-            history, item = conversation.history(), Turn(conversation.new_id("item"), "user", spoken=True)
-            call.effects.append(fx.IdleTimeout(item.id, max(0, position - round(quiet_s * RATE)), position))
+            conversation, self._quiet_since = self._conversation, call.now
+            history, item = (
+                self._tools.paired_history(),
+                Turn(conversation.new_id("item"), "user", spoken=True),
+            )
+            call.emit(fx.IdleTimeout(item.id, max(0, position - round(quiet_s * RATE)), position))
             conversation.add(item)
             # The item is silence, to which a model would have nothing to say.
             self.add("idle", Respond(input=(*history, Turn(item.id, "user", SILENCE_NOTE))))

@@ -1,5 +1,6 @@
 """The open tool calls. A call is written, perhaps in pieces, then issued, then answered or cancelled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -7,10 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duplex import effects as fx
+from duplex.context import Context
 from duplex.contract import ToolCall, Turn
+from duplex.conversation import Conversation
 from duplex.errors import Refusal
-from duplex.history import NO_RESULT
-from duplex.part import Part
+from duplex.history import paired
+from duplex.replies.playback import Playback
 from duplex.replies.reply import Reply
 
 MAX_CALLS = 64  # In one reply.
@@ -26,22 +29,32 @@ class OpenCall(Struct):
 
 
 @dataclass(eq=False)
-class Tools(Part):
+class Tools:
     issued: list[OpenCall] = field(default_factory=list)
+    cancelled: list[str] = field(default_factory=list)  # The ids of the last such calls that got no result.
     _writing: dict[str, OpenCall] = field(default_factory=dict)  # By the model's own id for it.
+
+    def attach(self, call: Context, conversation: Conversation, playback: Playback) -> None:
+        self._call, self._conversation, self._playback = call, conversation, playback
 
     @property
     def are_awaited(self) -> bool:
         return any(each.blocks for each in self.issued)
 
     @property
-    def item_ids(self) -> list[str]:
-        return [each.item_id for each in (*self._writing.values(), *self.issued)]
+    def open_items(self) -> set[str]:
+        return {each.item_id for each in self.issued}
 
     @property
-    def cancelled(self) -> tuple[str, ...]:
-        history = self._call.conversation.history()
-        return tuple(turn.tool_call.id for turn in history if turn.tool_call and turn.text == NO_RESULT)
+    def unfinished_items(self) -> set[str]:
+        return {each.item_id for each in self._writing.values()}
+
+    def paired_history(self, turns: Sequence[Turn] | None = None) -> tuple[Turn, ...]:
+        """The conversation, or else those turns, with tool calls as this call's model can read them."""
+        turns = self._conversation.recent() if turns is None else turns
+        if "tools" not in self._call.capabilities.features:
+            return tuple(turn for turn in turns if not turn.tool_call)
+        return tuple(paired(turns, {each.call.id for each in self.issued}))
 
     def write(self, reply: Reply, piece: ToolCall) -> None:
         if piece.id not in self._writing and piece.name:
@@ -57,8 +70,7 @@ class Tools(Part):
         written.call = replace(written.call, arguments=arguments, extra=extra)
         if not piece.arguments:
             return
-        reply.tool_characters += len(piece.arguments)
-        self._call.playback.send_ahead(reply, fx.ToolArguments(written.item_id, piece.arguments))
+        self._playback.send_ahead(reply, fx.ToolArguments(written.item_id, piece.arguments))
         # The client can run it while the reply goes on, unless it wants a reply's calls together.
         if not self._call.config.auto_tools and _is_json_object(written.call.arguments):
             self._finish(reply, [piece.id], complete=True)
@@ -73,7 +85,7 @@ class Tools(Part):
         for each in self.issued:
             if each.call.id == named.id or (not named.id and each.call.name == named.name):
                 return replace(result, tool_call=ToolCall(each.call.id)), each
-        turns = (item.turn for item in reversed(self._call.conversation.items))
+        turns = (item.turn for item in reversed(self._conversation.items))
         last = next((turn for turn in turns if turn.tool_call and turn.tool_call.id == named.id), None)
         if last and last.role == "tool":
             raise Refusal(
@@ -81,10 +93,16 @@ class Tools(Part):
             )
         return result, None
 
+    def close(self, call_id: str) -> None:
+        """Its result is in the conversation."""
+        self.issued = [each for each in self.issued if each.call.id != call_id]
+        self.cancelled = [each for each in self.cancelled if each != call_id]
+
     def cancel(self, calls: list[OpenCall]) -> None:
         if calls:
             self.issued = [each for each in self.issued if each not in calls]
-            self._call.effects.append(fx.ToolsCancelled(tuple(each.call.id for each in calls)))
+            self.cancelled = [*self.cancelled, *(each.call.id for each in calls)][-MAX_OPEN:]
+            self._call.emit(fx.ToolsCancelled(tuple(each.call.id for each in calls)))
 
     def cancel_overdue(self) -> bool:
         call = self._call
@@ -92,14 +110,13 @@ class Tools(Part):
         self.cancel(overdue)
         for each in overdue:
             message = f"The tool {each.call.name!r} gave no result in {call.limits.tool_timeout_s:g} s."
-            call.effects.append(fx.Notice("tool_timeout", message))
+            call.emit(fx.Notice("tool_timeout", message))
         return bool(overdue)
 
     def _start(self, reply: Reply, piece: ToolCall) -> None:
         if reply.tool_count == MAX_CALLS:
             raise Refusal("invalid_model_output", f"a reply may call at most {MAX_CALLS} tools")
-        reply.tool_count += 1
-        conversation, auto = self._call.conversation, self._call.config.auto_tools
+        conversation, auto = self._conversation, self._call.config.auto_tools
         # Servers number their calls anew in each reply, and clients match results by id.
         made, item = (
             ToolCall(conversation.new_id("call"), piece.name, model_id=piece.id),
@@ -110,7 +127,7 @@ class Tools(Part):
         )
         # The item stays empty until the call is issued, so no history has a call that was never run.
         previous_id = conversation.store(item, "model", is_tool=True) if reply.ref.in_conversation else None
-        self._call.playback.send_ahead(
+        self._playback.send_ahead(
             reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
         )
 
@@ -119,20 +136,20 @@ class Tools(Part):
         issued = next((each for each in reversed(self.issued) if each.call.model_id == piece.id), None)
         if issued and 0 < len(piece.extra or "") <= MAX_ARGUMENTS:
             issued.call = replace(issued.call, extra=piece.extra)
-            self._call.conversation.update(issued.item_id, tool_call=issued.call)
+            self._conversation.update(issued.item_id, tool_call=issued.call)
 
     def _finish(self, reply: Reply, keys: list[str], complete: bool) -> None:
         call, finished = self._call, [self._writing.pop(key) for key in keys]
         for each in finished:
             if complete and not each.call.arguments:
                 each.call = replace(each.call, arguments="{}")
-                call.playback.send_ahead(reply, fx.ToolArguments(each.item_id, "{}"))
-            call.playback.send_ahead(reply, fx.ToolCallEnded(each.item_id, each.call, complete))
+                self._playback.send_ahead(reply, fx.ToolArguments(each.item_id, "{}"))
+            self._playback.send_ahead(reply, fx.ToolCallEnded(each.item_id, each.call, complete))
         if finished and complete and reply.ref.in_conversation:
             for each in finished:
                 each.issued_at = call.now
-                call.conversation.update(each.item_id, tool_call=each.call)
-            call.playback.send_ahead(reply, fx.ToolsIssued(tuple(each.call for each in finished)))
+                self._conversation.update(each.item_id, tool_call=each.call)
+            self._playback.send_ahead(reply, fx.ToolsIssued(tuple(each.call for each in finished)))
             self.issued += finished
             self.cancel(self.issued[:-MAX_OPEN])
 

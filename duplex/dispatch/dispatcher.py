@@ -3,17 +3,22 @@
 When the model's context is nearly full, it is reopened with the recent transcript. That is a rollover.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from duplex.context import Context
 from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop
 from duplex.dispatch.backlog import IN_FLIGHT_S, Backlog, Entry
+from duplex.dispatch.reports import Reports
 from duplex.dispatch.silence import SilenceTracker
 from duplex.effects import Notice, Reconnect, WorkerBack
 from duplex.history import clipped
 from duplex.input.slicer import Slice
-from duplex.part import Part
+from duplex.replies.playback import Playback
+from duplex.tools import Tools
 
 # From this share of its free context on, a model is reopened at the first quiet moment.
 ROLLOVER_SHARE = 0.75
@@ -22,16 +27,27 @@ RESENT_SHARE = 0.5
 # The most of a fresh context that the transcript may take.
 TRANSCRIPT_SHARE = 0.2
 MAX_LOSSES_IN_A_ROW = 3
+MAX_UNANSWERED = 8
+
+
+class Committed(Struct):
+    """A turn of the user's. Its audio is kept while another worker could need it."""
+
+    cue: Cue
+    awaits_transcript: bool
+    awaits_reply: bool = True
 
 
 @dataclass(eq=False)
-class Dispatcher(Part):
+class Dispatcher:
     backlog: Backlog = field(default_factory=Backlog)
     connected: bool = False
     changed_at: float = 0.0  # When it last got or lost a worker.
     prompt: Prompt | None = None  # The one that the worker has and has not finished answering.
     context_tokens: int = 0
     busy_until: int | None = None  # The model is busy until it has answered this unit without saying so.
+    _reports: Reports = field(default_factory=Reports)
+    _committed: list[Committed] = field(default_factory=list)
     _opened: bool = False
     _was_lost: bool = False
     _persona_changed: bool = False
@@ -43,6 +59,9 @@ class Dispatcher(Part):
     _answered_at: float = 0.0
     _losses: int = 0
     _suspect_index: int = -1  # The newest unit that a worker had when it was lost.
+
+    def attach(self, call: Context, playback: Playback, tools: Tools) -> None:
+        self._call, self._playback, self._tools = call, playback, tools
 
     @property
     def idle(self) -> bool:
@@ -56,12 +75,38 @@ class Dispatcher(Part):
     def model_is_busy(self) -> bool:
         return self.busy_until is not None
 
+    @property
+    def awaits_transcript(self) -> bool:
+        return any(each.awaits_transcript for each in self._committed)
+
     def add(self, request: Slice | Cue | Prompt) -> None:
-        self.backlog.add(request, self._call.now)
+        call = self._call
+        self.backlog.add(request, call.now)
+        if isinstance(request, Cue) and request.kind == "committed" and call.profile.resends_turn:
+            committed = Committed(request, "transcription" in call.capabilities.features)
+            self._committed = [*self._committed[1 - MAX_UNANSWERED :], committed]
+
+    def transcribed(self, item_id: str) -> Cue | None:
+        """Returns the cue that committed that turn."""
+        for each in self._committed:
+            if each.cue.item_id == item_id:
+                each.awaits_transcript = False
+                return each.cue
+        return None
+
+    def answered(self, item_ids: set[str]) -> None:
+        for each in self._committed:
+            each.awaits_reply &= each.cue.item_id not in item_ids
+
+    def note_busy(self, until_index: int) -> None:
+        self.busy_until = until_index
+
+    def flush_reports(self) -> None:
+        self._reports.flush(self._call, self.context_tokens)
 
     def connect(self) -> None:
         if self._was_lost:
-            self._call.effects.append(WorkerBack())
+            self._call.emit(WorkerBack())
         self.connected, self.changed_at = True, self._call.now
         self._opened = self._persona_changed = self._was_lost = False
         self.backlog.reset_lag(self._call.now)
@@ -71,15 +116,15 @@ class Dispatcher(Part):
         if self._opened or not self.connected:
             return
         call = self._call
-        if call.playback.active:
-            call.playback.remember(call.playback.active)
-        persona, history = call.config.whole_persona, call.conversation.history()
+        if self._playback.active:
+            self._playback.remember(self._playback.active)
+        persona, history = call.config.whole_persona, self._tools.paired_history()
         if limit := call.capabilities.context_tokens:
             history = tuple(clipped(history, int(limit * TRANSCRIPT_SHARE * CHARACTERS_PER_TOKEN)))
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         self.context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
         self._opened = True
-        call.effects.append(Open(persona, history))
+        call.emit(Open(persona, history))
 
     def persona_changed(self) -> None:
         self._persona_changed = self._opened
@@ -88,27 +133,27 @@ class Dispatcher(Part):
         self._force_listen, self.prompt = True, None
         self.backlog.drop_prompts()
         if self.connected and self._opened:
-            self._call.effects.append(Stop(self._call.playback.epoch))
+            self._call.emit(Stop(self._playback.epoch))
 
-    def send_due(self) -> None:
+    def send_due(self, is_quiet: Callable[[], bool]) -> None:
         """Send what the worker has room for."""
         call, backlog = self._call, self.backlog
-        if backlog.waiting or call.reports.shedding:
+        if backlog.waiting or self._reports.shedding:
             caught_up = backlog.lag_s(call.now) < call.limits.shed_composites_s * 0.6
-            call.reports.note_shedding(backlog.shed(call.now, call.limits), caught_up)
+            self._reports.note_shedding(call, backlog.shed(call.now, call.limits), caught_up, backlog)
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
             if isinstance(request, Entry):
                 if len(backlog.in_flight) >= call.profile.steps_in(IN_FLIGHT_S):
                     return
-                if self._persona_changed or self._must_roll_over(request.unit):
+                if self._persona_changed or self._must_roll_over(request.unit, is_quiet):
                     if backlog.in_flight:
                         return
                     if not self.prompt:
                         self._reopen()
                         return
             self.open()
-            call.effects.append(self._stamped(backlog.take(call.now, keep=call.profile.resends_turn)))
+            call.emit(self._stamped(backlog.take(call.now, keep=call.profile.resends_turn)))
 
     def spoke(self, index: int | None) -> None:
         for entry in self.backlog.in_flight:
@@ -131,14 +176,14 @@ class Dispatcher(Part):
                 )
             if not entry.answered_before:
                 self._progressed_since_rollover = True
-                call.reports.add(entry, done, tokens)
+                self._reports.add(call, entry, done, tokens, bool(self._playback.active))
+                if entry.unit.closes_second:
+                    self.flush_reports()
             entry.answered_before = True
-        self._release_input()
 
     def replied(self) -> None:
         if self.prompt:
             self.prompt, self._losses = None, 0
-            self._release_input()
 
     @property
     def hung(self) -> bool:
@@ -175,21 +220,24 @@ class Dispatcher(Part):
         prompt, self.prompt = self.prompt, None
         self._disconnect(same_slot=True, prompt=prompt if asks_again else None)
 
-    def _release_input(self) -> None:
+    def release_input(self, open_turn_from: int) -> None:
         """Keep only what another worker would need, which includes the picture that came with a prompt."""
         if self._call.profile.resends_turn:
-            self.backlog.forget(before=-1 if self.has_prompt else self._call.turn.needed_from)
+            starts = [
+                each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply
+            ]
+            self.backlog.forget(before=-1 if self.has_prompt else min([open_turn_from, *starts]))
 
     def _reopen(self) -> None:
         if not self._persona_changed:
             message = (
                 "The model's context was nearly full. It goes on from the instructions and recent transcript."
             )
-            self._call.effects.append(Notice("context_rollover", message))
+            self._call.emit(Notice("context_rollover", message))
             if excess := self._too_much_to_resend():
                 self.backlog.keep_from(excess[-1].index + 1)
                 if excess[-1].end > self.backlog.turn_start:
-                    self._call.effects.append(
+                    self._call.emit(
                         Notice("turn_too_long", "The start of the turn does not fit the context.")
                     )
             self._progressed_since_rollover = False
@@ -200,9 +248,9 @@ class Dispatcher(Part):
             self.connected, self.changed_at = False, self._call.now
         self.busy_until = None
         self.backlog.rewind(prompt)
-        self._call.effects.append(Reconnect(same_slot))
+        self._call.emit(Reconnect(same_slot))
 
-    def _must_roll_over(self, unit: Slice) -> bool:
+    def _must_roll_over(self, unit: Slice, is_quiet: Callable[[], bool]) -> bool:
         limit = self._call.capabilities.context_tokens
         if limit is None or self._call.capabilities.sliding_window or not self._opened:
             return False
@@ -211,7 +259,7 @@ class Dispatcher(Part):
             return False  # Reopening would gain nothing.
         share = (used - self._fresh_tokens) / max(1, limit - self._fresh_tokens)
         return used + self._tokens(unit) > limit or (
-            share >= ROLLOVER_SHARE and self._call.floor.is_quiet and self._at_rest(unit)
+            share >= ROLLOVER_SHARE and is_quiet() and self._at_rest(unit)
         )
 
     def _at_rest(self, unit: Slice) -> bool:
@@ -234,9 +282,9 @@ class Dispatcher(Part):
         return self._call.capabilities.tokens_for(unit.image_count)
 
     def _stamped(self, request: Entry | Cue | Prompt) -> Slice | Cue | Prompt:
-        epoch = self._call.playback.epoch
+        epoch = self._playback.epoch
         if isinstance(request, Prompt):
-            request = self._call.playback.as_heard(request)
+            request = self._playback.as_heard(request)
             self.prompt = request if self._call.profile.marks_replies else None
         if not isinstance(request, Entry):
             return replace(request, epoch=epoch)

@@ -4,22 +4,26 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from duplex.effects import Cut, Notice
-from duplex.events import AudioItem, Frame
+from duplex.context import Context
+from duplex.dispatch.dispatcher import Dispatcher
+from duplex.effects import Cut, Muted, Notice
+from duplex.events import Frame
 from duplex.input.slicer import Slice, Slicer
-from duplex.part import Part
 
 MICROPHONE_OFF_S = 1.2
 
 
 @dataclass(eq=False)
-class UserInput(Part):
+class UserInput:
     slicer: Slicer = field(default_factory=Slicer)
     waits: bool = False  # The client has committed and sent no audio since, and no reply has ended.
     filled_s: int = 0
     is_muted: bool = False
     _audio_at: float = 0.0
     _warned_of_frames: bool = False
+
+    def attach(self, call: Context, dispatcher: Dispatcher) -> None:
+        self._call, self._dispatcher = call, dispatcher
 
     @property
     def position(self) -> int:
@@ -29,31 +33,21 @@ class UserInput(Part):
     def microphone_is_off(self) -> bool:
         return self._call.now - self._audio_at > MICROPHONE_OFF_S
 
-    @property
-    def missing(self) -> int:
-        """The fewest further samples that could close a unit or start or end a turn."""
-        detector = self._call.turn.detector
-        return min(self.slicer.missing, detector.missing) if detector else self.slicer.missing
+    def fit_to_model(self) -> None:
+        call = self._call
+        self.slicer.step = call.profile.step
+        self.slicer.stack_frames = call.limits.stack_frames if call.capabilities.composites else 1
+
+    def set_muted(self, is_muted: bool) -> None:
+        self.is_muted = is_muted
+        self._call.emit(Muted(is_muted))
+
+    def note_audio(self) -> None:
+        self._audio_at = self._call.now
+        self.stop_waiting()
 
     def add_audio(self, pcm: bytes) -> None:
-        turn = self._call.turn
-        self._note_audio()
-        for edge in turn.edges(pcm):
-            before = 2 * (edge.at - self.position)
-            self._hear(pcm[:before])
-            pcm = pcm[before:]
-            turn.check_undecided()
-            turn.on_edge(edge)
-        self._hear(pcm)
-        turn.check_undecided()
-
-    def add_audio_item(self, item: AudioItem) -> None:
-        conversation, start = self._call.conversation, self.position
-        item_id = conversation.unused_id(item.item_id)
-        self._note_audio()
-        self._send(*self.slicer.add_audio(item.pcm))
-        self.flush()
-        self._call.turn.commit_item(item_id, item.origin, start, self.position)
+        self._send(*self.slicer.add_audio(pcm))
 
     def add_frame(self, frame: Frame) -> None:
         if not self._call.capabilities.pictures:
@@ -61,7 +55,7 @@ class UserInput(Part):
         fitted = self.slicer.add_frame(frame.picture, frame.at, frame.composite, frame.byte_count)
         if not fitted and not self._warned_of_frames:
             message = "Frames timed far ahead of the audio are being dropped."
-            self._call.effects.append(Notice("frames_ahead", message))
+            self._call.emit(Notice("frames_ahead", message))
         self._warned_of_frames = not fitted
 
     def flush(self) -> None:
@@ -71,6 +65,9 @@ class UserInput(Part):
         """A second of silence."""
         self.filled_s += 1
         self._send(*self.slicer.fillers())
+
+    def start_waiting(self) -> None:
+        self.waits, self.filled_s = self._call.profile.speaks_by_itself, 0
 
     def stop_waiting(self) -> None:
         self.waits, self.filled_s = False, 0
@@ -90,20 +87,12 @@ class UserInput(Part):
         if not self._call.profile.pads_units:
             self._send(*self.slicer.cut(pad=False), *self.slicer.snapshot())
 
-    def _note_audio(self) -> None:
-        self._audio_at, self._call.floor.answered_early = self._call.now, False
-        self.stop_waiting()
-
-    def _hear(self, pcm: bytes) -> None:
-        self._call.turn.remember(pcm)
-        self._send(*self.slicer.add_audio(pcm))
-
     def _send(self, *units: Slice) -> None:
         call = self._call
         for unit in units:
             if unit.end - unit.start != self.slicer.step and unit.closes_second:
-                call.effects.append(_describe_cut(unit, self.slicer.step))
-            call.dispatcher.add(
+                call.emit(_describe_cut(unit, self.slicer.step))
+            self._dispatcher.add(
                 unit if call.capabilities.composites else replace(unit, cells=(), composite=None)
             )
 

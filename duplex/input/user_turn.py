@@ -1,47 +1,45 @@
 """The user's turn: when speech becomes one, and when it is over."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from msgspec import Struct
-
 from duplex import effects as fx
 from duplex.config import Origin, VoiceDetection
+from duplex.context import Context
 from duplex.contract import Cue, Transcript, Turn
+from duplex.conversation import Conversation
+from duplex.dispatch.dispatcher import Dispatcher
 from duplex.errors import Refusal
+from duplex.events import AudioItem
+from duplex.floor import Floor
 from duplex.input import overlap
 from duplex.input.echo_guard import AUDIBLE, loudness
 from duplex.input.overlap import Aside
 from duplex.input.semantic import Pause
 from duplex.input.turns import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.input.user_input import UserInput
 from duplex.input.words import is_backchannel
-from duplex.part import Part
-from duplex.replies import lifecycle
+from duplex.replies.lifecycle import Replies
+from duplex.replies.playback import Playback
+from duplex.replies.stopwatch import Stopwatch
 from duplex.timeline import RATE
+from duplex.tools import Tools
 
 JUDGED_BYTES = 2 * 9 * RATE  # The 8 s that the turn model takes, and the silence after them.
 # Voice detection notices speech late and dates the turn's start back, but never by more than this.
 LONGEST_REACH_BACK = 3 * RATE
 # A client may stream all the time and commit only now and then, so a hold ends after this long without sound.
 HOLD_S = 5
-MAX_UNANSWERED = 8
+MAX_SKIPPED = 8
 
 # "held" is push-to-talk: there is no voice detection, and the client has yet to commit what it has sent.
 State = Literal["quiet", "undecided", "speaking", "paused", "held"]
 
 
-class Committed(Struct):
-    """Its audio is kept while another worker could need it."""
-
-    cue: Cue
-    awaits_transcript: bool
-    awaits_reply: bool = True
-
-
 @dataclass(eq=False)
-class UserTurn(Part):
+class UserTurn:
     state: State = "quiet"
     detector: TurnDetector | None = None
     _start: int = 0
@@ -53,64 +51,89 @@ class UserTurn(Part):
     _asides: list[Aside] = field(default_factory=list)
     _words_shown: int = 0
     _recent: bytearray = field(default_factory=bytearray)
-    _committed: list[Committed] = field(default_factory=list)
+
+    def attach(
+        self,
+        call: Context,
+        conversation: Conversation,
+        playback: Playback,
+        tools: Tools,
+        dispatcher: Dispatcher,
+        user: UserInput,
+        floor: Floor,
+        stopwatch: Stopwatch,
+        replies: Replies,
+    ) -> None:
+        self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
+        self._dispatcher, self._user, self._floor, self._stopwatch = dispatcher, user, floor, stopwatch
+        self._replies = replies
 
     @property
     def is_detected(self) -> bool:
         return self.state in ("undecided", "speaking", "paused")
 
     @property
-    def awaits_transcript(self) -> bool:
-        return any(each.awaits_transcript for each in self._committed)
+    def missing(self) -> int:
+        """The fewest further samples that could close a unit or start or end a turn."""
+        for_unit = self._user.slicer.missing
+        return min(for_unit, self.detector.missing) if self.detector else for_unit
 
     @property
     def needed_from(self) -> int:
-        """The earliest sample that a new worker would need."""
+        """The earliest sample of the open turn that a new worker would need."""
         reach = LONGEST_REACH_BACK if self.detector and not self.is_detected else MAX_TURN_SAMPLES
-        unfinished = (
-            each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply
-        )
-        return min(
-            [
-                max(self._start, self._call.user.position - reach),
-                *unfinished,
-                *(e.start for e in self._asides),
-            ]
-        )
+        return min([max(self._start, self._user.position - reach), *(each.start for each in self._asides)])
+
+    def measure_with(self, make_meter: Callable[[], VoiceMeter] | None) -> None:
+        self._make_meter = make_meter
 
     def detect(self, options: VoiceDetection | None) -> None:
         if options and self.detector:
             self.detector.options = options
         elif options or self.detector:
-            position = self._call.user.position
+            position = self._user.position
             self.detector = TurnDetector(options, position, _earliest=position) if options else None
             self._become("quiet")
 
     # The microphone.
 
-    def edges(self, pcm: bytes) -> Iterator[Edge]:
-        """The caller passes on the audio up to each edge, and then gives the edge to `on_edge`."""
+    def add_audio(self, pcm: bytes) -> None:
+        self._note_audio()
+        for edge in self._edges(pcm):
+            before = 2 * (edge.at - self._user.position)
+            self._hear(pcm[:before])
+            pcm = pcm[before:]
+            self._on_edge(edge)
+        self._hear(pcm)
+
+    def _note_audio(self) -> None:
+        self._user.note_audio()
+        self._floor.new_input()
+
+    def _edges(self, pcm: bytes) -> Iterator[Edge]:
         call = self._call
         if self.detector:
             return self.detector.feed(pcm, self._meter, self._is_echo)
         if not call.profile.speaks_by_itself and (
-            call.user.position == self._start or loudness(pcm) > AUDIBLE
+            self._user.position == self._start or loudness(pcm) > AUDIBLE
         ):
             self.state, self._held_until = "held", call.now + HOLD_S
         return iter(())
 
-    def remember(self, pcm: bytes) -> None:
+    def _hear(self, pcm: bytes) -> None:
         if self.detector and self.detector.options.eagerness:
             self._recent += pcm
             del self._recent[:-JUDGED_BYTES]
+        self._user.add_audio(pcm)
+        self._check_undecided()
 
-    def on_edge(self, edge: Edge | None) -> None:
+    def _on_edge(self, edge: Edge | None) -> None:
         if not (edge and self.detector):
             return
         call, options = self._call, self.detector.options
         if edge.kind == "started":
             self._item_id, self._start, self._words_shown, self._skipped = (
-                call.conversation.new_id("item"),
+                self._conversation.new_id("item"),
                 edge.start,
                 0,
                 [],
@@ -129,10 +152,10 @@ class UserTurn(Part):
         elif edge.kind == "in_doubt":
             # The turn model is costly, and most pauses within speech are over before this.
             heard = self._recent[2 * (edge.start - edge.at) : 2 * (edge.end - edge.at)]
-            call.effects.append(fx.JudgeTurn(bytes(heard), edge.end))
+            call.emit(fx.JudgeTurn(bytes(heard), edge.end))
         elif edge.kind == "resumed":  # What was known of the pause is stale.
             if self._pause and self._pause.awaits_model:
-                call.effects.append(fx.DropVerdict())
+                call.emit(fx.DropVerdict())
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
         elif self.state == "undecided" and self._pause:
             if self._pause.awaits_words:
@@ -146,22 +169,22 @@ class UserTurn(Part):
                 self._begin(edge.end)
             self._end(edge.at, edge.end)
 
-    def check_undecided(self) -> None:
+    def _check_undecided(self) -> None:
         call = self._call
         if self.state != "undecided":
             return
-        length = (self._pause.end - PAUSE_SAMPLES if self._pause else call.user.position) - self._noticed_at
+        length = (self._pause.end - PAUSE_SAMPLES if self._pause else self._user.position) - self._noticed_at
         # Once the reply is over, even a "yeah" answers it.
-        if length >= overlap.ENDS_REPLY or not call.playback.audible:
-            self._begin(call.user.position)
+        if length >= overlap.ENDS_REPLY or not self._playback.audible:
+            self._begin(self._user.position)
             if self._pause:
                 self._weigh(self._pause)
-        elif length >= overlap.PAUSES_REPLY and not call.playback.is_paused:
-            call.playback.is_paused = True
-            call.effects.append(fx.Ducked(soft=True, paused=True))
+        elif length >= overlap.PAUSES_REPLY and not self._playback.is_paused:
+            self._playback.set_paused(True)
+            call.emit(fx.Ducked(soft=True, paused=True))
 
     def end_speech(self) -> None:
-        self.on_edge(self.detector.stop(self._call.user.position) if self.detector else None)
+        self._on_edge(self.detector.stop(self._user.position) if self.detector else None)
 
     def check_hold(self) -> None:
         if self.state == "held" and self._call.now > self._held_until:
@@ -170,25 +193,30 @@ class UserTurn(Part):
     # What the client asks for.
 
     def commit(self) -> None:
-        user = self._call.user
+        user = self._user
         if user.position == self._start:
             raise Refusal("input_audio_buffer_commit_empty", "there is no audio to commit")
         user.flush()
         self._commit_microphone(user.position)
         self.clear()
 
-    def commit_item(self, item_id: str, origin: Origin, start: int, end: int) -> None:
-        """An audio item has been put on the timeline, perhaps in the middle of the microphone's turn."""
+    def add_audio_item(self, item: AudioItem) -> None:
+        """It goes on the timeline, perhaps in the middle of the microphone's turn."""
+        item_id, start = self._conversation.unused_id(item.item_id), self._user.position
+        self._note_audio()
+        self._user.add_audio(item.pcm)
+        self._user.flush()
+        end = self._user.position
         if self.detector:
             self.detector.skip(end - start)
         if self._start == start or (self.detector and not self.is_detected):
             self._start = end
         else:
-            self._skipped = [*self._skipped[1 - MAX_UNANSWERED :], (start, end)]
-        self._commit(item_id, origin, start, end)
+            self._skipped = [*self._skipped[1 - MAX_SKIPPED :], (start, end)]
+        self._commit(item_id, item.origin, start, end)
 
     def clear(self) -> None:
-        self._start, self._skipped = self._call.user.position, []
+        self._start, self._skipped = self._user.position, []
         self._become("quiet")
         if self.detector:
             self.detector.reset(self._start)
@@ -213,13 +241,11 @@ class UserTurn(Part):
         if self.state == "undecided":
             if is_backchannel(transcript.text):
                 return
-            self._begin(call.user.position)
+            self._begin(self._user.position)
         # Only words beyond those already shown are news, because a delta cannot take any back.
         words = transcript.text.split()
         if new := words[self._words_shown :]:
-            call.effects.append(
-                fx.TranscriptGrew(self._item_id, " " * bool(self._words_shown) + " ".join(new))
-            )
+            call.emit(fx.TranscriptGrew(self._item_id, " " * bool(self._words_shown) + " ".join(new)))
             self._words_shown = len(words)
         if pause:
             self._weigh(pause)
@@ -231,29 +257,23 @@ class UserTurn(Part):
 
     def add_transcript(self, transcript: Transcript) -> None:
         call = self._call
-        start = end = call.user.position
-        for each in self._committed:
-            if each.cue.item_id == transcript.item_id:
-                each.awaits_transcript, start, end = False, each.cue.start, each.cue.end
-        if (item := call.conversation.get(transcript.item_id)) and not item.turn.text:
-            call.conversation.update(transcript.item_id, text=transcript.text)
-            call.effects.append(
+        cue = self._dispatcher.transcribed(transcript.item_id)
+        start, end = (cue.start, cue.end) if cue else (self._user.position, self._user.position)
+        if (item := self._conversation.get(transcript.item_id)) and not item.turn.text:
+            self._conversation.update(transcript.item_id, text=transcript.text)
+            call.emit(
                 fx.Transcribed(transcript.item_id, transcript.text, end - start, start, transcript.failure)
             )
-
-    def answered(self, item_ids: set[str]) -> None:
-        for each in self._committed:
-            each.awaits_reply &= each.cue.item_id not in item_ids
 
     @cached_property
     def _meter(self) -> VoiceMeter:
         """It is not saved, so a restored call starts a new one."""
-        assert self._call.make_meter
-        return self._call.make_meter()
+        assert self._make_meter
+        return self._make_meter()
 
     @property
     def _is_over_a_reply(self) -> bool:
-        playback = self._call.playback
+        playback = self._playback
         return playback.is_being_heard and not overlap.awaits_answer(playback.audible[-1], self._call.now)
 
     @property
@@ -261,43 +281,43 @@ class UserTurn(Part):
         return not self._call.profile.pads_units and "partial_transcripts" in self._call.capabilities.features
 
     def _is_echo(self, window: bytes, samples_ago: int) -> bool:
-        guard = self._call.playback.echo_guard
+        guard = self._playback.echo_guard
         return guard is not None and guard.is_echo(window, self._call.now - samples_ago / RATE)
 
     def _become(self, state: State) -> None:
         if (state == "undecided") != (self.state == "undecided"):
-            self._call.effects.append(fx.Ducked(soft=state == "undecided"))
-            self._call.playback.is_paused = False
+            self._call.emit(fx.Ducked(soft=state == "undecided"))
+            self._playback.set_paused(False)
         self.state, self._pause = state, None if state == "quiet" else self._pause
 
     def _begin(self, end: int) -> None:
         call = self._call
         self._asides = []
-        call.effects.append(fx.SpeechStarted(self._item_id, self._start))
+        call.emit(fx.SpeechStarted(self._item_id, self._start))
         if (
             self.detector
             and self.detector.options.interrupts
-            and (call.playback.in_turn or call.playback.audible)
+            and (self._playback.in_turn or self._playback.audible)
         ):
-            lifecycle.interrupt(call, "turn_detected")
+            self._replies.interrupt("turn_detected")
         self._become("paused" if self._pause else "speaking")
-        call.dispatcher.add(Cue("started", self._item_id, self._start, end, call.conversation.history()))
-        call.user.send_snapshot()
+        self._dispatcher.add(Cue("started", self._item_id, self._start, end, self._tools.paired_history()))
+        self._user.send_snapshot()
         if self._pause and self.detector:  # It is a turn now, so the short wait of an aside no longer holds.
-            self.detector.wait(None, call.user.position)
+            self.detector.wait(None, self._user.position)
 
     def _end(self, at: int, end: int) -> None:
         call = self._call
-        call.effects.append(fx.SpeechStopped(self._item_id, at))
+        call.emit(fx.SpeechStopped(self._item_id, at))
         if call.profile.cuts_at_turn_end:
-            call.user.flush()
+            self._user.flush()
         self._commit_microphone(end, at - end + PAUSE_SAMPLES * (at > end))
         if self.detector and self.detector.options.responds and not call.profile.speaks_by_itself:
-            call.floor.add("turn")
+            self._floor.add("turn")
 
     def _take_up(self, aside: Aside) -> None:
         """It was no backchannel after all. If the user is speaking again, that belongs to the same turn."""
-        position, since = self._call.user.position, self._start
+        position, since = self._user.position, self._start
         self._start = aside.start
         if self.state == "undecided":
             self._begin(position)
@@ -309,19 +329,17 @@ class UserTurn(Part):
 
     def _cue_pause(self, end: int) -> None:
         if not self._call.profile.pads_units:
-            self._call.user.flush()
-            self._call.dispatcher.add(
-                Cue("paused", self._item_id, self._start, end, skipped=tuple(self._skipped))
-            )
+            self._user.flush()
+            self._dispatcher.add(Cue("paused", self._item_id, self._start, end, skipped=tuple(self._skipped)))
 
     def _weigh(self, pause: Pause) -> None:
         if self.detector and (eagerness := self.detector.options.eagerness):
             wait_ms = overlap.OVER_MS if self.state == "undecided" else pause.wait_ms(eagerness)
-            self.on_edge(self.detector.wait(wait_ms, self._call.user.position))
+            self._on_edge(self.detector.wait(wait_ms, self._user.position))
 
     def _commit_microphone(self, end: int, silence: int = 0) -> None:
         """`silence` is the samples since the user stopped speaking."""
-        item_id = self._item_id if self.is_detected else self._call.conversation.new_id("item")
+        item_id = self._item_id if self.is_detected else self._conversation.new_id("item")
         start, self._start = self._start, end
         while self._skipped and self._skipped[-1][1] >= end:
             end = min(end, self._skipped.pop()[0])
@@ -339,15 +357,11 @@ class UserTurn(Part):
         silence: int = 0,
     ) -> None:
         call = self._call
-        call.conversation.add(Turn(item_id, "user", spoken=True), origin)
+        self._conversation.add(Turn(item_id, "user", spoken=True), origin)
         if end - start > MAX_TURN_SAMPLES and call.profile.resends_turn:
             start = end - MAX_TURN_SAMPLES
             skipped = tuple((max(first, start), last) for first, last in skipped if last > start)
             message = f"Only the last {MAX_TURN_SAMPLES // RATE} s of the turn count."
-            call.effects.append(fx.Notice("turn_too_long", message))
-        cue = Cue("committed", item_id, start, end, skipped=skipped)
-        call.stopwatch.start_turn(item_id, silence / RATE)
-        call.dispatcher.add(cue)
-        if call.profile.resends_turn:
-            transcribes = "transcription" in call.capabilities.features
-            self._committed = [*self._committed[1 - MAX_UNANSWERED :], Committed(cue, transcribes)]
+            call.emit(fx.Notice("turn_too_long", message))
+        self._stopwatch.start_turn(item_id, silence / RATE)
+        self._dispatcher.add(Cue("committed", item_id, start, end, skipped=skipped))

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from duplex import effects as fx
+from duplex.context import Context
 from duplex.contract import CHARACTERS_PER_TOKEN, Output, Prompt, Turn
+from duplex.conversation import Conversation
 from duplex.errors import Refusal
 from duplex.events import Played
 from duplex.input.echo_guard import EchoGuard
-from duplex.part import Part
 from duplex.replies.reply import Reply
 from duplex.timeline import RATE
 
@@ -34,7 +35,7 @@ MAX_HELD_BYTES = 32 << 20
 
 
 @dataclass(eq=False)
-class Playback(Part):
+class Playback:
     epoch: int = 0  # Each interrupt raises it, and output of an older one is dropped.
     echo_guard: EchoGuard | None = None
     # From a reply's start until all has been played and no tool call holds the model's turn open.
@@ -44,6 +45,9 @@ class Playback(Part):
     _held: list[fx.ReplyUpdate] = field(default_factory=list)
     _held_bytes: int = 0
     _streamed_to: float = 0.0  # In continuous output, when all that has been handed on will have been played.
+
+    def attach(self, call: Context, conversation: Conversation) -> None:
+        self._call, self._conversation = call, conversation
 
     @property
     def active(self) -> Reply | None:
@@ -79,11 +83,6 @@ class Playback(Part):
         return self._held_bytes > MAX_HELD_BYTES
 
     @property
-    def unannounced_items(self) -> set[str]:
-        messages = {each.reply.item_id for each in self._held if isinstance(each, fx.MessageStarted)}
-        return messages | {each.item.id for each in self._held if isinstance(each, fx.ToolCallStarted)}
-
-    @property
     def under_way(self) -> list[fx.ReplyStarted]:
         """The start of the reply that observers have been told of, and whose ending they have not."""
         later = [each for each in self._held if isinstance(each, fx.ReplyStarted | fx.ReplyEnded)]
@@ -105,6 +104,15 @@ class Playback(Part):
     def find(self, reply_id: str) -> Reply | None:
         return next((reply for reply in reversed(self._replies) if reply.ref.id == reply_id), None)
 
+    def raise_epoch(self) -> None:
+        self.epoch += 1
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+
+    def guard_against_echo(self, is_wanted: bool) -> None:
+        self.echo_guard = (self.echo_guard or EchoGuard()) if is_wanted else None
+
     # Writing.
 
     def begin(self, ref: fx.ReplyRef, input_tokens: int, may_call_tools: bool) -> Reply:
@@ -122,6 +130,7 @@ class Playback(Part):
         now, pcm = self._call.now, output.pcm if reply.ref.speaks else b""
         reply.usage |= {name: count for name, count in output.metadata.get("usage", {}).items() if count}
         reply.has_content |= output.has_content
+        reply.is_truncated |= output.truncated
         if output.pcm or output.text or output.attachments:
             self._begin_message(reply)
         underrun = bool(pcm and reply.written_s and not reply.is_playing(now - UNDERRUN_S))
@@ -139,6 +148,8 @@ class Playback(Part):
 
     def send_ahead(self, reply: Reply, update: fx.ReplyUpdate) -> None:
         """A tool need not wait until the reply's own speech has been played."""
+        reply.tool_count += isinstance(update, fx.ToolCallStarted)
+        reply.tool_characters += len(update.text) if isinstance(update, fx.ToolArguments) else 0
         speech = (
             at
             for at, each in enumerate(self._held)
@@ -159,8 +170,11 @@ class Playback(Part):
         tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
         self._send(fx.ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
 
+    def restart_timeout(self, reply: Reply) -> None:
+        reply.progressed_at = self._call.now
+
     def remember(self, reply: Reply) -> None:
-        self._call.conversation.update(reply.ref.item_id, text=reply.text)
+        self._conversation.update(reply.ref.item_id, text=reply.text)
 
     # Sending.
 
@@ -180,11 +194,15 @@ class Playback(Part):
             self._held[:1] = rest
             if isinstance(update, fx.Speech) and self._call.config.continuous:
                 update = replace(update, at_s=self._stream(update.duration_s))
-            self._call.effects.append(update)
+            elif isinstance(update, fx.MessageStarted):
+                self._conversation.announce(update.reply.item_id)
+            elif isinstance(update, fx.ToolCallStarted):
+                self._conversation.announce(update.item.id)
+            self._call.emit(update)
 
     def fill_with_silence(self) -> None:
         while (self.is_paused or not self._held) and self._call.now >= self._next_silence_at():
-            self._call.effects.append(fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S))
+            self._call.emit(fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S))
 
     def sent(self, speech: fx.Speech) -> None:
         """The transport has taken this. Only now does its time begin to run."""
@@ -216,7 +234,7 @@ class Playback(Part):
             raise Refusal("invalid_value", message, "audio_end_ms")
         else:
             self._cut(reply, played_s, "client_cancelled")
-        self._call.effects.append(fx.PlaybackNoted(reply.ref, int(event.ms), event.truncate))
+        self._call.emit(fx.PlaybackNoted(reply.ref, int(event.ms), event.truncate))
         return reply if event.truncate else None
 
     def silence(self, reason: str) -> None:
@@ -225,7 +243,7 @@ class Playback(Part):
             self._cut(reply, reply.sent_s if self._call.config.continuous else reply.played_s(now), reason)
         if self.echo_guard:
             self.echo_guard.silence(now)
-        self._call.effects.append(fx.Silenced(audible[-1].ref.id if audible else None, self.epoch))
+        self._call.emit(fx.Silenced(audible[-1].ref.id if audible else None, self.epoch))
         self.release()
 
     def drop_held_speech(self, reason: str) -> None:
@@ -234,18 +252,15 @@ class Playback(Part):
                 self._cut(reply, reply.sent_s + reply.untaken_s, reason, "incomplete")
         self.release()
 
-    def end_turn(self, interrupted: bool = False) -> None:
-        call = self._call
-        if not self.in_turn or any(not reply.ref.is_background for reply in self.audible):
-            return
-        if not (call.config.auto_tools and (call.tools.are_awaited or call.floor.has_result)):
+    def end_turn(self, interrupted: bool) -> None:
+        if self.in_turn and all(reply.ref.is_background for reply in self.audible):
             self.in_turn = False
-            call.effects.append(fx.TurnOver(interrupted, self.heard_so_far()))
+            self._call.emit(fx.TurnOver(interrupted, self.heard_so_far()))
 
     def heard_so_far(self) -> tuple[Turn, ...]:
         """The conversation's words, without those that have yet to be played."""
         heard = {reply.ref.item_id: reply.heard(reply.played_s(self._call.now)) for reply in self.audible}
-        turns = (item.turn for item in self._call.conversation.items if not item.turn.tool_call)
+        turns = (item.turn for item in self._conversation.items if not item.turn.tool_call)
         return tuple(
             Turn(turn.id, turn.role, text) for turn in turns if (text := heard.get(turn.id, turn.text))
         )
@@ -277,7 +292,7 @@ class Playback(Part):
     def _ahead_s(self) -> float:
         """A closing call is sent all that is left."""
         config = self._call.config
-        if self._call.closing and not self._call.hears_out:
+        if self._call.closing and not self._call.closing.after_playback:
             return 0
         return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
 
@@ -314,5 +329,5 @@ class Playback(Part):
         if not reply.has_message:
             reply.has_message, ref = True, reply.ref
             item = Turn(ref.item_id, "assistant", spoken=ref.speaks)
-            previous_id = self._call.conversation.store(item, "model") if ref.in_conversation else None
+            previous_id = self._conversation.store(item, "model") if ref.in_conversation else None
             self._send(fx.MessageStarted(ref, previous_id))

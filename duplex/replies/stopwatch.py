@@ -3,18 +3,28 @@
 from dataclasses import dataclass, field
 
 from duplex import effects as fx
-from duplex.part import Part
+from duplex.context import Context
+from duplex.dispatch.dispatcher import Dispatcher
+from duplex.floor import Floor
+from duplex.replies.playback import Playback
 from duplex.replies.reply import Reply
+from duplex.tools import Tools
 
 
 @dataclass(eq=False)
-class Stopwatch(Part):
+class Stopwatch:
     _started_at: float | None = None
     _lap_at: float = 0.0
     _stage: fx.Stage = "gateway"
     _stages: dict[fx.Stage, float] = field(default_factory=dict)
     _item_id: str | None = None
     _reply_id: str | None = None
+
+    def attach(
+        self, call: Context, playback: Playback, tools: Tools, dispatcher: Dispatcher, floor: Floor
+    ) -> None:
+        self._call, self._playback, self._tools, self._dispatcher = call, playback, tools, dispatcher
+        self._floor = floor
 
     def start_turn(self, item_id: str, detection_s: float) -> None:
         self.stop("interrupted")
@@ -32,11 +42,10 @@ class Stopwatch(Part):
         """Call this after every event. The time until the next belongs to whatever is awaited now."""
         if self._started_at is None:
             return
-        call = self._call
         self._count()
-        if (active := call.playback.active) and not active.ref.is_background:
+        if (active := self._playback.active) and not active.ref.is_background:
             self._reply_id = active.ref.id
-        reply = call.playback.find(self._reply_id) if self._reply_id else None
+        reply = self._playback.find(self._reply_id) if self._reply_id else None
         if reply and reply.has_content and not reply.ref.speaks and reply.text:
             self.stop("answered")
         elif reply and not (reply.is_being_written or reply.written_s or reply.tool_count):
@@ -64,7 +73,7 @@ class Stopwatch(Part):
         if self._started_at is not None and self._reply_id:
             self._count()
             timed = fx.TurnTimed(self._reply_id, self._item_id, outcome, self._started_at, self._stages)
-            self._call.effects.append(timed)
+            self._call.emit(timed)
         self._started_at = None
 
     def _count(self) -> None:
@@ -74,12 +83,12 @@ class Stopwatch(Part):
 
     def _awaited(self, reply: Reply | None) -> fx.Stage:
         call = self._call
-        if (reply and reply.written_s) or not call.dispatcher.connected:
+        if (reply and reply.written_s) or not self._dispatcher.connected:
             return "gateway"
-        if call.turn.awaits_transcript and not (reply and reply.has_content):
+        if self._dispatcher.awaits_transcript and not (reply and reply.has_content):
             return "transcription"
         if reply and reply.is_being_written:
             return "speech" if reply.unspoken else "model"
-        if call.tools.issued and reply and reply.tool_count:
+        if self._tools.issued and reply and reply.tool_count:
             return "tool"
-        return "model" if call.profile.speaks_by_itself or call.floor.owes_client else "client"
+        return "model" if call.profile.speaks_by_itself or self._floor.owes_client else "client"

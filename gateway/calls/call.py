@@ -64,7 +64,6 @@ class Call:
         self.names = {"call": self.id} | ({"tenant": self.tenant.name} if self.tenant.name else {})
         self.rights = Rights()
         self.stats = stats
-        self.closing = False
         self.intake = Intake()
         self.outbox = Outbox()
         self.side_channels = SideChannels()
@@ -92,6 +91,10 @@ class Call:
         return self._session
 
     @property
+    def is_closing(self) -> bool:
+        return self.admitted and self.session.is_closing
+
+    @property
     def is_moving(self) -> bool:
         return self._frozen.is_set()
 
@@ -100,6 +103,7 @@ class Call:
         self._session = session = self._new_session()
         self._observe(session.introduction()[0])
         self._apply_settings()
+        self.media.reset(session.image_budget)
         self._placed.set()
 
     def freeze(self, deliver: Callable[[fx.ClientUpdate], None]) -> None:
@@ -235,7 +239,6 @@ class Call:
             await self._progress.wait()  # The tick sets it too.
 
     def _take(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
-        self.closing |= isinstance(event, ev.Close)
         if self._session:
             self._from_client(
                 self._pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id, origin
@@ -318,6 +321,8 @@ class Call:
         ):
             self.hear(self.intake.drain())
         self._handle(event)
+        if isinstance(event, ev.WorkerReady):
+            self.media.reset(self._session.image_budget)
         for held in self._pending.release():
             self._from_client(*held)
         self._placed.set()

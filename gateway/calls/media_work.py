@@ -44,15 +44,15 @@ _heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)
 
 
 class MediaWork:
-    def __init__(self, image_budget: int | None) -> None:
+    def __init__(self, first_budget: int | None) -> None:
         self.reports: UnitReports = "none"
         self.files_in_hand = 0
-        self._operators_budget = image_budget
         self._one_heavy_job = asyncio.Lock()
-        self.reset_for(Capabilities())
+        # Until the session says otherwise, for the images of a caller who is queued.
+        self.reset(Capabilities().image_budget if first_budget is None else first_budget)
 
-    def reset_for(self, model: Capabilities) -> None:
-        self._budget = model.image_budget if self._operators_budget is None else self._operators_budget
+    def reset(self, image_budget: int) -> None:
+        self._budget = image_budget
         # Only units in flight are kept, and the session bounds those.
         self._rendered: dict[int, dict[str, Any]] = {}
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from duplex.context import Context
 from duplex.effects import Notice
 from duplex.input.turns import VoiceMeter
 from duplex.session import Session
+from duplex.state import SessionState
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
 from gateway.base.tasks import Job
@@ -90,7 +92,10 @@ class CallRegistry:
         account.model = model if model in self.pool.models else None
         lease = Lease(self.pool, account.id, model, tenant)
         call = self._new_call(
-            lease, account, tenant, lambda: Session(account.id, limits, time.monotonic(), self.make_meter)
+            lease,
+            account,
+            tenant,
+            lambda: Session(SessionState(Context(account.id, limits)), time.monotonic(), self.make_meter),
         )
         if self.draining:
             call.fail("server_draining")

@@ -72,7 +72,6 @@ class WorkerConnection:
     async def _use(self, link: Link, listeners: Listeners) -> bool:
         """Until the session asks for another link. Returns whether it wants the same slot."""
         self._requests, self._reconnects, self._has_had_link = asyncio.Queue(), asyncio.Queue(), True
-        self._media.reset_for(link.capabilities)
         listeners.on_event(ev.WorkerReady(link.capabilities))
         same_slot = False
 

@@ -17,6 +17,7 @@ import msgspec
 from duplex.effects import Notice
 from duplex.errors import Refusal
 from duplex.session import Session
+from duplex.state import SessionState
 from gateway.base.logs import current_call
 from gateway.base.settings import DialectName
 from gateway.base.tasks import in_background
@@ -51,7 +52,7 @@ class SavedCall(msgspec.Struct, kw_only=True):
     rights: Rights
     group: str
     order: int
-    session: bytes
+    session: SessionState
     age_s: float
     dialect: DialectName
     query: dict[str, str]
@@ -117,7 +118,7 @@ class Mover:
             rights=call.rights,
             group=call.lease.ticket.group,
             order=call.lease.ticket.order or 0,
-            session=call.session.save(pictures.saved),
+            session=call.session.state,
             age_s=time.monotonic() - call.session.started_at,
             dialect=next(name for name, kind in DIALECTS.items() if type(dialect) is kind),
             query=dict(dialect.query),
@@ -125,7 +126,7 @@ class Mover:
             journal=held.journal.save(),
         )
         await call.unlinked()
-        return None if call.ended.is_set() else msgspec.msgpack.encode(saved)
+        return None if call.ended.is_set() else msgspec.msgpack.encode(saved, enc_hook=pictures.saved)
 
     async def adopt(self, state: bytes, own: ResumableSocket | None = None) -> ResumableSocket:
         """Raises `ValueError` if this gateway cannot. `own` is the call here that nobody else would take."""
@@ -134,7 +135,7 @@ class Mover:
             raise ValueError(f"it has version {saved.version}, and this release reads {VERSION}")
         if not (tenant := own.call.tenant if own else registry.tenants.with_id(saved.tenant_id)):
             raise ValueError("this gateway does not know its tenant")
-        session = Session.restore(saved.session, time.monotonic() - saved.age_s, registry.make_meter)
+        session = Session(saved.session, time.monotonic() - saved.age_s, registry.make_meter)
         if session.config.turn_detection and not registry.make_meter:
             raise ValueError("this gateway has no voice detection")
         dialect, journal = DIALECTS[saved.dialect](saved.account.id, saved.query), Journal()

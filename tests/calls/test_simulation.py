@@ -13,8 +13,10 @@ import pytest
 from duplex import Capabilities, Open, Unit
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.context import Context
 from duplex.contract import Done, Output
 from duplex.session import Session
+from duplex.state import SessionState
 from gateway import Settings
 from gateway.base.metrics import Metrics
 from gateway.base.tasks import in_background
@@ -107,7 +109,7 @@ def new_call(pool, call_id):
         registry = CallRegistry(SETTINGS, pool, METRICS, None, None, Tenants(SETTINGS))
 
     def new_session():
-        return Session(call_id, SETTINGS.limits, time.monotonic())
+        return Session(SessionState(Context(call_id, SETTINGS.limits)), time.monotonic())
 
     return registry._new_call(Lease(pool, call_id, None), Account(id=call_id), ANYONE, new_session)
 

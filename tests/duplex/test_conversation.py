@@ -1,6 +1,5 @@
 """What the conversation keeps and forgets, and a session that is saved."""
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,10 +10,9 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Output
 from duplex.history import NO_RESULT, clipped
-from duplex.session import Session
 from gateway.protocols.chat_server import Chat, ChatRequest, ChatServer
 from tests.support.media import level, silence
-from tests.support.stepped import TURN_BASED, Stepped
+from tests.support.stepped import TURN_BASED, Stepped, restored
 
 WITH_TOOLS = replace(TURN_BASED, features=TURN_BASED.features | {"tools"})
 
@@ -114,13 +112,7 @@ def test_a_saved_call_goes_on_under_another_clock():
     call = Stepped()
     call(ev.Frame(object()), at=5)
     call(ev.Audio(level(7, 0.5)))
-    moved = Session.restore(call.session.save(lambda _: b"JPEG"), started_at=1000)
+    moved = restored(call.session, 1000, lambda _: b"JPEG")
     (unit,) = [effect for effect in moved.handle(ev.Audio(silence(0.5)), 1006) if isinstance(effect, Slice)]
     assert (unit.pcm, unit.base) == (level(7, 0.5) + silence(0.5), b"JPEG")
     assert not [effect for effect in moved.handle(ev.Tick(), 1007) if isinstance(effect, fx.Ended)]
-
-
-def test_a_state_of_a_later_version_is_refused():
-    saved = msgspec.msgpack.decode(Stepped().session.save(bytes)) | {"version": 2}
-    with pytest.raises(ValueError, match="version 2"):
-        Session.restore(msgspec.msgpack.encode(saved), 0)

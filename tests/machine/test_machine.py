@@ -174,7 +174,7 @@ class CallMachine(RuleBasedStateMachine):
 
     @step(lambda self: can("comment")(self) and not self.options.is_locked)
     def comment(self):
-        if self.judge.talking_until < self.world.now and self.call._session._call.turn.state == "quiet":
+        if self.judge.talking_until < self.world.now and self.call.session.state.turn.state == "quiet":
             self.request(self.caller, lambda: self.caller.comment("Good news."))
         else:
             self.caller.comment("Good news.")

@@ -20,7 +20,7 @@ from gateway.pool.pool import Pool
 from gateway.server.access import Access
 from gateway.server.routes import Routes
 from gateway.transports.credentials import Permit
-from tests.support.stepped import loudness_meter
+from tests.support.stepped import loudness_meter, restored
 from tests.support.virtual_time import stepped_runner
 
 KEY = "key"
@@ -45,7 +45,7 @@ class Twin(Session):
     copy = on_effects = None
 
     def fork(self):
-        self.copy = Session.restore(self.save(lambda picture: picture.data), self.started_at, loudness_meter)
+        self.copy = restored(self, self.started_at)
 
     def handle(self, *arguments, **options):
         effects = super().handle(*arguments, **options)

@@ -1,11 +1,15 @@
 """A session on a stepped clock."""
 
+import msgspec
+
 from duplex import Capabilities, Slice
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Limits
+from duplex.context import Context
 from duplex.contract import Done
 from duplex.session import Session
+from duplex.state import SessionState
 from tests.support.media import pieces, rms
 
 DUPLEX = Capabilities(sample_rate=16_000, features=frozenset({"instructions"}))
@@ -18,13 +22,18 @@ def loudness_meter():
     return lambda pcm: [float(rms(window) > 100) for window in pieces(pcm, 1024)]
 
 
+def restored(session, started_at, encode_picture=lambda picture: picture.data):
+    saved = msgspec.msgpack.encode(session.state, enc_hook=encode_picture)
+    return Session(msgspec.msgpack.decode(saved, type=SessionState), started_at, loudness_meter)
+
+
 class Stepped:
     def __init__(self, capabilities=DUPLEX, meter=loudness_meter, **limits):
         self.now = 0.0
         self.effects = []
         self.takes_speech = True  # As a transport does whose client keeps up.
         self.capabilities = capabilities
-        self.session = Session("call_test", Limits(**limits), self.now, meter)
+        self.session = Session(SessionState(Context("call_test", Limits(**limits))), self.now, meter)
         self._acknowledged = 0
         self(ev.WorkerReady(capabilities))
 

@@ -25,7 +25,7 @@ async def test_the_page_waits_talks_interrupts_and_fails_over(browser, kind):
         (call,) = server.registry.calls.values()
         await page.keyboard.press("Escape")
         await loudness(page, lambda value: value == 0)
-        assert call._session._call.playback.epoch > 0
+        assert call.session.state.playback.epoch > 0
         first = call._worker.lease.ticket.worker
         server.lose_worker()
         await until(lambda: call._worker.lease.ticket.worker not in (None, first))

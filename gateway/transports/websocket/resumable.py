@@ -74,7 +74,7 @@ class ResumableSocket:
     async def freeze(self) -> bool:
         """Stop the call between two of its client's messages. False if it has ended meanwhile."""
         async with self._reading:
-            if self.call.ended.is_set() or self.call.closing:
+            if self.call.ended.is_set() or self.call.is_closing:
                 return False
             self._displace()
             if self.call.outbox.holds_speech and not (self.has_client or self.dialect.replays_events):
@@ -126,7 +126,7 @@ class ResumableSocket:
     async def _wait_for_return(self, mine: int, said_goodbye: bool, at_least_s: float = 0) -> None:
         call, left_at = self.call, time.monotonic()
         while mine == self._generation and not call.ended.is_set():
-            if not self.journal or call.closing:
+            if not self.journal or call.is_closing:
                 grace_s = 0.0
             elif not call.admitted:  # A place in line is kept only for a client that shows that it resumes.
                 grace_s = RESUME_GRACE_S * (self.journal.ever_acknowledged and not said_goodbye)

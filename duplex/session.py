@@ -51,11 +51,7 @@ class Session:
 
     @property
     def is_quiet(self) -> bool:
-        return self._floor.is_quiet(self._user_speaks)
-
-    @property
-    def _user_speaks(self) -> bool:
-        return self._turn.state != "quiet"
+        return self._floor.is_quiet(self._turn.is_speaking)
 
     @property
     def is_muted(self) -> bool:
@@ -111,8 +107,8 @@ class Session:
         self._playback.release()
         self._playback.fill_with_silence()
         self._replies.end_turn()
-        self._floor.check_idle(self._user_speaks, self.position)
-        for reason in self._floor.due(self._user_speaks):
+        self._floor.check_idle(self._turn.is_speaking, self.position)
+        for reason in self._floor.due(self._turn.is_speaking):
             self._replies.start(reason)
         if self.conversation.is_full:
             replies = {reply.ref.item_id for reply in self._playback.audible}

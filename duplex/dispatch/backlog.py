@@ -26,6 +26,7 @@ class Entry(Struct, tag=True, eq=False):
     unit: Slice
     closed_at: float
     due_at: float
+    in_silence: bool = False  # The user has said nothing in it, or for some seconds before it.
     sent_at: float = 0.0
     shed_frames: int = 0
     spoke: bool = False
@@ -52,10 +53,10 @@ class Backlog:
             same.get(each.unit.index, each) if isinstance(each, Entry) else each for each in self._kept
         ]
 
-    def add(self, request: Slice | Cue | Prompt, now: float) -> None:
+    def add(self, request: Slice | Cue | Prompt, now: float, in_silence: bool) -> None:
         if isinstance(request, Slice):
             self._due_at = max(now, self._due_at + (request.end - request.start) / RATE)
-            self.waiting.append(Entry(request, now, self._due_at))
+            self.waiting.append(Entry(request, now, self._due_at, in_silence))
         else:
             fresh = (e for e in self.waiting if not (isinstance(e, Cue) and e.is_outdated_by(request)))
             self.waiting = [*fresh, request]

@@ -13,7 +13,6 @@ from duplex.context import Context
 from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop
 from duplex.dispatch.backlog import IN_FLIGHT_S, Backlog, Entry
 from duplex.dispatch.reports import Reports
-from duplex.dispatch.silence import SilenceTracker
 from duplex.effects import Notice, Reconnect, WorkerBack
 from duplex.history import clipped
 from duplex.input.slicer import Slice
@@ -53,7 +52,6 @@ class Dispatcher:
     _persona_changed: bool = False
     _force_listen: bool = False
     _fresh_tokens: int = 0
-    _silence: SilenceTracker = field(default_factory=SilenceTracker)
     # False from a rollover until a new unit is answered, so that the same audio cannot cause another.
     _progressed_since_rollover: bool = True
     _answered_at: float = 0.0
@@ -79,9 +77,9 @@ class Dispatcher:
     def awaits_transcript(self) -> bool:
         return any(each.awaits_transcript for each in self._committed)
 
-    def add(self, request: Slice | Cue | Prompt) -> None:
+    def add(self, request: Slice | Cue | Prompt, in_silence: bool = False) -> None:
         call = self._call
-        self.backlog.add(request, call.now)
+        self.backlog.add(request, call.now, in_silence)
         if isinstance(request, Cue) and request.kind == "committed" and call.profile.resends_turn:
             committed = Committed(request, "transcription" in call.capabilities.features)
             self._committed = [*self._committed[1 - MAX_UNANSWERED :], committed]
@@ -146,7 +144,7 @@ class Dispatcher:
             if isinstance(request, Entry):
                 if len(backlog.in_flight) >= call.profile.steps_in(IN_FLIGHT_S):
                     return
-                if self._persona_changed or self._must_roll_over(request.unit, is_quiet):
+                if self._persona_changed or self._must_roll_over(request, is_quiet):
                     if backlog.in_flight:
                         return
                     if not self.prompt:
@@ -250,22 +248,22 @@ class Dispatcher:
         self.backlog.rewind(prompt)
         self._call.emit(Reconnect(same_slot))
 
-    def _must_roll_over(self, unit: Slice, is_quiet: Callable[[], bool]) -> bool:
+    def _must_roll_over(self, entry: Entry, is_quiet: Callable[[], bool]) -> bool:
         limit = self._call.capabilities.context_tokens
         if limit is None or self._call.capabilities.sliding_window or not self._opened:
             return False
-        used = self.context_tokens + sum(self._tokens(entry.unit) for entry in self.backlog.in_flight)
+        used = self.context_tokens + sum(self._tokens(each.unit) for each in self.backlog.in_flight)
         if used == self._fresh_tokens:
             return False  # Reopening would gain nothing.
         share = (used - self._fresh_tokens) / max(1, limit - self._fresh_tokens)
-        return used + self._tokens(unit) > limit or (
-            share >= ROLLOVER_SHARE and is_quiet() and self._at_rest(unit)
+        return used + self._tokens(entry.unit) > limit or (
+            share >= ROLLOVER_SHARE and is_quiet() and self._at_rest(entry)
         )
 
-    def _at_rest(self, unit: Slice) -> bool:
-        """Whether a reopening before `unit` would cost the model none of what the user is saying."""
+    def _at_rest(self, entry: Entry) -> bool:
+        """Whether a reopening before this unit would cost the model none of what the user is saying."""
         if self._call.profile.rolls_over_in_silence:
-            return self._silence.is_quiet_through(unit.pcm)
+            return entry.in_silence
         return self._progressed_since_rollover and not self._too_much_to_resend()
 
     def _too_much_to_resend(self) -> list[Slice]:
@@ -288,7 +286,5 @@ class Dispatcher:
             self.prompt = request if self._call.profile.marks_replies else None
         if not isinstance(request, Entry):
             return replace(request, epoch=epoch)
-        if self._call.profile.rolls_over_in_silence and self._call.capabilities.context_tokens:
-            self._silence.add(request.unit.pcm)
         force_listen, self._force_listen = self._force_listen, False
         return replace(request.unit, epoch=epoch, force_listen=force_listen)

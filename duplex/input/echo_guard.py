@@ -8,21 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from duplex.input.loudness import AUDIBLE, loudness
+
 LOUDEST_LEAK = 0.16  # -16 dB; a louder echo needs cancelling in the client
 LONGEST_DELAY_S = 0.7
 STEP_S = 0.032
 MARGIN = 3
-AUDIBLE = 300
 # Leaks are measured per window of voice detection. The newest may be the start of the user's own speech, so
 # they say nothing about the leak.
 UNTRUSTED_WINDOWS = 10
 FEWEST_WINDOWS, MOST_WINDOWS = 30, 100
 MAX_LEVELS = int(300 / STEP_S)
-
-
-def loudness(pcm: bytes) -> float:
-    samples = np.frombuffer(pcm, "<i2").astype(np.float32)
-    return float(np.sqrt(samples @ samples / max(1, len(samples))))
 
 
 @dataclass(eq=False)

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from itertools import groupby
 
-import numpy as np
-
+from duplex.input.loudness import NoiseFloor, window_levels
 from duplex.input.turns import VAD_WINDOW, VoiceMeter
 
 WINDOW_BYTES = 2 * VAD_WINDOW
-# Powers of PCM16. Speech can hide in noise that is louder than -50 dBFS, so that is always measured.
-LOUDEST_SKIPPED = 100.0**2
-FAINTEST_FLOOR = 3.0**2
-ABOVE_FLOOR = 3  # 5 dB
-FLOOR_RISE = 1.02  # Per window, which is 3 dB a second.
+# Levels of PCM16. Speech can hide in noise that is louder than -50 dBFS, so that is always measured.
+LOUDEST_SKIPPED, FAINTEST_FLOOR = 100, 3
+ABOVE_FLOOR = 1.73  # 5 dB
+FLOOR_WINDOWS = 64
 # The meter also gets this many windows before a sound and after it, for the faint ends of words.
 LEAD_WINDOWS, HOLD_WINDOWS = 4, 16
 
@@ -23,15 +21,13 @@ class NoiseGate:
     def __init__(self, first: VoiceMeter, after_quiet: Callable[[], VoiceMeter]) -> None:
         self._meter = first
         self._after_quiet = after_quiet
-        self._floor = LOUDEST_SKIPPED
+        self._floor = NoiseFloor(FLOOR_WINDOWS)
         self._hold = 2 * HOLD_WINDOWS  # Time to find the floor.
         self._lead = b""
 
     def __call__(self, pcm: bytes) -> list[float]:
-        windows = np.frombuffer(pcm, "<i2").reshape(-1, VAD_WINDOW)
-        powers = np.square(windows, dtype=np.float32).sum(axis=1).tolist()
         probabilities: list[float] = []
-        for is_open, run in groupby(self._is_open(power / VAD_WINDOW) for power in powers):
+        for is_open, run in groupby(map(self._is_open, window_levels(pcm, VAD_WINDOW))):
             count = len(list(run))
             piece = self._lead + pcm[WINDOW_BYTES * len(probabilities) :][: WINDOW_BYTES * count]
             if is_open and self._lead:
@@ -40,8 +36,8 @@ class NoiseGate:
             self._lead = b"" if is_open else piece[-WINDOW_BYTES * LEAD_WINDOWS :]
         return probabilities
 
-    def _is_open(self, power: float) -> bool:
-        is_sound = power > min(LOUDEST_SKIPPED, ABOVE_FLOOR * self._floor)
-        self._floor = max(FAINTEST_FLOOR, min(power, self._floor * FLOOR_RISE))
+    def _is_open(self, level: float) -> bool:
+        is_sound = level > min(LOUDEST_SKIPPED, ABOVE_FLOOR * max(FAINTEST_FLOOR, self._floor.level))
+        self._floor.add(level)
         self._hold = max(self._hold - 1, HOLD_WINDOWS * is_sound)
         return self._hold > 0

@@ -8,9 +8,13 @@ from duplex.context import Context
 from duplex.dispatch.dispatcher import Dispatcher
 from duplex.effects import Cut, Muted, Notice
 from duplex.events import Frame
+from duplex.input.loudness import SilenceTracker
 from duplex.input.slicer import Slice, Slicer
+from duplex.timeline import RATE
 
 MICROPHONE_OFF_S = 1.2
+# A shorter silence may be a breath. A duplex model may still be about to answer until the longer one is over.
+PAUSE_S, SILENCE_S = 1, 3
 
 
 @dataclass(eq=False)
@@ -19,6 +23,7 @@ class UserInput:
     waits: bool = False  # The client has committed and sent no audio since, and no reply has ended.
     filled_s: int = 0
     is_muted: bool = False
+    _silence: SilenceTracker = field(default_factory=SilenceTracker)
     _audio_at: float = 0.0
     _warned_of_frames: bool = False
 
@@ -32,6 +37,11 @@ class UserInput:
     @property
     def microphone_is_off(self) -> bool:
         return self._call.now - self._audio_at > MICROPHONE_OFF_S
+
+    @property
+    def is_audible(self) -> bool:
+        """Whether the user of a duplex model is talking, going by loudness alone."""
+        return self._silence.quiet_s < PAUSE_S and not (self.waits or self.microphone_is_off)
 
     def fit_to_model(self) -> None:
         call = self._call
@@ -47,6 +57,8 @@ class UserInput:
         self.stop_waiting()
 
     def add_audio(self, pcm: bytes) -> None:
+        if self._call.profile.speaks_by_itself:
+            self._silence.add(pcm)
         self._send(*self.slicer.add_audio(pcm))
 
     def add_frame(self, frame: Frame) -> None:
@@ -92,9 +104,9 @@ class UserInput:
         for unit in units:
             if unit.end - unit.start != self.slicer.step and unit.closes_second:
                 call.emit(_describe_cut(unit, self.slicer.step))
-            self._dispatcher.add(
-                unit if call.capabilities.composites else replace(unit, cells=(), composite=None)
-            )
+            in_silence = round(self._silence.quiet_s - (self.position - unit.start) / RATE, 1) >= SILENCE_S
+            shown = unit if call.capabilities.composites else replace(unit, cells=(), composite=None)
+            self._dispatcher.add(shown, in_silence)
 
 
 def _describe_cut(unit: Slice, step: int) -> Cut:

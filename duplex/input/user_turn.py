@@ -15,7 +15,7 @@ from duplex.errors import Refusal
 from duplex.events import AudioItem
 from duplex.floor import Floor
 from duplex.input import overlap
-from duplex.input.echo_guard import AUDIBLE, loudness
+from duplex.input.loudness import AUDIBLE, loudness
 from duplex.input.overlap import Aside
 from duplex.input.semantic import Pause
 from duplex.input.turns import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
@@ -71,6 +71,10 @@ class UserTurn:
     @property
     def is_detected(self) -> bool:
         return self.state in ("undecided", "speaking", "paused")
+
+    @property
+    def is_speaking(self) -> bool:
+        return self.state != "quiet" or (not self.detector and self._user.is_audible)
 
     @property
     def missing(self) -> int:

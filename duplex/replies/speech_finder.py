@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from duplex.contract import Output
-from duplex.input.echo_guard import loudness
+from duplex.input.loudness import NoiseFloor, loudness
 
 PIECE_S = 0.08
 # A reply starts and ends at these multiples of the model's noise floor, and never below these PCM16 levels.
@@ -28,7 +28,7 @@ class SpeechFinder:
     _is_muted: bool = False
     _heard_s: float = 0.0
     _silent_s: float = 0.0
-    _levels: list[float] = field(default_factory=list)
+    _floor: NoiseFloor = field(default_factory=lambda: NoiseFloor(FLOOR_PIECES))
     _lead: bytes = b""
     _words: str = ""
 
@@ -48,9 +48,13 @@ class SpeechFinder:
             yield replace(output, pcm=b"", text="", end_of_turn=is_alone)
 
     def _hear(self, output: Output, pcm: bytes) -> Iterator[Output]:
-        level, floor, seconds = loudness(pcm), min([LOUDEST_FLOOR, *self._levels]), len(pcm) / 2 / output.rate
+        level, floor, seconds = (
+            loudness(pcm),
+            min(LOUDEST_FLOOR, self._floor.level),
+            len(pcm) / 2 / output.rate,
+        )
         if self._heard_s >= WARM_UP_S:
-            self._levels = [*self._levels[1 - FLOOR_PIECES :], level]
+            self._floor.add(level)
         self._heard_s += seconds
         if self._is_speaking:
             is_loud = level > max(FAINTEST_END, END_ABOVE_FLOOR * floor)

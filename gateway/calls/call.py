@@ -98,6 +98,10 @@ class Call:
     def is_moving(self) -> bool:
         return self._frozen.is_set()
 
+    def is_quiet(self) -> bool:
+        self.hear(self.intake.drain())
+        return not self._session or self._session.is_quiet
+
     def adopt(self) -> None:
         """Go on with a session that another gateway has begun, even before there is a worker."""
         self._session = session = self._new_session()

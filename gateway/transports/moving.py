@@ -157,7 +157,7 @@ class Mover:
         with suppress(TimeoutError):
             async with asyncio.timeout(patience_s):
                 await asyncio.sleep(0.1)  # So that the notice is on its way first.
-                while held.has_client and not (call.session.is_quiet or call.ended.is_set()):
+                while held.has_client and not (call.is_quiet() or call.ended.is_set()):
                     await asyncio.sleep(0.1)
         async with self._turns:
             try:

@@ -1,5 +1,8 @@
 """Who speaks next, on a stepped clock."""
 
+import pytest
+from msgspec.structs import replace
+
 from duplex import Cue, Prompt, Slice
 from duplex import effects as fx
 from duplex import events as ev
@@ -8,8 +11,8 @@ from duplex.contract import Done, Output
 from duplex.input.recent_media import RecentMedia
 from gateway.calls.pictures import render
 from tests.duplex.test_conversation import result, with_open_calls
-from tests.support.media import level, silence, tone
-from tests.support.stepped import TURN_BASED, Stepped
+from tests.support.media import level, samples, silence, speech, tone
+from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
 
 
 def notes(call):
@@ -98,3 +101,14 @@ def test_an_audio_item_and_the_microphones_buffer_stay_apart():
     for unit in call.all(Slice):
         media.add(render(unit, 0)[0])
     assert list(map(media.audio, call.all(Cue))) == [level(2, 1.5), level(1, 0.4) + level(3, 0.3)]
+
+
+@pytest.mark.parametrize("step_ms", [80, 1000])
+@pytest.mark.parametrize("room", [silence(2), tone(2, level=0.03)], ids=["silent", "humming"])
+def test_a_call_is_not_quiet_while_the_user_talks_to_a_duplex_model(step_ms, room):
+    call, seen = Stepped(replace(DUPLEX, step_ms=step_ms)), []
+    voice = (samples(speech("france")[:32_000]) // 2 + samples(room[:32_000])).astype("<i2").tobytes()
+    for audio in (room, voice, room[:16_000], room):
+        call.stream(audio)
+        seen.append(call.session.is_quiet)
+    assert seen == [True, False, False, True]

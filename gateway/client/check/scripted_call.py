@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from duplex.contract import Answer, Cue, Done, Failure, Open, Output, Persona, Prompt, Stop, Turn, Unit
 from duplex.errors import Refusal
-from duplex.input.echo_guard import AUDIBLE, loudness
+from duplex.input.loudness import AUDIBLE, loudness
 from duplex.replies.speech_finder import SpeechFinder
 from duplex.timeline import to_samples
 from gateway.base.tasks import in_background

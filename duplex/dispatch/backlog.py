@@ -55,7 +55,10 @@ class Backlog:
 
     def add(self, request: Slice | Cue | Prompt, now: float, in_silence: bool) -> None:
         if isinstance(request, Slice):
-            self._due_at = max(now, self._due_at + (request.end - request.start) / RATE)
+            # A client that was ahead of the clock is so only while the worker has yet to catch up with it.
+            oldest = next(self._unanswered(), None)
+            ahead_s = (request.start - oldest.unit.start) / RATE if oldest else 0.0
+            self._due_at = max(now, min(now + ahead_s, self._due_at + (request.end - request.start) / RATE))
             self.waiting.append(Entry(request, now, self._due_at, in_silence))
         else:
             fresh = (e for e in self.waiting if not (isinstance(e, Cue) and e.is_outdated_by(request)))

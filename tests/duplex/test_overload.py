@@ -1,3 +1,5 @@
+import pytest
+
 from duplex import Capabilities, Slice
 from duplex import effects as fx
 from duplex import events as ev
@@ -72,3 +74,17 @@ def test_reports_give_tokens_per_unit_and_time_left():
         call.stream(silence(0.1))
     (report,) = call.all(fx.UnitReport)
     assert (report.tokens, report.context_left_s) == (13 + 2 * 66, 9)
+
+
+@pytest.mark.parametrize("step_ms", [80, 1000])
+def test_an_earlier_burst_hides_no_lag(step_ms):
+    def lagging(burst_s):
+        call = Stepped(Capabilities(step_ms=step_ms))
+        call(ev.Audio(silence(burst_s)))
+        call.stream(silence(2))
+        for _ in range(50):
+            call(ev.Audio(silence(0.1)), at=call.now + 0.1)
+        call.acknowledge()
+        return call.codes(fx.Notice), sum(report.late for report in call.all(fx.UnitReport))
+
+    assert lagging(6) == lagging(0) and lagging(0)[0][0] == "overload" and lagging(0)[1] >= 3

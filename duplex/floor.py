@@ -112,9 +112,15 @@ class Floor:
             self._has_news &= not request.in_conversation
 
     def add(self, why: Why, request: Respond | None = None) -> None:
-        """It takes the place of an earlier reason of its kind. A turn goes first."""
-        self._reasons = [reason for reason in self._reasons if reason.why != why]
-        reason = Reason(why, request or Respond(), has_news=why in _NEWS)
+        """It replaces an earlier reason of its kind, unless their notes differ. A turn goes first."""
+        request = request or Respond()
+        self._reasons = [r for r in self._reasons if (r.why, r.request.note) != (why, request.note)]
+        if request.note and sum(reason.why == "report" for reason in self._reasons) == MAX_REASONS:
+            self._call.emit(
+                fx.Notice("report_dropped", f"The model has {MAX_REASONS} things to say already.")
+            )
+            return
+        reason = Reason(why, request, has_news=why in _NEWS)
         self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
 
     def interrupted(self) -> None:

@@ -315,11 +315,10 @@ class Session:
 
     def _output(self, output: Output) -> None:
         call = self._call
-        is_news = output.warning and output.warning not in self.state.model_warnings
-        if is_news and len(self.state.model_warnings) < MAX_MODEL_WARNINGS:
-            self.state.model_warnings.append(output.warning)
-            call.emit(fx.Notice("model_warning", output.warning))
-        if output.speak_up and not call.profile.speaks_by_itself:
+        self._warn_once(output.warning)
+        if output.speak_up and call.profile.speaks_by_itself:
+            self._warn_once("A duplex model speaks from listen, so its speak_up was left out.")
+        elif output.speak_up:
             self._floor.add("report", ev.Respond(note=output.speak_up))
         if output.busy:
             self._dispatcher.note_busy(self._user.slicer.next_index)
@@ -331,6 +330,12 @@ class Session:
             self._dispatcher.release_input(self._turn.needed_from)
         if self._playback.overflowed:
             self._end("slow_client", "the client is not reading what it is sent")
+
+    def _warn_once(self, warning: str) -> None:
+        given = self.state.model_warnings
+        if warning and warning not in given and len(given) < MAX_MODEL_WARNINGS:
+            given.append(warning)
+            self._call.emit(fx.Notice("model_warning", warning))
 
     def _fail_reply(self, code: str, message: str) -> None:
         self._call.emit(fx.Problem(code, message, ours=True))

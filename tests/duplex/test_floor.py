@@ -112,3 +112,23 @@ def test_a_call_is_not_quiet_while_the_user_talks_to_a_duplex_model(step_ms, roo
         call.stream(audio)
         seen.append(call.session.is_quiet)
     assert seen == [True, False, False, True]
+
+
+def test_two_notes_that_come_while_the_user_talks_are_both_said():
+    call = Stepped(TURN_BASED)
+    call.stream(tone(1))
+    call(Output(0, speak_up="a cat"))
+    call(Output(0, speak_up="a dog"))
+    for _ in range(3):
+        call.stream(silence(1.5))
+        answer(call)
+    assert notes(call) == ["", "a cat", "a dog"]
+
+
+def test_a_note_that_cannot_be_said_is_reported():
+    busy, duplex = Stepped(TURN_BASED), Stepped()
+    busy.stream(tone(1))
+    for number in range(17):
+        for call in (busy, duplex):
+            call(Output(0, speak_up=f"thing {number}"))
+    assert (busy.codes(fx.Notice), duplex.codes(fx.Notice)) == (["report_dropped"], ["model_warning"])

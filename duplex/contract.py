@@ -24,6 +24,7 @@ Feature = Literal[
 
 # For estimates, where a model does not count its tokens.
 CHARACTERS_PER_TOKEN = 3
+MAX_MEMO = 16_000
 TOOL_MODES = ("auto", "none", "required")
 _TOKEN_COUNTS = ("input_tokens", "output_tokens")
 
@@ -118,6 +119,7 @@ class Open(Message, frozen=True):
 
     persona: Persona = Persona()
     history: tuple[Turn, ...] = ()
+    memo: str = ""  # The last that the model yielded in this call.
 
 
 class Unit(Message, frozen=True):
@@ -196,6 +198,7 @@ class Output(Message, frozen=True):
     speak_up: str = ""  # The model wants a prompt with this note at the next quiet moment.
     busy: bool = False  # It is still working on what it has heard, and may yet speak up about it.
     truncated: bool = False  # The reply has hit its limit of tokens.
+    memo: str | None = None  # What the model wants to be given back whenever it is opened again.
 
     @property
     def has_content(self) -> bool:
@@ -212,7 +215,7 @@ class Output(Message, frozen=True):
 
 
 class Transcript(Message, frozen=True):
-    item_id: str
+    item_id: str  # Empty if the model has found the turn by itself.
     text: str
     partial_to: int | None = None  # The turn is not over, and this is its text up to that sample.
     failure: str = ""  # Why there is no text.

@@ -320,6 +320,8 @@ class Session:
             self._warn_once("A duplex model speaks from listen, so its speak_up was left out.")
         elif output.speak_up:
             self._floor.add("report", ev.Respond(note=output.speak_up))
+        if output.memo is not None:
+            self._dispatcher.keep_memo(output.memo)
         if output.busy:
             self._dispatcher.note_busy(self._user.slicer.next_index)
         try:

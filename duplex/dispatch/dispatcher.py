@@ -47,6 +47,7 @@ class Dispatcher:
     busy_until: int | None = None  # The model is busy until it has answered this unit without saying so.
     _reports: Reports = field(default_factory=Reports)
     _committed: list[Committed] = field(default_factory=list)
+    _memo: str = ""
     _opened: bool = False
     _was_lost: bool = False
     _persona_changed: bool = False
@@ -96,6 +97,9 @@ class Dispatcher:
         for each in self._committed:
             each.awaits_reply &= each.cue.item_id not in item_ids
 
+    def keep_memo(self, memo: str) -> None:
+        self._memo = memo
+
     def note_busy(self, until_index: int) -> None:
         self.busy_until = until_index
 
@@ -122,7 +126,7 @@ class Dispatcher:
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         self.context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
         self._opened = True
-        call.emit(Open(persona, history))
+        call.emit(Open(persona, history, self._memo))
 
     def persona_changed(self) -> None:
         self._persona_changed = self._opened

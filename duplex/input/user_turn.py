@@ -50,6 +50,7 @@ class UserTurn:
     _noticed_at: int = 0
     _asides: list[Aside] = field(default_factory=list)
     _words_shown: int = 0
+    _transcribed_to: int = 0
     _recent: bytearray = field(default_factory=bytearray)
 
     def attach(
@@ -260,14 +261,21 @@ class UserTurn:
             self._weigh(pause)
 
     def add_transcript(self, transcript: Transcript) -> None:
-        call = self._call
-        cue = self._dispatcher.transcribed(transcript.item_id)
-        start, end = (cue.start, cue.end) if cue else (self._user.position, self._user.position)
-        if (item := self._conversation.get(transcript.item_id)) and not item.turn.text:
-            self._conversation.update(transcript.item_id, text=transcript.text)
-            call.emit(
-                fx.Transcribed(transcript.item_id, transcript.text, end - start, start, transcript.failure)
-            )
+        start, end = self._transcribed_to, self._user.position
+        item_id, self._transcribed_to = transcript.item_id or self._untranscribed_item(), end
+        if cue := self._dispatcher.transcribed(item_id):
+            start, end = cue.start, cue.end
+        if (item := self._conversation.get(item_id)) and not item.turn.text:
+            self._conversation.update(item_id, text=transcript.text)
+            self._call.emit(fx.Transcribed(item_id, transcript.text, end - start, start, transcript.failure))
+
+    def _untranscribed_item(self) -> str:
+        """For words that the model has found by itself: the user's last turn if it has none, or a new one."""
+        turns = (item.turn for item in reversed(self._conversation.items[-2:]))  # A reply may have begun.
+        last = next((turn for turn in turns if turn.role == "user" and turn.spoken), None)
+        if last is None or last.text:
+            self._conversation.add(last := Turn(self._conversation.new_id("item"), "user", spoken=True))
+        return last.id
 
     @cached_property
     def _meter(self) -> VoiceMeter:

@@ -1,11 +1,12 @@
 """The one normaliser between whatever a model yields and what leaves the worker."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from duplex.contract import Capabilities, Output, ToolCall
+from duplex.contract import MAX_MEMO, Capabilities, Output, ToolCall
 from gateway.worker import tensors
 from gateway.worker.metadata import EnvelopeError, public_metadata
 
@@ -20,6 +21,7 @@ _KEYS = (
     "speak_up",
     "busy",
     "truncated",
+    "memo",
     *_ATTACHMENTS,
     "trajectory",
 )
@@ -67,6 +69,7 @@ class Normaliser:
             _text(payload, "speak_up") or "",
             bool(payload.get("busy")),
             bool(payload.get("truncated")),
+            _text(payload, "memo", MAX_MEMO),
         )
         if output.end_of_turn:
             self.new_reply()
@@ -122,8 +125,10 @@ def _unwrap(envelope: object) -> tuple[Mapping[str, Any], dict[str, Any]]:
     return payload, public_metadata(envelope.get("metadata"))
 
 
-def _text(payload: Mapping[str, Any], key: str) -> str | None:
+def _text(payload: Mapping[str, Any], key: str, most: float = math.inf) -> str | None:
     text = payload.get(key)
     if text is not None and not isinstance(text, str):
         raise EnvelopeError(f"payload.{key} must be a string, not {type(text).__name__}")
+    if len(text or "") > most:
+        raise EnvelopeError(f"payload.{key} may have at most {most} characters")
     return text

@@ -56,7 +56,7 @@ class Host:
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
         self._newest_cue: Cue | None = None
-        self._failure = ""
+        self._failure = self._memo = ""
 
     async def submit(self, request: Request) -> None:
         """A `Stop` overtakes everything that is waiting."""
@@ -93,6 +93,7 @@ class Host:
     async def _serve(self, request: Work, arrived: float, tasks: asyncio.TaskGroup) -> None:
         match request:
             case Open():
+                self._memo = request.memo
                 await self._hook("open", request)
             case Unit():
                 self._unit, started = request.index, time.monotonic()
@@ -113,9 +114,11 @@ class Host:
         text, features = self._transcripts.get(cue.item_id), self._capabilities.features
         if text is None and earlier is not None:
             self._transcripts[cue.item_id] = earlier
-        # The gateway waits for a transcript that the model has declared, so one is sent even if it is empty.
+        # The gateway waits for the transcript of a turn-based model, so one is sent even if it is empty.
         if cue.kind == "committed":
-            if cue.item_id in self._transcripts or "transcription" in features:
+            if cue.item_id in self._transcripts or (
+                "transcription" in features and not self._capabilities.duplex
+            ):
                 text = self._transcripts.get(cue.item_id, "")
                 await self._answer(Transcript(cue.item_id, text, failure="" if text else self._failure))
         elif text or (cue.kind == "paused" and "partial_transcripts" in features):
@@ -150,6 +153,8 @@ class Host:
                     self._transcripts = dict(
                         [*self._transcripts.items(), (request.item_id, transcript)][-16:]
                     )
+                elif transcript:
+                    await self._answer(Transcript("", transcript))
                 self._context_tokens = (
                     output.metadata.get("usage", {}).get("context_tokens") or self._context_tokens
                 )
@@ -157,19 +162,16 @@ class Host:
                     output = replace(output, end_of_turn=False)  # The reply ends when the generator does.
                 if output.epoch < self._epoch:  # An interrupt silences speech, and nothing else.
                     output = Output(
-                        output.epoch, warning=output.warning, speak_up=output.speak_up, busy=output.busy
+                        output.epoch,
+                        warning=output.warning,
+                        speak_up=output.speak_up,
+                        busy=output.busy,
+                        memo=output.memo,
                     )
-                if any(
-                    (
-                        output.has_content,
-                        output.metadata,
-                        output.warning,
-                        output.speak_up,
-                        output.busy,
-                        output.truncated,
-                        output.end_of_turn,
-                    )
-                ):
+                if output.memo == self._memo:
+                    output = replace(output, memo=None)
+                if output != Output(output.epoch, rate=output.rate, unit=output.unit):
+                    self._memo = self._memo if output.memo is None else output.memo
                     await self._answer(output)
 
 

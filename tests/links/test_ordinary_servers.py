@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 
 from duplex.errors import Refusal
@@ -166,6 +167,45 @@ async def test_a_model_that_thinks_watches_by_a_tool_that_the_client_never_sees(
     assert [said(done) for done in call.all("response.done")] == ["Gut.", "Da!"]
     assert "watch_camera" not in json.dumps(call.events)
     assert any(body.get("reasoning_effort") == "none" for body in call.chat.openings)
+
+
+@pytest.mark.parametrize("change", ["failover", "reopening"])
+async def test_a_watch_by_the_tool_goes_on_at_the_next_worker(change):
+    def answer(body):
+        last = body["messages"][-1]
+        if body.get("temperature") == 0:
+            return [{"content": "Yes." if appears else "No."}]
+        if last["role"] == "tool" or "appeared" in str(last):
+            return [{"content": "Da!" if "appeared" in str(last) else "Gut."}]
+        return calls("watch_camera", '{"thing": "a cat"}')
+
+    appears = False
+    async with calling(answer) as call:
+        await call.configure(output_modalities=["text"])
+        await call.frame(shape("red"))
+        assert await ask(call, "Sag Bescheid, wenn die Katze kommt.") == "Gut."
+        if change == "failover":
+            next(each for each in psutil.Process().children() if "cascade" in each.cmdline()).kill()
+            await call.next("gateway.worker_back")
+        else:
+            await call.send(
+                "session.update", session={"audio": {"input": {"transcription": {"language": "de"}}}}
+            )
+        await call.append(silence(2))
+        appears = True
+        await call.frame(shape("blue"))
+        await call.append(silence(2), real_time=True)
+        assert said(await call.next("response.done")) == "Da!"
+
+
+@on_both_routes
+async def test_a_message_that_is_too_long_fails_only_its_own_reply(route):
+    async with calling(
+        lambda body: "maximum context length" if "x" * 5000 in str(body) else FINE, route
+    ) as call:
+        await call.type("x" * 20_000)
+        assert (await call.next("response.done"))["response"]["status"] == "failed"
+        assert await ask(call) == "Fine."
 
 
 async def test_a_frameworks_voice_is_refused_once_and_the_servers_own_names_pass():

@@ -52,13 +52,6 @@ def test_the_usual_ways_to_ask_for_a_watch(text):
     assert watching.requested(text) == "a cat"
 
 
-def test_a_watch_is_taken_over_from_the_history_unless_it_is_over():
-    asked = [Turn("", "user", "Watch for a cat."), Turn("", "user", "Tell me when the war ended.")]
-    assert watching.still_wanted(asked) == "a cat"
-    assert watching.still_wanted([*asked, Turn("", "assistant", "I see a cat.")]) is None
-    assert watching.still_wanted([*asked, Turn("", "user", "You can stop watching.")]) is None
-
-
 @pytest.mark.parametrize("cell_count", [1, 2, 3, 4, 6])
 def test_a_turn_gets_only_the_pictures_in_which_something_changed(cell_count):
     def tiled(last):
@@ -74,7 +67,12 @@ def test_a_turn_gets_only_the_pictures_in_which_something_changed(cell_count):
 
 
 @pytest.mark.parametrize(
-    "text", ["Let me know if there is a cheaper flight", "Do you see any free tables on Friday?"]
+    "text",
+    [
+        "Let me know if there is a cheaper flight",
+        "Do you see any free tables on Friday?",
+        "Tell me when the war ended.",
+    ],
 )
 def test_an_ordinary_question_is_no_request_to_watch(text):
     assert watching.requested(text) is None

@@ -163,3 +163,35 @@ async def test_a_users_own_gateway_py_is_not_run_as_the_worker(tmp_path):
             await call.type("Hello")
             assert said(await call.next("response.done")) == "You wrote: Hello"
     assert not (tmp_path / "was_run").exists()
+
+
+async def test_a_transcript_from_a_duplex_models_listen_is_the_users_turn():
+    class Scribe(Model):
+        capabilities = Capabilities(features=frozenset({"instructions", "transcription"}))
+
+        def __init__(self):
+            self.openings = []
+
+        def open(self, call):
+            self.openings.append(call)
+
+        def listen(self, unit):
+            yield {"transcript": f"Second {unit.index}.", "memo": f"at {unit.index}"}
+
+    async with gateway_for(model := Scribe()) as server, client(server) as call:
+        await call.configure()
+        await call.append(level(5, 2))
+        heard = [await call.next("conversation.item.input_audio_transcription.completed") for _ in range(2)]
+        await call.configure(instructions="Listen.")  # This reopens the model.
+        await call.append(level(5))
+        await call.finish()
+    assert [event["transcript"] for event in heard] == ["Second 0.", "Second 1."]
+    assert [event["item_id"] for event in heard] == [
+        e["item"]["id"] for e in call.all("conversation.item.added")
+    ][:2]
+    reopened = model.openings[-1]
+    assert [(turn.role, turn.text) for turn in reopened.history] == [
+        ("user", "Second 0."),
+        ("user", "Second 1."),
+    ]
+    assert reopened.memo == "at 1"

@@ -10,13 +10,23 @@ from duplex import Turn
 ILLUSTRATED_TURNS = 3
 
 
-def as_shown(history: Sequence[Turn], instructions: str | None, camera: Mapping[str, bytes]) -> list[Turn]:
-    """Alternating turns. One with no picture of its own gets what `camera` saw, by the turn's id."""
+def as_shown(
+    history: Sequence[Turn], instructions: str | None, camera: Mapping[str, bytes], joins_texts: bool = True
+) -> list[Turn]:
+    """Alternating turns. One with no picture of its own gets what `camera` saw, by the turn's id.
+
+    A server's request joins texts itself, after it has left out those that do not fit its context.
+    """
     turns = [Turn("", "system", instructions)] if instructions else []
     for turn in history:
         if turn.tool_call:
             turns.append(turn)
-        elif turns and turns[-1].role == turn.role and not turns[-1].tool_call:
+        elif (
+            turns
+            and turns[-1].role == turn.role
+            and not turns[-1].tool_call
+            and (joins_texts or not (turn.text and turns[-1].text))
+        ):
             text = f"{turns[-1].text} {turn.text}".strip()
             turns[-1] = replace(turn, text=text, images=turns[-1].images + turn.images)
         elif turn.text or turn.images or turn is history[-1]:

@@ -95,7 +95,7 @@ class Cascade(Model):
         self._chat = self._language_model.new_chat()
         self._synthesiser = self._synthesiser.for_call()
         self._eyes = Eyes(self._chat)
-        self._eyes.watch(None if self._language_model.takes_tools else watching.still_wanted(call.history))
+        self._eyes.watch(call.memo or None)
         self._media = RecentMedia()
         self._camera: dict[str, bytes] = {}  # By its turn's id, the picture that a question was about.
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
@@ -109,8 +109,8 @@ class Cascade(Model):
         self._media.add(unit)
         self._eyes.look(unit)
         if found := self._eyes.take_found():
-            yield {"speak_up": watching.report(found)}
-        yield {"busy": self._eyes.is_busy}
+            yield {"speak_up": watching.report(found), "memo": ""}
+        yield self._watch_state()
         seen = self._media.seen(self._turn_start) if self._history is not None else []
         if seen and (picture := seen[-1].base) and self._needs_preparing(seen[-1]):
             self._prepared, turns = seen[-1], [*(self._history or ()), Turn("", "user")]
@@ -150,11 +150,15 @@ class Cascade(Model):
             closing(speak(self._pieces(prompt), prompt, self._synthesiser, language, most, stages)) as spoken,
         ):
             yield from spoken
-        yield {"busy": self._eyes.is_busy}
+        yield self._watch_state()
 
     def close(self) -> None:
         if self._eyes:
             self._eyes.close()
+
+    def _watch_state(self) -> Envelope:
+        assert self._eyes
+        return {"busy": self._eyes.is_busy, "memo": self._eyes.watched or ""}
 
     def _needs_preparing(self, unit: Unit) -> bool:
         last = self._prepared
@@ -221,7 +225,7 @@ class Cascade(Model):
                 told.append(f"The camera is off. {NO_PICTURE}")
             else:  # A small model heeds only what stands right before the question.
                 history = [*history[:-1], replace(last, text=f"{NO_PICTURE} {last.text}")]
-        return as_shown(history, " ".join(told).strip(), self._camera)
+        return as_shown(history, " ".join(told).strip(), self._camera, joins_texts=not is_large)
 
     def _transcript(self, cue: Cue) -> Envelope:
         if self._heard[0] != (cue.start, cue.end):

@@ -1,7 +1,6 @@
 """How the cascade learns what to watch for: by a tool if its model takes tools, and else by a few phrases."""
 
 import re
-from collections.abc import Iterable
 
 import msgspec
 
@@ -73,14 +72,3 @@ def acknowledgement(thing: str) -> str:
 
 def report(thing: str) -> str:
     return f"I see {thing}."
-
-
-def still_wanted(history: Iterable[Turn]) -> str | None:
-    """For a worker that takes a call over."""
-    thing = None
-    for turn in history:
-        if turn.role == "user":
-            thing = None if cancels(turn.text) else requested(turn.text) or thing
-        elif thing and turn.text == report(thing):
-            thing = None
-    return thing

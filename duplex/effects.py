@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duplex.config import Origin, SessionConfig
+from duplex.config import Origin, SessionConfig, UnitReports
 from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, ToolCall, Turn
 from duplex.input.slicer import Slice
 
@@ -305,6 +305,10 @@ class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     tile_s: float = 0
     base: bytes | None = None
     composite: bytes | None = None
+    images: dict[UnitReports, dict[str, bytes]] = {}  # The base and composite for each kind that is wanted.
+
+    def showing(self, kind: UnitReports | None) -> "UnitReport":
+        return replace(self, images={}, **self.images.get(kind or "none", {})) if self.images else self
 
 
 class Notice(ClientUpdate, frozen=True):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.config import Origin
+from duplex.config import Origin, UnitReports
 from duplex.contract import Done, Output, Turn
 from duplex.errors import Refusal
 from duplex.session import Session
@@ -71,6 +71,7 @@ class Call:
         self._new_session = new_session
         self._worker = worker
         self.media = media
+        media.wanted_reports = self._wanted_reports
         self._judge = judge
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
@@ -172,6 +173,8 @@ class Call:
             return
         conversation = self._session.conversation if self._session else None
         if visible := self.rights.visible_part(update, asked_by, conversation):
+            if isinstance(visible, fx.UnitReport):
+                visible = visible.showing(self.session.config.unit_reports)
             self.outbox.put(visible)
         self.side_channels.share(update)
         self._observe(update)
@@ -227,6 +230,9 @@ class Call:
         if self._recorder and self._session:
             self._recorder.observe(update)
 
+    def _wanted_reports(self) -> set[UnitReports | None]:
+        return {self.session.config.unit_reports, *(each.unit_reports for each in self.side_channels.joined)}
+
     def _turns(self) -> list[Turn]:
         return [item.turn for item in self._session.conversation.items] if self._session else []
 
@@ -276,7 +282,6 @@ class Call:
 
     def _apply_settings(self) -> None:
         config = self.session.config
-        self.media.reports = config.unit_reports
         if config.turn_detection and config.turn_detection.eagerness:
             self._judge.model.want()
 

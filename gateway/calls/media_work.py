@@ -45,7 +45,7 @@ _heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)
 
 class MediaWork:
     def __init__(self, first_budget: int | None) -> None:
-        self.reports: UnitReports = "none"
+        self.wanted_reports: Callable[[], set[UnitReports | None]] = set
         self.files_in_hand = 0
         self._one_heavy_job = asyncio.Lock()
         # Until the session says otherwise, for the images of a caller who is queued.
@@ -81,19 +81,20 @@ class MediaWork:
         is_heavy = any(
             getattr(each, "is_heavy", False) for each in (chosen.base, chosen.composite, *chosen.cells)
         )
-        unit, errors, shown = await self.run(partial(self._render, chosen), is_heavy)
-        self._rendered[unit.index] = {"tile_s": time.monotonic() - started, **shown}
+        unit, errors, shown = await self.run(partial(self._render, chosen, self.wanted_reports()), is_heavy)
+        self._rendered[unit.index] = {"tile_s": time.monotonic() - started, "images": shown}
         return unit, errors
 
     def add_to(self, report: UnitReport) -> UnitReport:
         return replace(report, **self._rendered.pop(report.unit, {}))
 
-    def _render(self, chosen: Slice) -> tuple[Unit, list[MediaError], dict[str, bytes]]:
+    def _render(self, chosen: Slice, kinds: set[UnitReports | None]) -> tuple[Unit, list[MediaError], object]:
         unit, errors = render(chosen, self._budget)
         images = {name: image for name in ("base", "composite") if (image := getattr(unit, name))}
-        if self.reports == "thumbnails":
-            return unit, errors, {name: thumbnail(image) for name, image in images.items()}
-        return unit, errors, images if self.reports == "pictures" else {}
+        shown = {"pictures": images} if "pictures" in kinds else {}
+        if "thumbnails" in kinds:
+            shown["thumbnails"] = {name: thumbnail(image) for name, image in images.items()}
+        return unit, errors, shown
 
     async def prepared(self, event: ev.ClientEvent) -> ev.ClientEvent:
         """The event with the files in it read. Raises `Refusal` if one cannot be."""

@@ -1,10 +1,13 @@
 """A backend that joins a browser's call with `?call_id=`."""
 
+import base64
+
 import httpx
 import pytest
 
+from tests.support.backends import id_of
 from tests.support.clients import client, run_tools
-from tests.support.media import level, silence
+from tests.support.media import level, opened, silence, solid
 from tests.support.models import WEATHER, Agent, Answerer
 from tests.support.peers import rtc_client
 from tests.support.servers import gateway, gateway_for, until, worker
@@ -124,3 +127,20 @@ async def test_a_call_is_told_that_it_cannot_move_to_another_model():
         session = (await call.configure(model="large", instructions="Hi"))["session"]
     assert (session["model"], session["instructions"]) == ("answerer", "Hi")
     assert [event["error"]["param"] for event in call.all("error")] == ["model"]
+
+
+@pytest.mark.parametrize(("callers", "widths"), [("none", []), ("timings", [None]), ("thumbnails", [250])])
+async def test_each_socket_gets_the_unit_reports_that_it_has_asked_for(echo, callers, widths):
+    def shown(socket):
+        reports = socket.all("gateway.unit")
+        return [each.get("base") and opened(base64.b64decode(each["base"])).width for each in reports]
+
+    async with client(echo) as call, client(echo, f"/v1/realtime?call_id={id_of(call)}") as backend:
+        await call.configure(gateway={"unit_reports": callers})
+        await backend.send("session.update", session={"gateway": {"unit_reports": "pictures"}})
+        await call.next("session.updated")
+        await call.frame(solid("red", (400, 300)))
+        await call.append(level(5))
+        await call.finish()
+        await backend.rest()
+    assert (shown(call), shown(backend)) == (widths, [400])

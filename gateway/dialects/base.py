@@ -1,9 +1,9 @@
 """What a transport needs from a dialect: a client's messages become events, and updates become messages."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -14,7 +14,6 @@ from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
-from gateway.dialects.kept import Kept
 from gateway.protocols.inline import Sound
 from gateway.protocols.openai import MAX_ID_LENGTH
 
@@ -25,6 +24,7 @@ Decoded = Iterator[Translated]
 
 # `only_sound` skips longer messages. They are probably pictures, which it would parse only to hand back.
 LONGEST_ABSORBED = 16_000
+USUAL_FORMAT = AudioFormat("pcm16", 24_000)
 
 
 class ResumeRequest(NamedTuple):
@@ -66,18 +66,22 @@ class _Header(msgspec.Struct):
     event_id: Any = None
 
 
-class Dialect(Kept, ABC):
-    """One call's translator. It keeps wire ids and codec state, and nothing that a rule needs."""
+class Dialect(msgspec.Struct, tag=True, eq=False):
+    """One call's translator. Its fields are all its state, and go with the call to another gateway."""
 
-    kept: ClassVar[dict[str, Any]] = {
-        "model": str | None,
-        "resume_token": str | None,
-        "input_format": AudioFormat,
-        "spoken_format": AudioFormat,
-    }
+    call_id: str
+    query: dict[str, str]
+    model: str | None = None
+    input_format: AudioFormat = USUAL_FORMAT
+    encoder: AudioEncoder = msgspec.field(default_factory=lambda: AudioEncoder(USUAL_FORMAT))
+    # If set, the transport shows the first message to `inspect_first` before it starts a call.
+    client_speaks_first: bool = False
+    # If set, the call outlives a dropped socket, and the transport sets the token.
+    resumable: bool = False
+    resume_token: str | None = None
+    was_queued: bool = False
+
     decoder: ClassVar[msgspec.json.Decoder[Any]]
-    input_format: AudioFormat  # A client may change it.
-    output_format: ClassVar[AudioFormat]
     # How long a resumable call keeps its slot even from callers in line.
     shortest_grace_s: ClassVar[float] = 0
     # Whether a client that resumes is sent the events that it has missed.
@@ -85,24 +89,9 @@ class Dialect(Kept, ABC):
     offers_in_json: ClassVar[bool] = False
     side_channel_hears: ClassVar[bool] = False
 
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        self.call_id = call_id
-        self.query = query
-        self.model = query.get("model")
-        # If set, the transport shows the first message to `inspect_first` before it starts a call.
-        self.client_speaks_first = False
-        # If set, the call outlives a dropped socket, and the transport sets the token.
-        self.resumable = False
-        self.resume_token: str | None = None
-        self.loudspeaker = AudioEncoder(self.output_format)
-
-    @property
-    def spoken_format(self) -> AudioFormat:
-        return self.loudspeaker.target
-
-    @spoken_format.setter
-    def spoken_format(self, given: AudioFormat) -> None:
-        self.loudspeaker = AudioEncoder(given)
+    @classmethod
+    def for_request(cls, call_id: str, query: dict[str, str]) -> Self:
+        return cls(call_id, query, query.get("model"))
 
     @abstractmethod
     def events(self, wire: Any) -> Decoded:
@@ -164,19 +153,12 @@ class Dialect(Kept, ABC):
             return None
         return Sound(audio, self.input_format) if audio else None
 
-
-class QueueMessages:
-    """A caller's place in the waiting line, in the words that the MiniCPM-o demo introduced."""
-
-    def __init__(self, call_id: str) -> None:
-        self._call_id = call_id
-        self._kind = "session.queued"
-
-    def message(self, update: fx.Queued) -> Message:
-        kind, self._kind = self._kind, "session.queue_update"
+    def queue_message(self, update: fx.Queued) -> Message:
+        """A caller's place in the queue, in the form that the MiniCPM-o demo introduced."""
+        kind, self.was_queued = "session.queue_update" if self.was_queued else "session.queued", True
         return {
             "type": kind,
-            "ticket_id": self._call_id,
+            "ticket_id": self.call_id,
             "position": update.position,
             "queue_length": update.length,
             "estimated_wait_s": update.wait_s and round(update.wait_s, 1),

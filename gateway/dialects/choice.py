@@ -22,6 +22,7 @@ DIALECTS: dict[DialectName, type[Dialect]] = {
     "minicpm": MiniCpm,
     "gemini": Gemini,
 }
+Resumable = OpenAI | OpenAIBeta | VllmOmni | Gemini
 
 # The User-Agents of clients that raise on an event which OpenAI does not have.
 STRICT_CLIENTS = ("Agents/Python",)
@@ -54,7 +55,7 @@ def websocket_dialect(request: HTTPConnection, default: DialectName, call_id: st
         name = "openai-beta"
     elif "realtime" in protocols:
         name = "openai"
-    return DIALECTS[name](call_id, _options(request))
+    return DIALECTS[name].for_request(call_id, _options(request))
 
 
 def may_resume(request: HTTPConnection) -> bool:
@@ -63,11 +64,11 @@ def may_resume(request: HTTPConnection) -> bool:
 
 
 def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return (Live if _is_live(request) else OpenAI)(call_id, _options(request))
+    return (Live if _is_live(request) else OpenAI).for_request(call_id, _options(request))
 
 
 def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return (Sideband if _is_live(request) else OpenAI)(call_id, _options(request))
+    return (Sideband if _is_live(request) else OpenAI).for_request(call_id, _options(request))
 
 
 def check_session(session: dict[str, Any]) -> None:
@@ -90,6 +91,6 @@ def _is_live(request: HTTPConnection) -> bool:
 def _options(request: HTTPConnection) -> dict[str, str]:
     agent, query = request.headers.get("user-agent", ""), request.query_params
     known = {"extensions": "0" if agent.startswith(STRICT_CLIENTS) else "1", "user_agent": agent}
-    # A dialect's options go into the store when its call moves, so they must hold no key.
+    # A dialect's options go to another gateway when its call moves, so they must hold no key.
     asked = {name: value for name, value in query.items() if not name.endswith(("key", "token"))}
     return known | ({"model": query["deployment"]} if "deployment" in query else {}) | asked

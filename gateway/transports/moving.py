@@ -10,7 +10,7 @@ import random
 import secrets
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -18,13 +18,14 @@ from duplex.effects import Notice
 from duplex.errors import Refusal
 from duplex.session import Session
 from duplex.state import SessionState
+from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.stream import AudioEncoder
 from gateway.base.logs import current_call
-from gateway.base.settings import DialectName
 from gateway.base.tasks import in_background
 from gateway.calls import pictures
 from gateway.calls.registry import CallRegistry
 from gateway.calls.rights import Rights
-from gateway.dialects.choice import DIALECTS
+from gateway.dialects.choice import Resumable
 from gateway.pool.store import RENEW_S, StoreError
 from gateway.pool.valkey import ValkeyStore
 from gateway.reporting.account import Account
@@ -54,10 +55,16 @@ class SavedCall(msgspec.Struct, kw_only=True):
     order: int
     session: SessionState
     age_s: float
-    dialect: DialectName
-    query: dict[str, str]
-    dialect_state: dict[str, Any]
-    journal: dict[str, Any]
+    dialect: Resumable
+    journal: Journal
+
+
+def _encode_part(part: Any) -> object:
+    return part.target if isinstance(part, AudioEncoder) else pictures.saved(part)
+
+
+def _decode_part(_: type, saved: object) -> AudioEncoder:
+    return AudioEncoder(msgspec.convert(saved, AudioFormat))
 
 
 class Mover:
@@ -120,17 +127,15 @@ class Mover:
             order=call.lease.ticket.order or 0,
             session=call.session.state,
             age_s=time.monotonic() - call.session.started_at,
-            dialect=next(name for name, kind in DIALECTS.items() if type(dialect) is kind),
-            query=dict(dialect.query),
-            dialect_state=dialect.save(),
-            journal=held.journal.save(),
+            dialect=cast(Resumable, dialect),
+            journal=held.journal,
         )
         await call.unlinked()
-        return None if call.ended.is_set() else msgspec.msgpack.encode(saved, enc_hook=pictures.saved)
+        return None if call.ended.is_set() else msgspec.msgpack.encode(saved, enc_hook=_encode_part)
 
     async def adopt(self, state: bytes, own: ResumableSocket | None = None) -> ResumableSocket:
         """Raises `ValueError` if this gateway cannot. `own` is the call here that nobody else would take."""
-        saved, registry = msgspec.msgpack.decode(state, type=SavedCall), self._registry
+        saved, registry = msgspec.msgpack.decode(state, type=SavedCall, dec_hook=_decode_part), self._registry
         if saved.version != VERSION:
             raise ValueError(f"it has version {saved.version}, and this release reads {VERSION}")
         if not (tenant := own.call.tenant if own else registry.tenants.with_id(saved.tenant_id)):
@@ -138,12 +143,9 @@ class Mover:
         session = Session(saved.session, time.monotonic() - saved.age_s, registry.make_meter)
         if session.config.turn_detection and not registry.make_meter:
             raise ValueError("this gateway has no voice detection")
-        dialect, journal = DIALECTS[saved.dialect](saved.account.id, saved.query), Journal()
-        dialect.restore(saved.dialect_state)
-        journal.restore(saved.journal)
         call = await registry.adopt_call(saved.account, tenant, session, saved.group, saved.order)
         call.rights = saved.rights
-        registry.spawn((held := self._resumables.hold(call, dialect, journal)).await_client())
+        registry.spawn((held := self._resumables.hold(call, saved.dialect, saved.journal)).await_client())
         return held
 
     async def _move_when_quiet(self, held: ResumableSocket, patience_s: float) -> None:

@@ -45,7 +45,7 @@ async def test_a_reply_changes_format_where_the_session_says_so(echo, path):
     ],
 )
 def test_an_append_takes_the_fast_path_only_if_it_is_nothing_but_audio(name, fields, absorbed):
-    dialect = DIALECTS[name]("call_test", {})
+    dialect = DIALECTS[name].for_request("call_test", {})
     list(dialect.decode('{"type":"session.update","session":{}}'))
     append = {"type": "input_audio_buffer.append", "audio": b64(level(7, 0.06)), **fields}
     sound = dialect.only_sound(json.dumps(append).encode())

@@ -136,7 +136,7 @@ def texts(events):
 @settings(max_examples=200)
 @given(st.sampled_from([DUPLEX, TURN_BASED]), st.lists(texts(CLIENT_EVENTS), min_size=3, max_size=10))
 def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages):
-    dialect, call = DIALECTS[name]("call_test", {}), Stepped(capabilities)
+    dialect, call = DIALECTS[name].for_request("call_test", {}), Stepped(capabilities)
     for text in ['{"type":"session.init"}', *messages]:
         for event, _ in dialect.decode(text):
             with suppress(Refusal):

@@ -1,23 +1,20 @@
 """The Gemini Live dialect: a client's messages as session events."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
-from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import ToolCall, Turn
 from duplex.errors import Refusal
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
-from gateway.dialects.base import Decoded, Dialect, Message, ResumeRequest
+from gateway.dialects.base import Decoded, ResumeRequest
 from gateway.dialects.gemini import setup, wire
 from gateway.dialects.gemini.handle import Handle
 from gateway.dialects.gemini.server_messages import MessageWriter
-from gateway.dialects.kept import Kept
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai.session import preset
 from gateway.protocols.inline import Sound
@@ -27,19 +24,13 @@ MAX_CLOSE_REASON_BYTES = 123
 _SCHEDULING: dict[str | None, ev.AfterResult] = {"SILENT": "wait", "INTERRUPT": "cut_in"}
 
 
-class Gemini(Dialect):
-    kept = Dialect.kept | {"_writer": Kept}
-    decoder = msgspec.json.Decoder(dict[str, Any])
-    input_format = AudioFormat("pcm16", RATE)
-    output_format = AudioFormat("pcm16", 24_000)
-    shortest_grace_s = 2  # Clients reconnect to change their tools.
-    replays_events = False
-
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self.client_speaks_first = True
-        self._writer = MessageWriter(self, is_for_adk="google-adk/" in query.get("user_agent", ""))
-        self._takes_history = False
+class Gemini(MessageWriter):
+    decoder: ClassVar = msgspec.json.Decoder(dict[str, Any])
+    shortest_grace_s: ClassVar = 2  # Clients reconnect to change their tools.
+    replays_events: ClassVar = False
+    input_format: AudioFormat = AudioFormat("pcm16", RATE)
+    client_speaks_first: bool = True
+    _takes_history: bool = False
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         return preset(self, session)
@@ -52,7 +43,7 @@ class Gemini(Dialect):
             list(setup.settings(given))  # A bad setup is refused before it takes a place in line.
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal("invalid_json", "the first message is not a JSON object") from error
-        self._writer.setup, self.resumable = given, given.session_resumption is not None
+        self.options, self.resumable = setup.Options.of(given), given.session_resumption is not None
         self.model = self.model or setup.model_name(given)
         handle = _handle(given)
         return ResumeRequest(handle.call_id, handle.token, is_also_opening=True) if handle.call_id else None
@@ -80,26 +71,23 @@ class Gemini(Dialect):
         else:
             raise Refusal("unknown_event", "the message has no key that Gemini Live knows")
 
-    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
-        return self._writer.messages(update)
-
     def close_frame(self, code: str, refused: bool = False) -> tuple[int, str]:
         """The reason is all that these clients can show. 1007 is never used: LiveKit reads a full context."""
-        problem, reason = self._writer.last_problem, reason_for(code)
+        problem, reason = self.last_problem, reason_for(code)
         why = f"{code}: {problem.message if problem and problem.code == code else reason.message}"
         number = POLICY_VIOLATION if refused or code == "model_not_found" else reason.close_code
         return number, why.encode(errors="replace")[:MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
 
     def _set_up(self, given: wire.Setup) -> Decoded:
-        writer, handle = self._writer, _handle(given)
-        if not writer.awaits_setup:
+        handle = _handle(given)
+        if not self.awaits_setup:
             raise Refusal("invalid_event", "setup may be sent only once")
-        writer.setup, writer.awaits_setup = given, False
+        self.options, self.awaits_setup = setup.Options.of(given), False
         self._takes_history = given.history_config.initial_history_in_client_content and not handle.call_id
         is_resumed = handle.call_id == self.call_id
         if not is_resumed:  # A new call takes the place of the one that the handle names.
             yield from (ev.AddItem(Turn("", said.role, said.text), is_history=True) for said in handle.said)
-        writer.known_calls = list(handle.calls) if is_resumed else []
+        self.known_calls = list(handle.calls) if is_resumed else []
         yield from setup.settings(given)
         yield ev.Rejoined()
 
@@ -155,7 +143,7 @@ class Gemini(Dialect):
                 yield ev.AddItem(_result(result, result.id or result.name))
 
     def _barge_in(self) -> Decoded:
-        if setup.interrupts(self._writer.setup):
+        if self.options.interrupts:
             yield ev.Interrupt("barge_in")
 
 

@@ -3,16 +3,16 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
 from duplex import effects as fx
 from duplex.contract import ToolCall, Turn
 from duplex.tools import MAX_OPEN
-from gateway.dialects.base import Dialect, Message, QueueMessages, Resumption, unit_report, warning
-from gateway.dialects.gemini import handle, wire
-from gateway.dialects.kept import Kept
+from gateway.dialects.base import Dialect, Message, Resumption, unit_report, warning
+from gateway.dialects.gemini import handle
+from gateway.dialects.gemini.setup import Options
 from gateway.protocols.openai import error_fields
 
 log = logging.getLogger(__name__)
@@ -21,39 +21,30 @@ MAX_LOGGED_PROBLEMS = 20
 AUDIO_TYPE = "audio/pcm;rate=24000"
 
 
-class MessageWriter(Kept):
-    kept: ClassVar[dict[str, Any]] = {
-        "setup": wire.Setup,
-        "known_calls": list[str],
-        "_last_handle": handle.Handle,
-        "_is_set_up": bool,
-        "_has_called": bool,
-        "_usage": tuple[int, int],
-    }
+class MessageWriter(Dialect):
+    """The half of the dialect that writes."""
 
-    def __init__(self, dialect: Dialect, is_for_adk: bool) -> None:
-        self.setup = wire.Setup()
-        self.awaits_setup = True
-        self.known_calls: list[str] = []  # The ids of the tool calls that this client has been sent.
-        self.last_problem: fx.Problem | None = None
-        self._dialect = dialect
-        self._is_for_adk = is_for_adk
-        self._queue = QueueMessages(dialect.call_id)
-        self._is_set_up = False
-        self._problems = 0
-        self._last_handle = handle.Handle()
-        self._has_called = False
-        self._usage = (0, 0)
+    options: Options = Options()
+    awaits_setup: bool = True
+    known_calls: list[str] = msgspec.field(
+        default_factory=list
+    )  # The ids of the tool calls that this client has been sent.
+    last_problem: fx.Problem | None = None
+    _is_set_up: bool = False
+    _problems: int = 0
+    _said: list[handle.Said] = msgspec.field(default_factory=list)
+    _has_called: bool = False
+    _usage: tuple[int, int] = (0, 0)
 
-    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        if self.setup.gateway and (event := self._gateway_event(update)):
+    def encode(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        if self.options.gateway and (event := self._gateway_event(update)):
             yield {"gatewayEvent": event}
         match update:
             case fx.Speech() if not update.reply.is_background:
                 yield from self._speech(update)
             case fx.ToolsIssued():
                 self._has_called = True
-                yield from self._audio(self._dialect.loudspeaker.finish())
+                yield from self._audio(self.encoder.finish())
                 yield from self._tool_call(update.calls)
             case fx.ReplyEnded() if not update.reply.is_background:
                 yield from self._end_reply(update)
@@ -61,7 +52,7 @@ class MessageWriter(Kept):
                 yield from self._cancel(update.call_ids)
             case fx.TurnOver():
                 yield from self._end_turn(update)
-            case fx.Transcribed(text=text) if text and self.setup.input_audio_transcription is not None:
+            case fx.Transcribed(text=text) if text and self.options.shows_input_transcript:
                 yield _content(inputTranscription={"text": text, "finished": True})
             case fx.Updated() if not self._is_set_up:
                 yield self._setup_complete()
@@ -79,14 +70,14 @@ class MessageWriter(Kept):
 
     def _setup_complete(self) -> Message:
         self._is_set_up = True
-        return {"setupComplete": {"sessionId": self._dialect.call_id}}
+        return {"setupComplete": {"sessionId": self.call_id}}
 
     def _speech(self, speech: fx.Speech) -> Iterator[Message]:
         # Each part has a message of its own, because Pipecat reads only the first.
-        yield from self._audio(self._dialect.loudspeaker.feed(speech.pcm, speech.rate) if speech.pcm else b"")
+        yield from self._audio(self.encoder.feed(speech.pcm, speech.rate) if speech.pcm else b"")
         if speech.text and not speech.reply.speaks:
             yield _content(modelTurn={"role": "model", "parts": [{"text": speech.text}]})
-        elif speech.text and self.setup.output_audio_transcription is not None:
+        elif speech.text and self.options.shows_output_transcript:
             yield _content(outputTranscription={"text": speech.text})
 
     def _audio(self, pcm: bytes) -> Iterator[Message]:
@@ -102,7 +93,8 @@ class MessageWriter(Kept):
             }
             yield from self._new_handle()
             # Unless the model's name is Gemini 3's or later, ADK runs no tool before the turn is complete.
-            if self._is_for_adk and not re.search(r"gemini-([3-9]|\d\d).*-live", self.setup.model):
+            is_for_adk = "google-adk/" in self.query.get("user_agent", "")
+            if is_for_adk and not re.search(r"gemini-([3-9]|\d\d).*-live", self.options.model):
                 yield _content(turnComplete=True)
 
     def _cancel(self, call_ids: Sequence[str]) -> Iterator[Message]:
@@ -111,7 +103,7 @@ class MessageWriter(Kept):
             yield {"toolCallCancellation": {"ids": ids}}
 
     def _end_reply(self, reply: fx.ReplyEnded) -> Iterator[Message]:
-        tail, has_called, self._has_called = self._dialect.loudspeaker.finish(), self._has_called, False
+        tail, has_called, self._has_called = self.encoder.finish(), self._has_called, False
         if reply.status != "cancelled":
             self._usage = reply.input_tokens, self._usage[1] + reply.output_tokens
             yield from self._audio(tail)
@@ -127,10 +119,10 @@ class MessageWriter(Kept):
         yield _content(turnComplete=True) | {"usageMetadata": usage}
 
     def _new_handle(self, heard: Sequence[Turn] | None = None) -> Iterator[Message]:
-        if token := self._dialect.resume_token:
-            said = self._last_handle.said if heard is None else handle.recent(heard)
-            self._last_handle = handle.Handle(self._dialect.call_id, token, said, self.known_calls)
-            yield {"sessionResumptionUpdate": {"newHandle": self._last_handle.encode(), "resumable": True}}
+        if token := self.resume_token:
+            self._said = self._said if heard is None else handle.recent(heard)
+            new = handle.Handle(self.call_id, token, self._said, self.known_calls)
+            yield {"sessionResumptionUpdate": {"newHandle": new.encode(), "resumable": True}}
 
     def _log(self, problem: fx.Problem) -> None:
         """The protocol has no error event."""
@@ -141,10 +133,10 @@ class MessageWriter(Kept):
 
     def _gateway_event(self, update: fx.ClientUpdate) -> Message | None:
         match update:
-            case fx.UnitReport() if self.setup.gateway and self.setup.gateway.unit_reports != "none":
+            case fx.UnitReport() if self.options.gateway and self.options.gateway.unit_reports != "none":
                 return unit_report(update)
             case fx.Queued():
-                return self._queue.message(update)
+                return self.queue_message(update)
             case fx.Notice():
                 return warning(update.code, update.message)
             case fx.Problem():

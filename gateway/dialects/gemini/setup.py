@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
 from duplex.config import AutoTools, TurnDetection, VoiceDetection
 from duplex.contract import Tool
@@ -15,6 +15,21 @@ from gateway.dialects.gemini import wire
 from gateway.protocols.openai import MAX_TEXT_LENGTH, MAX_TOOLS
 
 _EAGERNESS = {"END_SENSITIVITY_HIGH": "high", "END_SENSITIVITY_LOW": "medium"}
+
+
+class Options(Struct, frozen=True):
+    """What of a setup concerns the messages, and not the session."""
+
+    model: str = ""
+    gateway: wire.GatewayOptions | None = None
+    shows_input_transcript: bool = False
+    shows_output_transcript: bool = False
+    interrupts: bool = True
+
+    @classmethod
+    def of(cls, setup: wire.Setup) -> "Options":
+        shown = setup.input_audio_transcription is not None, setup.output_audio_transcription is not None
+        return cls(setup.model, setup.gateway, *shown, interrupts(setup))
 
 
 def interrupts(setup: wire.Setup) -> bool:

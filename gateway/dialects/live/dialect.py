@@ -1,8 +1,7 @@
 """The OpenAI Live dialect: a client's messages as session events."""
 
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -10,8 +9,8 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Turn
 from duplex.errors import Refusal
-from duplex_codecs.pcm import AudioFormat
-from gateway.dialects.base import Decoded, Dialect, Message
+from duplex_codecs.stream import AudioEncoder
+from gateway.dialects.base import Decoded, Message
 from gateway.dialects.live import session as sessions
 from gateway.dialects.live import wire
 from gateway.dialects.live.server_events import EventWriter
@@ -24,15 +23,11 @@ from gateway.protocols.openai import FrameAppend, SessionClose
 COMMENTARY = "Say this to the user once, in your own words: {}"
 
 
-class Live(Dialect):
-    decoder = msgspec.json.Decoder(wire.Event)
-    input_format = output_format = AudioFormat("pcm16", 24_000)
-    offers_in_json = True
-
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self.client_speaks_first = self._awaits_start = True
-        self._writer = EventWriter(self)
+class Live(EventWriter):
+    decoder: ClassVar = msgspec.json.Decoder(wire.Event)
+    offers_in_json: ClassVar = True
+    client_speaks_first: bool = True
+    _awaits_start: bool = True
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         return preset(self, session)
@@ -67,12 +62,13 @@ class Live(Dialect):
                 yield Sound(event.audio, self.input_format)
             case wire.Start():
                 given, opening = sessions.start(event.session)
-                self.input_format = self.spoken_format = sessions.audio_format(given)
+                self.input_format = sessions.audio_format(given)
+                self.encoder = AudioEncoder(self.input_format)
                 self.model, self._awaits_start = self.model or given.model, False
-                self._writer.is_extended = given.gateway is not None
+                self.is_extended = given.gateway is not None
                 yield from opening
             case wire.Update():
-                yield from sessions.update(event.session, self._writer.delegates)
+                yield from sessions.update(event.session, self.delegates)
             case FrameAppend():
                 yield from client_events.translate(self, event)
             case wire.Mute() | wire.Unmute():
@@ -85,23 +81,18 @@ class Live(Dialect):
             case wire.ItemCreate():
                 yield from client_events.create_item(event.item, self)
             case wire.ResponseCreate():
-                yield ev.Respond(metadata={"delegation_id": self._writer.delegation_id}, waits=True)
+                yield ev.Respond(metadata={"delegation_id": self.delegation_id}, waits=True)
             case SessionClose():
                 # A load test waits for the answers to all that it sent.
-                if not (event.after_playback or self._writer.is_extended):
+                if not (event.after_playback or self.is_extended):
                     yield ev.Interrupt("barge_in")
                 yield ev.Close(after_playback=event.after_playback)
 
-    def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
-        return self._writer.with_ids(update)
-
 
 class Sideband(Live):
-    side_channel_hears = True
-
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self._awaits_start, self._writer.is_sideband = False, True
+    side_channel_hears: ClassVar = True
+    is_sideband: bool = True
+    _awaits_start: bool = False
 
 
 def _note(kind: str, text: str) -> Turn:

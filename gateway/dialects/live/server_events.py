@@ -3,13 +3,15 @@
 import time
 from collections.abc import Iterator
 
+from msgspec import field
+
 from duplex import effects as fx
 from duplex.config import SessionConfig
 from duplex.contract import Capabilities, ToolCall
 from duplex.preferences import lacks
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.resample import LiveResampler
-from gateway.dialects.base import Dialect, Message, QueueMessages, unit_report
+from gateway.dialects.base import USUAL_FORMAT, Dialect, Message, unit_report
 from gateway.dialects.live import session as sessions
 from gateway.protocols.openai import error_fields
 
@@ -21,28 +23,31 @@ _REASONS = dict.fromkeys(("client_closed", "hung_up"), "close_requested")
 _REASONS |= dict.fromkeys(("max_duration", "idle_timeout"), "expired")
 
 
-class EventWriter:
-    def __init__(self, dialect: Dialect) -> None:
-        self.is_sideband = self.is_extended = False
-        self.delegation_id = ""  # The newest, which a continuation keeps.
-        self._dialect = dialect
-        self._queue = QueueMessages(dialect.call_id)
-        self._microphone = LiveResampler(RATE, dialect.output_format.rate)
-        self._model, self._config, self._expires_at = Capabilities(), SessionConfig(), 0
-        self._is_started = False
-        self._reply: fx.ReplyRef | None = None
-        self._is_delegated = False  # The reply under way is also a wrapped response.
-        self._now_s = self._usage_at_s = 0.0
-        self._last_turns: dict[str, str] = {}
-        self._told: set[str] = set()
-        self._count = 0
+class EventWriter(Dialect):
+    """The half of the dialect that writes."""
+
+    is_sideband: bool = False
+    is_extended: bool = False
+    delegation_id: str = ""  # The newest, which a continuation keeps.
+    _microphone: LiveResampler = field(default_factory=lambda: LiveResampler(RATE, USUAL_FORMAT.rate))
+    _model: Capabilities = Capabilities()
+    _config: SessionConfig = SessionConfig()
+    _expires_at: int = 0
+    _is_started: bool = False
+    _reply: fx.ReplyRef | None = None
+    _is_delegated: bool = False  # The reply under way is also a wrapped response.
+    _now_s: float = 0.0
+    _usage_at_s: float = 0.0
+    _last_turns: dict[str, str] = field(default_factory=dict)
+    _told: set[str] = field(default_factory=set)
+    _count: int = 0
 
     @property
     def delegates(self) -> bool | None:
         """Whether the delegation's type is `responses`. None while the call is in line."""
         return bool(self._config.delegate) if self._is_started else None
 
-    def with_ids(self, update: fx.ClientUpdate) -> Iterator[Message]:
+    def encode(self, update: fx.ClientUpdate) -> Iterator[Message]:
         answers = {"client_event_id": asked} if (asked := getattr(update, "event_id", None)) else {}
         for message in self._messages(update):
             if message["type"] != "session.output_audio.delta":
@@ -53,9 +58,10 @@ class EventWriter:
     def _messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
         match update:
             case fx.Silence():
-                loudspeaker = self._dialect.loudspeaker
-                zeros = bytes(2 * round(update.duration_s * loudspeaker.target.rate))
-                yield from self._sound(update, loudspeaker.feed(zeros, loudspeaker.target.rate))
+                rate = self.encoder.target.rate
+                yield from self._sound(
+                    update, self.encoder.feed(bytes(2 * round(update.duration_s * rate)), rate)
+                )
             case fx.Speech() if not update.reply.is_background:
                 yield from self._speech(update)
             case fx.Heard():
@@ -82,7 +88,7 @@ class EventWriter:
                 yield from self._news(update)
 
     def _speech(self, speech: fx.Speech) -> Iterator[Message]:
-        yield from self._sound(speech, self._dialect.loudspeaker.feed(speech.pcm, speech.rate))
+        yield from self._sound(speech, self.encoder.feed(speech.pcm, speech.rate))
         if speech.text:
             text = self._spaced("output", speech.reply.id, speech.text)
             yield {"type": "session.output_transcript.delta", "delta": text, **_span(speech)}
@@ -108,7 +114,7 @@ class EventWriter:
             if self._is_delegated:
                 yield self._response("response.created", "in_progress")
         elif isinstance(update, fx.ReplyEnded):
-            tail = self._dialect.loudspeaker.finish()  # A resampler holds back about a millisecond.
+            tail = self.encoder.finish()  # A resampler holds back about a millisecond.
             if update.status != "cancelled" and not self.is_sideband:
                 yield from self._sound(fx.Speech(update.reply, b"", RATE, at_s=self._now_s), tail)
             if self.is_extended:
@@ -157,10 +163,9 @@ class EventWriter:
             yield from self._lacks("transcription", "the user's words get no transcript")
 
     def _described(self) -> Message:
-        dialect = self._dialect
-        known = {"id": dialect.call_id, "expires_at": self._expires_at, "status": "active"}
-        model = {"model": dialect.model or self._config.model or self._model.name}
-        return known | model | sessions.describe(self._config, dialect.loudspeaker.target)
+        known = {"id": self.call_id, "expires_at": self._expires_at, "status": "active"}
+        model = {"model": self.model or self._config.model or self._model.name}
+        return known | model | sessions.describe(self._config, self.encoder.target)
 
     def _usage(self, report: fx.UnitReport) -> Iterator[Message]:
         if self.is_extended and self._config.unit_reports != "none":
@@ -175,7 +180,7 @@ class EventWriter:
     def _news(self, update: fx.ClientUpdate) -> Iterator[Message]:
         match update:
             case fx.Queued() if self.is_extended:
-                yield self._queue.message(update)
+                yield self.queue_message(update)
             case fx.Queued():
                 yield _info("queued", f"The call is number {update.position} of {update.length} in line.")
             case fx.Notice():

@@ -1,7 +1,7 @@
 """The MiniCPM-o demo's dialect, in both generations. The client's first event says which it speaks."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,12 +11,12 @@ from duplex import events as ev
 from duplex.errors import Refusal
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import (
     Decoded,
     Dialect,
     Direct,
     Message,
-    QueueMessages,
     ends_a_second,
     warning,
 )
@@ -75,18 +75,15 @@ class EarlierAppend(Wire, tag="input_audio_buffer.append"):
 
 
 class MiniCpm(Dialect):
-    decoder = msgspec.json.Decoder(Init | Append | EarlierInit | EarlierAppend | SessionClose)
-    input_format = AudioFormat("float32", RATE)
-    output_format = AudioFormat("float32", 24_000)
-
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self._has_video = query.get("mode") != "audio"
-        self._queue = QueueMessages(call_id)
-        self._earlier: bool | None = None  # Whether it speaks the earlier generation; None until it opens.
-        self._warned: set[str] = set()
-        self._context_tokens = 0
-        self._speaking = False
+    decoder: ClassVar = msgspec.json.Decoder(Init | Append | EarlierInit | EarlierAppend | SessionClose)
+    input_format: AudioFormat = AudioFormat("float32", RATE)
+    encoder: AudioEncoder = msgspec.field(
+        default_factory=lambda: AudioEncoder(AudioFormat("float32", 24_000))
+    )
+    _earlier: bool | None = None  # Whether it speaks the earlier generation; None until it opens.
+    _warned: set[str] = msgspec.field(default_factory=set)
+    _context_tokens: int = 0
+    _speaking: bool = False
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         return preset(self, session)
@@ -116,7 +113,7 @@ class MiniCpm(Dialect):
             yield from self._warn_once(
                 "max_slice_nums", "max_slice_nums is not passed on; see --image-budget"
             )
-        if given.video_frames and not self._has_video:
+        if given.video_frames and self.query.get("mode") == "audio":
             yield from self._warn_once("video_frames", "a call with mode=audio takes no frames")
         elif given.video_frames:
             # Two frames are a base and a composite. More are camera frames, spread evenly over the audio.
@@ -138,13 +135,13 @@ class MiniCpm(Dialect):
     def encode(self, update: fx.ClientUpdate) -> Iterator[Message]:
         match update:
             case fx.Speech():
-                audio = self.loudspeaker.feed(update.pcm, update.rate) + (
-                    self.loudspeaker.finish() if update.last else b""
+                audio = self.encoder.feed(update.pcm, update.rate) + (
+                    self.encoder.finish() if update.last else b""
                 )
                 self._speaking = not (update.last and self._earlier)
                 yield from self._speech(update.reply.id, update.text, audio, update.last)
             case fx.ReplyEnded():
-                tail, speaking, self._speaking = self.loudspeaker.finish(), self._speaking, False
+                tail, speaking, self._speaking = self.encoder.finish(), self._speaking, False
                 if speaking and update.status != "cancelled":
                     yield from self._speech(update.reply.id, "", tail, last=True)
                     if not self._earlier:
@@ -154,7 +151,7 @@ class MiniCpm(Dialect):
                 if update.listened and ends_a_second(update):
                     yield self._listen()
             case fx.Queued():
-                yield self._queue.message(update)
+                yield self.queue_message(update)
             case fx.Opened():
                 yield {"type": "session.queue_done"}
             case fx.Updated():

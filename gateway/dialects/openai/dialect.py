@@ -1,19 +1,19 @@
 """The OpenAI Realtime dialect, with its GA names."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from duplex import effects as fx
 from duplex_codecs.pcm import AudioFormat
+from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import (
+    USUAL_FORMAT,
     Decoded,
-    Dialect,
     Message,
     ResumeRequest,
 )
-from gateway.dialects.kept import Kept
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
@@ -27,27 +27,24 @@ EXTENSIONS = frozenset(
 )
 
 
-class OpenAI(Dialect):
-    kept = Dialect.kept | {"_writer": Kept, "_rate": int}
-    decoder = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
-    input_format = output_format = AudioFormat("pcm16", 24_000)
+class OpenAI(server_events.EventWriter):
+    decoder: ClassVar = msgspec.json.Decoder(wire.Shared | wire.Append | wire.Commit)
+    _rate: int = USUAL_FORMAT.rate  # Of a format that names none.
 
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self.client_speaks_first = "resume_call" in query
-        self.resumable = "resumable" in query
-        self._left_out = EXTENSIONS if query.get("extensions") in ("0", "false") else frozenset()
-        self._writer = server_events.EventWriter(self)
-        self._asked_rate = query.get("pcm_rate")
-        self._rate = self.input_format.rate
+    @classmethod
+    def for_request(cls, call_id: str, query: dict[str, str]) -> Self:
+        dialect = super().for_request(call_id, query)
+        dialect.client_speaks_first, dialect.resumable = "resume_call" in query, "resumable" in query
+        return dialect
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
-        if self._asked_rate:
-            rate = int(self._asked_rate) if self._asked_rate.isdecimal() and len(self._asked_rate) < 9 else 0
+        if asked := self.query.get("pcm_rate"):
+            rate = int(asked) if asked.isdecimal() and len(asked) < 9 else 0
             self._rate = sessions.parsed({"rate": rate}, wire.Format, "pcm_rate").rate or self._rate
-            self.input_format = self.spoken_format = AudioFormat("pcm16", self._rate)
+            self.input_format = AudioFormat("pcm16", self._rate)
+            self.encoder = AudioEncoder(self.input_format)
         if session:
-            self._writer.created_on_update = True
+            self.created_on_update = True
             self.model = self.model or sessions.parsed(session, wire.SessionFields, "session").model
             yield from self.update(session)
 
@@ -74,19 +71,14 @@ class OpenAI(Dialect):
         if audio.output and audio.output.format:
             yield server_events.OutputFormat(sessions.audio_format(audio.output.format, self._rate))
         formats = [side.format for side in (audio.input, audio.output) if side and side.format]
-        if not self._asked_rate and any(each.type == "audio/pcm" and each.rate is None for each in formats):
+        if not self.query.get("pcm_rate") and any(
+            each.type == "audio/pcm" and each.rate is None for each in formats
+        ):
             message = "a null rate is taken for 24000; if the audio has another, put pcm_rate=N in the URL"
             yield fx.Unsupported("rate", message)
         yield from sessions.unsupported(session, fields)
         yield change
 
     def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
-        return self._writer.with_ids(
-            each for each in self.messages(update) if each["type"] not in self._left_out
-        )
-
-    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        return self._writer.messages(update)
-
-    def add_sequence_number(self, message: Message, seq: int) -> bool:
-        return server_events.add_sequence_number(message, seq)
+        left_out = EXTENSIONS if self.query.get("extensions") in ("0", "false") else ()
+        return self.with_ids(each for each in self.messages(update) if each["type"] not in left_out)

@@ -1,14 +1,14 @@
 """The events of one response in the OpenAI Realtime dialect."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+
+from msgspec import Struct
 
 from duplex import effects as fx
 from duplex.contract import Turn
 from duplex_codecs.pcm import SAMPLE_BYTES
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import Message
-from gateway.dialects.kept import Kept
 
 _REASONS = {
     "turn_detected": "turn_detected",
@@ -41,36 +41,34 @@ def describe_item(turn: Turn, status: str = "completed") -> Message:
     return item | {"type": "message", "role": turn.role, "content": content}
 
 
-class ResponseWriter(Kept):
-    kept: ClassVar[dict[str, Any]] = {
-        "_ids": Message,
-        "_samples": int,
-        "_items": dict[str, tuple[Message, str | None]],
-    }
+class ResponseWriter(Struct):
+    reply: fx.ReplyRef
+    _output_index: int = 0  # Of the message.
+    _samples: int = 0
+    # By id, in the order of the response's output: each item, and the id of the one before it.
+    _items: dict[str, tuple[Message, str | None]] = {}
 
-    def __init__(self, reply: fx.ReplyRef, loudspeaker: AudioEncoder) -> None:
-        self.reply = reply
-        self._loudspeaker = loudspeaker
-        self._ids: Message = {
-            "response_id": reply.id,
-            "item_id": reply.item_id,
-            "content_index": 0,
-            "output_index": 0,
-        }
-        self._text_event = "response.output_audio_transcript" if reply.speaks else "response.output_text"
-        self._text_key = "transcript" if reply.speaks else "text"
-        self._samples = 0
-        # By id, in the order of the response's output: each item, and the id of the one before it.
-        self._items: dict[str, tuple[Message, str | None]] = {}
+    @property
+    def _ids(self) -> Message:
+        ids = {"response_id": self.reply.id, "item_id": self.reply.item_id}
+        return ids | {"content_index": 0, "output_index": self._output_index}
 
-    def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+    @property
+    def _text_event(self) -> str:
+        return "response.output_audio_transcript" if self.reply.speaks else "response.output_text"
+
+    @property
+    def _text_key(self) -> str:
+        return "transcript" if self.reply.speaks else "text"
+
+    def messages(self, update: fx.ClientUpdate, encoder: AudioEncoder) -> Iterator[Message]:
         match update:
             case fx.Speech():
-                yield from self._speech(update)
+                yield from self._speech(update, encoder)
             case fx.ReplyStarted():
                 yield {"type": "response.created", "response": self._response("in_progress")}
             case fx.MessageStarted():
-                self._ids["output_index"] = len(self._items)
+                self._output_index = len(self._items)
                 yield from self._add(self._message("", "in_progress") | {"content": []}, update.previous_id)
                 yield {"type": "response.content_part.added", **self._ids, "part": self._part("")}
             case fx.Attached():
@@ -95,25 +93,24 @@ class ResponseWriter(Kept):
                 turn = Turn(item_id, "assistant", tool_call=call)
                 yield from self._finish(describe_item(turn, "completed" if complete else "incomplete"))
             case fx.ReplyEnded():
-                yield from self._end(update)
+                yield from self._end(update, encoder)
 
-    def switch(self, loudspeaker: AudioEncoder) -> Iterator[Message]:
-        if tail := self._loudspeaker.finish():
-            yield self._audio(tail)
-        self._samples = self._samples * loudspeaker.target.rate // self._loudspeaker.target.rate
-        self._loudspeaker = loudspeaker
+    def switch(self, old: AudioEncoder, new: AudioEncoder) -> Iterator[Message]:
+        if tail := old.finish():
+            yield self._audio(tail, old)
+        self._samples = self._samples * new.target.rate // old.target.rate
 
-    def _speech(self, speech: fx.Speech) -> Iterator[Message]:
+    def _speech(self, speech: fx.Speech, encoder: AudioEncoder) -> Iterator[Message]:
         extra = {"metadata": speech.metadata} if speech.metadata else {}
-        if speech.pcm and (audio := self._loudspeaker.feed(speech.pcm, speech.rate)):
-            yield self._audio(audio) | extra
+        if speech.pcm and (audio := encoder.feed(speech.pcm, speech.rate)):
+            yield self._audio(audio, encoder) | extra
             extra = {}
         if speech.text or extra:
             yield {"type": f"{self._text_event}.delta", **self._ids, "delta": speech.text, **extra}
 
-    def _end(self, update: fx.ReplyEnded) -> Iterator[Message]:
-        if (tail := self._loudspeaker.finish()) and update.status != "cancelled":
-            yield self._audio(tail)
+    def _end(self, update: fx.ReplyEnded, encoder: AudioEncoder) -> Iterator[Message]:
+        if (tail := encoder.finish()) and update.status != "cancelled":
+            yield self._audio(tail, encoder)
         if self.reply.item_id in self._items:
             if self.reply.speaks:
                 yield {"type": "response.output_audio.done", **self._ids}
@@ -150,9 +147,9 @@ class ResponseWriter(Kept):
     def _call_ids(self, item_id: str) -> Message:
         return self._place(item_id) | {"item_id": item_id, "call_id": self._items[item_id][0]["call_id"]}
 
-    def _audio(self, audio: bytes) -> Message:
+    def _audio(self, audio: bytes, encoder: AudioEncoder) -> Message:
         offset = self._samples
-        self._samples += len(audio) // SAMPLE_BYTES[self._loudspeaker.target.encoding]
+        self._samples += len(audio) // SAMPLE_BYTES[encoder.target.encoding]
         return {"type": "response.output_audio.delta", **self._ids, "delta": audio, "sample_offset": offset}
 
     def _message(self, text: str, status: str) -> Message:

@@ -1,9 +1,6 @@
 """A session's updates as OpenAI's server events. Dialects that extend OpenAI's edit what comes of it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
-
-import msgspec
 
 from duplex import effects as fx
 from duplex.config import SessionConfig
@@ -15,12 +12,10 @@ from gateway.dialects.base import (
     Direct,
     Message,
     Playout,
-    QueueMessages,
     Resumption,
     unit_report,
     warning,
 )
-from gateway.dialects.kept import Kept
 from gateway.dialects.openai import session as sessions
 from gateway.dialects.openai.response import ResponseWriter, describe_item
 from gateway.protocols.openai import error_fields
@@ -33,35 +28,22 @@ class OutputFormat(fx.DialectNote, frozen=True):
     as_wav: bool = False
 
 
-class EventWriter(Kept):
-    kept: ClassVar[dict[str, Any]] = {
-        "created_on_update": bool,
-        "_opened": fx.Opened | None,
-        "_config": SessionConfig,
-        "_count": int,
-    }
+class EventWriter(Dialect):
+    """The half of a dialect that writes."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        # Set when the first session that the client sees must already hold what it has asked for.
-        self.created_on_update = False
-        self._dialect = dialect
-        self._queue = QueueMessages(dialect.call_id)
-        self._opened: fx.Opened | None = None
-        self._config = SessionConfig()
-        self._response: ResponseWriter | None = None
-        self._count = 0
+    # Set when the first session that the client sees must already hold what it has asked for.
+    created_on_update: bool = False
+    _opened: fx.Opened | None = None
+    _config: SessionConfig = SessionConfig()
+    _response: ResponseWriter | None = None
+    _count: int = 0
 
-    def save(self) -> dict[str, Any]:
-        response = self._response
-        return super().save() | ({"reply": response.reply, "response": response.save()} if response else {})
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        super().restore(saved)
-        if "response" in saved:
-            self._response = ResponseWriter(
-                msgspec.convert(saved["reply"], fx.ReplyRef), self._dialect.loudspeaker
-            )
-            self._response.restore(saved["response"])
+    def add_sequence_number(self, message: Message, seq: int) -> bool:
+        """`session.created` holds the resume token, so it is never kept."""
+        if message["type"] == "session.created":
+            return False
+        message["server_event_seq"] = seq
+        return True
 
     def with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
         for message in messages:
@@ -70,11 +52,10 @@ class EventWriter(Kept):
             yield message
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        dialect = self._dialect
         if isinstance(update, fx.ReplyStarted):
-            self._response = ResponseWriter(update.reply, dialect.loudspeaker)
+            self._response = ResponseWriter(update.reply)
         if self._response:
-            yield from self._response.messages(update)
+            yield from self._response.messages(update, self.encoder)
         match update:
             case fx.Speech():
                 pass
@@ -82,11 +63,11 @@ class EventWriter(Kept):
                 yield unit_report(update)
             case fx.ReplyEnded():
                 self._response = None
-            case OutputFormat() if update.format != dialect.loudspeaker.target:
-                loudspeaker = AudioEncoder(update.format)
+            case OutputFormat() if update.format != self.encoder.target:
+                encoder = AudioEncoder(update.format)
                 if self._response:
-                    yield from self._response.switch(loudspeaker)
-                dialect.loudspeaker = loudspeaker
+                    yield from self._response.switch(self.encoder, encoder)
+                self.encoder = encoder
             case fx.Opened():
                 self._opened, self._config = update, update.config
                 if not self.created_on_update:
@@ -100,10 +81,10 @@ class EventWriter(Kept):
             case Playout(state, reply_id):
                 yield {"type": f"output_audio_buffer.{state}", "response_id": reply_id}
             case fx.Queued():
-                token = {"ticket_token": dialect.resume_token} if dialect.resume_token else {}
-                yield self._queue.message(update) | token
+                token = {"ticket_token": self.resume_token} if self.resume_token else {}
+                yield self.queue_message(update) | token
             case fx.Ended():
-                yield {"type": "session.closed", "session_id": dialect.call_id, "reason": update.reason}
+                yield {"type": "session.closed", "session_id": self.call_id, "reason": update.reason}
             case fx.Problem():
                 yield {"type": "error", "error": error_fields(update)}
             case fx.Unsupported(is_error=False):
@@ -119,34 +100,25 @@ class EventWriter(Kept):
                 yield from _conversation_messages(update)
 
     def session_event(self, kind: str, generation: int = 0) -> Message:
-        dialect = self._dialect
         event: Message = {"type": kind}
         if self._opened:
-            formats = dialect.input_format, dialect.loudspeaker.target
+            formats = self.input_format, self.encoder.target
             event["session"] = sessions.describe(self._config, *formats) | {
-                "id": dialect.call_id,
-                "model": dialect.model or self._config.model or self._opened.capabilities.name,
+                "id": self.call_id,
+                "model": self.model or self._config.model or self._opened.capabilities.name,
                 "capabilities": sessions.describe_capabilities(self._opened),
             }
-        if dialect.resume_token and kind != "session.updated":
-            event |= {"resume_token": dialect.resume_token, "attachment_generation": generation}
+        if self.resume_token and kind != "session.updated":
+            event |= {"resume_token": self.resume_token, "attachment_generation": generation}
         return event
 
     def _resumption(self, update: Resumption) -> Message:
-        call = {"session_id": self._dialect.call_id}
+        call = {"session_id": self.call_id}
         if update.outcome == "resumed":
             return self.session_event("session.resumed", update.generation) | call
         if update.outcome == "replaced":
             return {"type": "session.replaced", **call, "attachment_generation": update.generation}
         return {"type": "session.resync_required", **call, "reason": "journal_gap"}
-
-
-def add_sequence_number(message: Message, seq: int) -> bool:
-    """`session.created` holds the resume token, so it is never kept."""
-    if message["type"] == "session.created":
-        return False
-    message["server_event_seq"] = seq
-    return True
 
 
 def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:

@@ -1,7 +1,7 @@
 """The vLLM-Omni duplex dialect: OpenAI's events, with listening, speaking and playback made explicit."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Self
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -12,8 +12,15 @@ from duplex.config import TurnDetection
 from duplex.errors import Refusal
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat, to_wav
-from gateway.dialects.base import Decoded, Dialect, Direct, Message, ResumeRequest, ends_a_second, warning
-from gateway.dialects.kept import Kept
+from gateway.dialects.base import (
+    USUAL_FORMAT,
+    Decoded,
+    Direct,
+    Message,
+    ResumeRequest,
+    ends_a_second,
+    warning,
+)
 from gateway.dialects.media import attached_frames
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
@@ -36,30 +43,24 @@ _ERROR_CODES = {
 _FORMAT_NAMES = {encoding: name for name, encoding in wire.ENCODINGS.items()}
 
 
-class VllmOmni(Dialect):
-    kept = Dialect.kept | {
-        "_writer": Kept,
-        "_asked_for": openai_wire.TurnDetection | None,
-        "_asked_output": AudioFormat,
-        "_shown_epoch": int,
-    }
-    kept |= dict.fromkeys(("_configured", "_auto_response", "_has_preset_detection", "_wav"), bool)
-    decoder = msgspec.json.Decoder(wire.Event)
-    input_format = AudioFormat("pcm16", RATE)
-    output_format = AudioFormat("pcm16", 24_000)
+class VllmOmni(server_events.EventWriter):
+    decoder: ClassVar = msgspec.json.Decoder(wire.Event)
+    input_format: AudioFormat = AudioFormat("pcm16", RATE)
+    resumable: bool = True
+    created_on_update: bool = True
+    _configured: bool = False
+    _auto_response: bool = False
+    _has_preset_detection: bool = False
+    _asked_for: openai_wire.TurnDetection | None = None
+    _asked_output: AudioFormat = USUAL_FORMAT
+    _wav: bool = False
+    _shown_epoch: int = 0  # The newest that the session has announced.
 
-    def __init__(self, call_id: str, query: Mapping[str, str]) -> None:
-        super().__init__(call_id, query)
-        self._writer = server_events.EventWriter(self)
-        self.resumable = self._writer.created_on_update = True
-        self.client_speaks_first = not self.model or query.get("autostart") == "0" or "resume" in query
-        self._configured = False
-        self._auto_response = False
-        self._has_preset_detection = False
-        self._asked_for: openai_wire.TurnDetection | None = None
-        self._asked_output = self.output_format
-        self._wav = False
-        self._shown_epoch = 0  # The newest that the session has announced.
+    @classmethod
+    def for_request(cls, call_id: str, query: dict[str, str]) -> Self:
+        dialect = super().for_request(call_id, query)
+        dialect.client_speaks_first = not dialect.model or query.get("autostart") == "0" or "resume" in query
+        return dialect
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         for settings in sessions.preset(self, session):
@@ -77,9 +78,6 @@ class VllmOmni(Dialect):
         same_format = _format(event.format, event.sample_rate_hz, self.input_format) == self.input_format
         has_more = event.video_frames or event.force_listen or event.force_barge_in
         return event.audio if same_format and not has_more else None
-
-    def add_sequence_number(self, message: Message, seq: int) -> bool:
-        return server_events.add_sequence_number(message, seq)
 
     def events(self, event: Any) -> Decoded:
         if not self._configured and not isinstance(event, openai_wire.SessionUpdate):
@@ -172,10 +170,10 @@ class VllmOmni(Dialect):
         }
 
     def encode(self, update: fx.ClientUpdate) -> Iterable[Message]:
-        return self._writer.with_ids(self._messages(update))
+        return self.with_ids(self._messages(update))
 
     def _messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        first_update = isinstance(update, fx.Updated) and self._writer.created_on_update
+        first_update = isinstance(update, fx.Updated) and self.created_on_update
         match update:
             case fx.Unsupported():
                 yield warning("unsupported_feature", update.message)
@@ -196,17 +194,17 @@ class VllmOmni(Dialect):
                     "epoch": self._shown_epoch,
                     "response": response,
                 }
-        for message in self._writer.messages(update):
+        for message in self.messages(update):
             yield from self._extended(message, update)
         if first_update:
-            yield from self._extended(self._writer.session_event("session.updated"), update)
+            yield from self._extended(self.session_event("session.updated"), update)
         if isinstance(update, server_events.OutputFormat):
             self._wav = update.as_wav
 
     def _extended(self, message: Message, update: fx.ClientUpdate) -> Iterator[Message]:
         kind = message["type"]
         if kind == "response.output_audio.delta":
-            encoding, rate = self.loudspeaker.target
+            encoding, rate = self.encoder.target
             samples = message["sample_offset"] + len(message["delta"]) // SAMPLE_BYTES[encoding]
             marks = {
                 "epoch": self._shown_epoch,
@@ -235,7 +233,7 @@ class VllmOmni(Dialect):
             yield {"type": "response.speak", **ids, "metadata": {"epoch": self._shown_epoch}}
 
     def _output_name(self) -> str:
-        return "wav" if self._wav else _FORMAT_NAMES.get(self.loudspeaker.target.encoding, "pcm16")
+        return "wav" if self._wav else _FORMAT_NAMES.get(self.encoder.target.encoding, "pcm16")
 
 
 def _is_wav(given: str | wire.Format | None) -> bool:

@@ -3,53 +3,29 @@
 import hmac
 import secrets
 import time
-from collections import deque
-from typing import Any, ClassVar
 
 import msgspec
 
 from duplex.errors import Refusal
-from gateway.dialects.kept import Kept
 
 KEEP_S = 60
-MOVED_S = 10
 MAX_BYTES = 8 << 20
 
 
-class Journal(Kept):
-    kept: ClassVar[dict[str, Any]] = {
-        "last_seq": int,
-        "ever_acknowledged": bool,
-        "_tokens": list[str],
-        "_renewed_at": int,
-    }
+class Journal(msgspec.Struct):
+    last_seq: int = 0
+    ever_acknowledged: bool = False
+    _entries: list[tuple[float, str]] = []  # The last ones, each with its time since 1970.
+    _bytes: int = 0
+    _tokens: list[str] = []
+    _renewed_at: int = 0
 
-    def __init__(self) -> None:
-        self.last_seq = 0
-        self.ever_acknowledged = False
-        self._entries: deque[tuple[int, float, str]] = deque()
-        self._bytes = 0
-        self._tokens: list[str] = []
-        self._renewed_at = 0
-
-    def save(self) -> dict[str, Any]:
-        """A client that is further behind than this will have to start again."""
-        since = time.monotonic() - MOVED_S
-        return super().save() | {"events": [text for _, at, text in self._entries if at >= since]}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        super().restore(saved)
-        events = msgspec.convert(saved.get("events", []), list[str])
-        self.last_seq -= len(events)
-        for text in events:
-            self.keep(text, time.monotonic())
-
-    def keep(self, text: str, now: float) -> None:
+    def keep(self, text: str) -> None:
         """`text` must carry `last_seq + 1`."""
         self.last_seq += 1
-        self._entries.append((self.last_seq, now, text))
+        self._entries.append((now := time.time(), text))
         self._bytes += len(text)
-        while self._entries and (self._bytes > MAX_BYTES or self._entries[0][1] < now - KEEP_S):
+        while self._entries and (self._bytes > MAX_BYTES or self._entries[0][0] < now - KEEP_S):
             self._drop_oldest()
 
     def acknowledge(self, seq: int) -> None:
@@ -58,13 +34,13 @@ class Journal(Kept):
         self.ever_acknowledged = True
         if seq > self._renewed_at:  # That event came after the new token, so the client has both.
             del self._tokens[:-1]
-        while self._entries and self._entries[0][0] <= seq:
+        while len(self._entries) > self.last_seq - seq:
             self._drop_oldest()
 
     def since(self, seq: int) -> list[str] | None:
         """The events after that one, or `None` if some are gone."""
-        missed = [text for number, _, text in self._entries if number > seq]
-        return missed if len(missed) == self.last_seq - seq else None
+        first = len(self._entries) - (self.last_seq - seq)
+        return [text for _, text in self._entries[first:]] if first >= 0 else None
 
     def new_token(self, replacing: str | None = None) -> str:
         """The old one holds until a later event is acknowledged, in case the new one never arrives."""
@@ -76,4 +52,4 @@ class Journal(Kept):
         return any(hmac.compare_digest(token.encode(), ours.encode()) for ours in self._tokens)
 
     def _drop_oldest(self) -> None:
-        self._bytes -= len(self._entries.popleft()[2])
+        self._bytes -= len(self._entries.pop(0)[1])

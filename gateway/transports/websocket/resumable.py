@@ -187,5 +187,5 @@ class ResumableSocket:
         is_kept = self.journal and self.dialect.add_sequence_number(message, self.journal.last_seq + 1)
         text = as_text(message)
         if is_kept and self.journal:
-            self.journal.keep(text, time.monotonic())
+            self.journal.keep(text)
         return text

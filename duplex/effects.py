@@ -168,6 +168,7 @@ class ToolsIssued(ClientUpdate, frozen=True):
     """The conversation now waits for the results of these calls."""
 
     calls: tuple[ToolCall, ...]
+    heard: tuple[Turn, ...] = ()  # The conversation that led to them.
 
 
 class ToolsCancelled(ClientUpdate, frozen=True):

@@ -93,6 +93,7 @@ class AddItem(Struct, frozen=True):
     after: str | None = None
     then: AfterResult = "wait"
     is_history: bool = False  # It is from before the call, so even a model that takes no typing may get it.
+    is_open: bool = False  # It is a tool call that the client is still running.
     origin: Origin = "caller"
 
 

@@ -246,9 +246,10 @@ class Session:
             raise Refusal("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
         if turn.role == "tool":
             turn, answered = self._tools.answer(turn)
-        self.conversation.add(
-            replace(turn, id=self.conversation.unused_id(turn.id)), event.origin, event.after
-        )
+        turn = replace(turn, id=self.conversation.unused_id(turn.id))
+        self.conversation.add(turn, event.origin, event.after)
+        if event.is_open and turn.tool_call:
+            self._tools.adopt(turn.id, turn.tool_call)
         self._floor.new_input()
         if turn.text or turn.tool_call:
             self._floor.client_acted(has_written=True)

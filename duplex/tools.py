@@ -93,6 +93,11 @@ class Tools:
             )
         return result, None
 
+    def adopt(self, item_id: str, made: ToolCall) -> None:
+        """Wait for the result of a tool call that was issued in an earlier call."""
+        self.issued.append(OpenCall(item_id, made, self._blocks(made), self._call.now))
+        self.cancel(self.issued[:-MAX_OPEN])
+
     def close(self, call_id: str) -> None:
         """Its result is in the conversation."""
         self.issued = [each for each in self.issued if each.call.id != call_id]
@@ -116,20 +121,22 @@ class Tools:
     def _start(self, reply: Reply, piece: ToolCall) -> None:
         if reply.tool_count == MAX_CALLS:
             raise Refusal("invalid_model_output", f"a reply may call at most {MAX_CALLS} tools")
-        conversation, auto = self._conversation, self._call.config.auto_tools
+        conversation = self._conversation
         # Servers number their calls anew in each reply, and clients match results by id.
         made, item = (
             ToolCall(conversation.new_id("call"), piece.name, model_id=piece.id),
             Turn(conversation.new_id("item"), "assistant"),
         )
-        self._writing[piece.id] = OpenCall(
-            item.id, made, blocks=not (auto and made.name in auto.non_blocking)
-        )
+        self._writing[piece.id] = OpenCall(item.id, made, self._blocks(made))
         # The item stays empty until the call is issued, so no history has a call that was never run.
         previous_id = conversation.store(item, "model", is_tool=True) if reply.ref.in_conversation else None
         self._playback.send_ahead(
             reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
         )
+
+    def _blocks(self, made: ToolCall) -> bool:
+        auto = self._call.config.auto_tools
+        return not (auto and made.name in auto.non_blocking)
 
     def _add_late_extra(self, piece: ToolCall) -> None:
         """A call is issued as soon as its arguments are whole, and a signature may come after that."""
@@ -149,7 +156,8 @@ class Tools:
             for each in finished:
                 each.issued_at = call.now
                 self._conversation.update(each.item_id, tool_call=each.call)
-            self._playback.send_ahead(reply, fx.ToolsIssued(tuple(each.call for each in finished)))
+            calls = tuple(each.call for each in finished)
+            self._playback.send_ahead(reply, fx.ToolsIssued(calls, self._playback.heard_so_far()))
             self.issued += finished
             self.cancel(self.issued[:-MAX_OPEN])
 

@@ -78,7 +78,7 @@ class Lock(NamedTuple):
                 return None
             case fx.ReplyStarted() if update.reply.origin == "backend":
                 return replace(update, reply=replace(update.reply, metadata=None))
-            case fx.TurnOver() | fx.Recap():
+            case fx.TurnOver() | fx.Recap() | fx.ToolsIssued():
                 hidden = backends_items(conversation)
                 return replace(update, heard=tuple(turn for turn in update.heard if turn.id not in hidden))
         return update

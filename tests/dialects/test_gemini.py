@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from duplex import Persona
 from gateway.client.dialects import GeminiClientDialect
+from gateway.dialects.gemini.handle import Handle
 from tests.support import stand_ins
 from tests.support.clients import client
 from tests.support.media import DATA, level, noise, shape, silence, speech, tone
@@ -275,6 +276,27 @@ async def test_a_tool_call_that_went_into_a_dead_link_is_sent_again_and_one_that
                 await third.send(toolResponse={"functionResponses": [{"name": "get_weather", "response": 1}]})
                 await third.next("generationComplete")
     assert not third.all("toolCall")
+
+
+async def test_a_result_is_spoken_even_if_the_call_that_asked_for_it_has_ended():
+    async with gateway_for(model := Agent()) as server:
+        async with live(server, sessionResumption={}, **WEATHER) as first:
+            await first.send(realtime_input={"text": "Is it raining in Paris?"})
+            (asked,) = (await first.next("toolCall"))["functionCalls"]
+            resumption = await handle_of(first)
+            next(iter(server.registry.calls.values())).end("server_shutdown")
+            await first.closed()
+        async with live(server, sessionResumption=resumption, **WEATHER) as second:
+            await second.send(toolResponse={"functionResponses": [{"id": asked["id"], "response": 1}]})
+            await second.next("turnComplete")
+    question, made, result = model.prompts[-1].history
+    assert (question.text, made.tool_call.name, result.text) == (
+        "Is it raining in Paris?",
+        "get_weather",
+        "1",
+    )
+    assert not second.all("toolCall") and first.seen[0] != second.seen[0]
+    assert not Handle.decode(second.all("sessionResumptionUpdate")[-1]["newHandle"]).running
 
 
 async def test_of_two_resumes_at_once_one_has_the_call_and_the_other_is_closed():

@@ -87,8 +87,12 @@ class Gemini(MessageWriter):
         is_resumed = handle.call_id == self.call_id
         if not is_resumed:  # A new call takes the place of the one that the handle names.
             yield from (ev.AddItem(Turn("", said.role, said.text), is_history=True) for said in handle.said)
-        self.known_calls = list(handle.calls) if is_resumed else []
+            self.running = list(handle.running)
+        self.known_calls = list(handle.calls) if is_resumed else [each.id for each in handle.running]
         yield from setup.settings(given)
+        for each in () if is_resumed else handle.running:  # The settings say which of these block.
+            made = ToolCall(each.id, each.name, each.arguments)
+            yield ev.AddItem(Turn("", "assistant", tool_call=made), is_history=True, is_open=True)
         yield ev.Rejoined()
 
     def _realtime_input(self, given: wire.RealtimeInput) -> Decoded:

@@ -1,7 +1,7 @@
 """The resumption handle.
 
 Clients return with it and never send the history again, even when the call is gone after a drain or a time
-limit. So it also holds the last turns, with which a new call then begins.
+limit. So it also holds the last turns and the open tool calls, with which a new call then begins.
 """
 
 import base64
@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from duplex.contract import Turn
+from duplex.contract import ToolCall, Turn
 from duplex.history import clipped, fitting
 from duplex.tools import MAX_OPEN
 
@@ -23,12 +23,24 @@ class Said(msgspec.Struct, array_like=True):
     text: Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)]
 
 
+class Running(msgspec.Struct, array_like=True):
+    id: str
+    name: str
+    arguments: str
+
+    @classmethod
+    def of(cls, call: ToolCall) -> "Running":
+        """Long arguments are left out. The model needs only the result to go on."""
+        return cls(call.id, call.name, call.arguments if len(call.arguments) <= MAX_CHARACTERS else "{}")
+
+
 class Handle(msgspec.Struct, array_like=True):
     call_id: str = ""
     token: str = ""
     said: Annotated[list[Said], msgspec.Meta(max_length=MAX_TURNS)] = []
     # Tool calls that came before this handle. The client has those, so a resume does not send them again.
     calls: Annotated[list[str], msgspec.Meta(max_length=MAX_OPEN)] = []
+    running: Annotated[list[Running], msgspec.Meta(max_length=MAX_OPEN)] = []
 
     def encode(self) -> str:
         return base64.urlsafe_b64encode(msgspec.msgpack.encode(self)).decode()

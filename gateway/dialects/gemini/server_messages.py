@@ -26,13 +26,12 @@ class MessageWriter(Dialect):
 
     options: Options = Options()
     awaits_setup: bool = True
-    known_calls: list[str] = msgspec.field(
-        default_factory=list
-    )  # The ids of the tool calls that this client has been sent.
+    # The ids of the tool calls that this client has been sent, and those calls that it has yet to answer.
+    known_calls: list[str] = msgspec.field(default_factory=list)
+    running: list[handle.Running] = msgspec.field(default_factory=list)
     last_problem: fx.Problem | None = None
     _is_set_up: bool = False
     _problems: int = 0
-    _said: list[handle.Said] = msgspec.field(default_factory=list)
     _has_called: bool = False
     _usage: tuple[int, int] = (0, 0)
 
@@ -45,7 +44,9 @@ class MessageWriter(Dialect):
             case fx.ToolsIssued():
                 self._has_called = True
                 yield from self._audio(self.encoder.finish())
-                yield from self._tool_call(update.calls)
+                yield from self._tool_call(update.calls, update.heard)
+            case fx.ItemAdded(Turn(role="tool", tool_call=ToolCall(id=answered))):
+                self.running = [each for each in self.running if each.id != answered]
             case fx.ReplyEnded() if not update.reply.is_background:
                 yield from self._end_reply(update)
             case fx.ToolsCancelled():
@@ -62,7 +63,7 @@ class MessageWriter(Dialect):
             case fx.Recap():
                 yield from self._cancel(update.cancelled_calls)
                 yield from self._new_handle(update.heard)
-                yield from self._tool_call(update.open_calls)
+                yield from self._tool_call(update.open_calls, update.heard)
             case fx.Notice(code="server_draining" | "server_moving" | "max_duration"):
                 yield {"goAway": {"timeLeft": f"{update.ends_in_s:.0f}s"}}
             case fx.Problem():
@@ -85,19 +86,22 @@ class MessageWriter(Dialect):
             part = {"inlineData": {"mimeType": AUDIO_TYPE, "data": pcm}}
             yield _content(modelTurn={"role": "model", "parts": [part]})
 
-    def _tool_call(self, calls: Iterable[ToolCall]) -> Iterator[Message]:
+    def _tool_call(self, calls: Iterable[ToolCall], heard: Sequence[Turn]) -> Iterator[Message]:
         if new := [call for call in calls if call.id not in self.known_calls]:
             self.known_calls = [*self.known_calls, *(call.id for call in new)][-MAX_OPEN:]
+            earlier = (each for each in self.running if all(each.id != call.id for call in new))
+            self.running = [*earlier, *map(handle.Running.of, new)][-MAX_OPEN:]
             yield {
                 "toolCall": {"functionCalls": [{"id": c.id, "name": c.name, "args": _args(c)} for c in new]}
             }
-            yield from self._new_handle()
+            yield from self._new_handle(heard)
             # Unless the model's name is Gemini 3's or later, ADK runs no tool before the turn is complete.
             is_for_adk = "google-adk/" in self.query.get("user_agent", "")
             if is_for_adk and not re.search(r"gemini-([3-9]|\d\d).*-live", self.options.model):
                 yield _content(turnComplete=True)
 
     def _cancel(self, call_ids: Sequence[str]) -> Iterator[Message]:
+        self.running = [each for each in self.running if each.id not in call_ids]
         if ids := [each for each in call_ids if each in self.known_calls]:
             self.known_calls = [each for each in self.known_calls if each not in ids]
             yield {"toolCallCancellation": {"ids": ids}}
@@ -118,10 +122,9 @@ class MessageWriter(Dialect):
         yield from self._new_handle(turn.heard)  # First, because the SDK's `receive()` ends with the turn.
         yield _content(turnComplete=True) | {"usageMetadata": usage}
 
-    def _new_handle(self, heard: Sequence[Turn] | None = None) -> Iterator[Message]:
+    def _new_handle(self, heard: Sequence[Turn]) -> Iterator[Message]:
         if token := self.resume_token:
-            self._said = self._said if heard is None else handle.recent(heard)
-            new = handle.Handle(self.call_id, token, self._said, self.known_calls)
+            new = handle.Handle(self.call_id, token, handle.recent(heard), self.known_calls, self.running)
             yield {"sessionResumptionUpdate": {"newHandle": new.encode(), "resumable": True}}
 
     def _log(self, problem: fx.Problem) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import get_args
 
 from duplex import effects as fx
 from gateway.base.metrics import Metrics
@@ -16,11 +17,8 @@ def test_every_reason_in_the_source_is_in_the_table():
         path.read_text() for folder in ("duplex", "gateway") for path in (ROOT / folder).rglob("*.py")
     )
     ends = set(re.findall(r"""(?:(?:call|self)\.(?:end|_?fail|failed)|Failure)\(\s*"(\w+)\"""", source))
-    # That ends a reply.
-    assert len(ends) > 15 and ends | set(re.findall(r'"(upstream_\w+)"', source)) <= {
-        *END_REASONS,
-        "cancelled",
-    }
+    ends -= set(get_args(fx.ReplyStatus))  # These end a reply.
+    assert len(ends) > 15 and ends | set(re.findall(r'"(upstream_\w+)"', source)) <= set(END_REASONS)
 
 
 def test_each_is_counted_under_its_own_name():

@@ -13,11 +13,15 @@ from duplex.errors import Refusal
 MAX_TOOLS_BYTES = 256 << 10
 
 
-class Audio(Struct, frozen=True):
+class _Tagged(Struct, frozen=True, tag=True):
+    """A client's event may be saved with its call, so it carries its kind."""
+
+
+class Audio(_Tagged, frozen=True):
     pcm: bytes  # whole PCM16 samples at 16 kHz
 
 
-class AudioItem(Struct, frozen=True):
+class AudioItem(_Tagged, frozen=True):
     """A ready-made spoken turn, whatever its pauses. The call decodes a client's sound to PCM16 at 16 kHz."""
 
     pcm: Any
@@ -25,7 +29,7 @@ class AudioItem(Struct, frozen=True):
     origin: Origin = "caller"
 
 
-class Frame(Struct, frozen=True):
+class Frame(_Tagged, frozen=True):
     """A camera picture, which the session never looks into. Without a time it is placed at "now"."""
 
     picture: Any
@@ -34,7 +38,7 @@ class Frame(Struct, frozen=True):
     byte_count: int = 0
 
 
-class _ChangesPersona(Struct, frozen=True):
+class _ChangesPersona(_Tagged, frozen=True):
     """What no model could take is refused when the event is made. The session refuses no settings."""
 
     persona: dict[str, Any] = {}
@@ -63,23 +67,23 @@ class Configure(_ChangesPersona, frozen=True):
     kind: Literal["patch", "replacement", "preset"] = "patch"
 
 
-class Commit(Struct, frozen=True):
+class Commit(_Tagged, frozen=True):
     """With `answered`, the turn gets its reply as if voice detection had ended it."""
 
     answered: bool = False
 
 
-class AudioEnded(Struct, frozen=True):
+class AudioEnded(_Tagged, frozen=True):
     """The microphone has been turned off, so speech that is under way is over."""
 
 
-class Mute(Struct, frozen=True):
+class Mute(_Tagged, frozen=True):
     """While muted, the model hears silence, so that its clock runs on."""
 
     muted: bool
 
 
-class ClearInput(Struct, frozen=True):
+class ClearInput(_Tagged, frozen=True):
     pass
 
 
@@ -88,7 +92,7 @@ class ClearInput(Struct, frozen=True):
 AfterResult = Literal["wait", "speak", "cut_in"]
 
 
-class AddItem(Struct, frozen=True):
+class AddItem(_Tagged, frozen=True):
     turn: Turn
     after: str | None = None
     then: AfterResult = "wait"
@@ -97,11 +101,11 @@ class AddItem(Struct, frozen=True):
     origin: Origin = "caller"
 
 
-class DeleteItem(Struct, frozen=True):
+class DeleteItem(_Tagged, frozen=True):
     item_id: str
 
 
-class RetrieveItem(Struct, frozen=True):
+class RetrieveItem(_Tagged, frozen=True):
     item_id: str
 
 
@@ -120,12 +124,12 @@ class Respond(_ChangesPersona, frozen=True):
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
 
 
-class Interrupt(Struct, frozen=True):
+class Interrupt(_Tagged, frozen=True):
     reason: InterruptReason = "client_cancelled"
     reply_id: str | None = None
 
 
-class Played(Struct, frozen=True):
+class Played(_Tagged, frozen=True):
     """How much of a reply the client has played. `truncate` says that it will play no more."""
 
     item_id: str | None
@@ -133,15 +137,15 @@ class Played(Struct, frozen=True):
     truncate: bool = False
 
 
-class Heartbeat(Struct, frozen=True):
+class Heartbeat(_Tagged, frozen=True):
     """The client is still there."""
 
 
-class Rejoined(Struct, frozen=True):
+class Rejoined(_Tagged, frozen=True):
     """The client is back, and may have missed some updates."""
 
 
-class Close(Struct, frozen=True):
+class Close(_Tagged, frozen=True):
     reason: str = "client_closed"
     after_playback: bool = False
 

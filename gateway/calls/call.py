@@ -20,11 +20,11 @@ from duplex.timeline import RATE
 from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
 from gateway.base.tasks import Alarm, race
-from gateway.calls.intake import Intake, PendingInput
+from gateway.calls.intake import Intake
 from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
-from gateway.calls.rights import Rights
 from gateway.calls.side_channels import SideChannels
+from gateway.calls.state import CallState
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge
 from gateway.calls.worker_connection import Listeners, WorkerConnection
@@ -48,6 +48,7 @@ class Call:
 
     def __init__(
         self,
+        state: CallState,
         new_session: Callable[[], Session],
         worker: WorkerConnection,
         media: MediaWork,
@@ -58,16 +59,16 @@ class Call:
     ) -> None:
         self.id = worker.lease.ticket.id
         self.lease = worker.lease
-        self.is_connected = True  # A WebRTC call has its slot before its caller is known to get through.
+        self.state = state
         self.reporter = reporter
         self.tenant = reporter.tenant
         self.names = {"call": self.id} | ({"tenant": self.tenant.name} if self.tenant.name else {})
-        self.rights = Rights()
         self.stats = stats
         self.intake = Intake()
         self.outbox = Outbox()
         self.side_channels = SideChannels()
         self.ended = asyncio.Event()
+        self.end_reason = ""
         self._new_session = new_session
         self._worker = worker
         self.media = media
@@ -75,12 +76,17 @@ class Call:
         self._judge = judge
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
-        self._pending = PendingInput()
         self._alarm = Alarm()
         self._refusal: Refusal | None = None
         self._placed = asyncio.Event()  # The call has a worker, or a place in line.
         self._progress = asyncio.Event()
         self._frozen, self._unlinked = asyncio.Event(), asyncio.Event()
+        if state.is_admitted:  # It goes on from another gateway, even before there is a worker.
+            self._session = session = new_session()
+            self._observe(session.introduction()[0])
+            self._apply_settings()
+            media.reset(session.image_budget)
+            self._placed.set()
 
     @property
     def admitted(self) -> bool:
@@ -103,28 +109,20 @@ class Call:
         self.hear(self.intake.drain())
         return not self._session or self._session.is_quiet
 
-    def adopt(self) -> None:
-        """Go on with a session that another gateway has begun, even before there is a worker."""
-        self._session = session = self._new_session()
-        self._observe(session.introduction()[0])
-        self._apply_settings()
-        self.media.reset(session.image_budget)
-        self._placed.set()
-
     def freeze(self, deliver: Callable[[fx.ClientUpdate], None]) -> None:
         """Before a move: `deliver` gets all that the caller has yet to be sent, and nothing more happens."""
         self.hear(self.intake.drain())
         self._worker.is_leaving = True
-        self._handle(ev.Moving())
+        if self._session:
+            self._handle(ev.Moving())
         while self.outbox:
             deliver(self._taken(self.outbox.take()))
         self._frozen.set()
         self._progress.set()
 
     async def unlinked(self) -> None:
-        """After `freeze`: wait for the worker to finish, and leave the slot to the next gateway."""
+        """After `freeze`: wait for the worker to finish, so that the next gateway can use its slot."""
         await self._unlinked.wait()
-        await self.lease.let_go()
 
     async def placed(self) -> None:
         """Wait until the call has a worker or a place in line. Raises what refused it both."""
@@ -172,13 +170,16 @@ class Call:
         if self.ended.is_set():
             return
         conversation = self._session.conversation if self._session else None
-        if visible := self.rights.visible_part(update, asked_by, conversation):
+        if visible := self.state.rights.visible_part(update, asked_by, conversation):
             if isinstance(visible, fx.UnitReport):
                 visible = visible.showing(self.session.config.unit_reports)
             self.outbox.put(visible)
         self.side_channels.share(update)
         self._observe(update)
         if isinstance(update, fx.Ended):
+            self.end_reason = update.reason
+            if update.reason == "moved":
+                self.lease.let_go()
             self.ended.set()
             self._placed.set()
             self._progress.set()
@@ -204,6 +205,7 @@ class Call:
             await race(
                 self.ended.wait(),
                 self._frozen.wait(),
+                self._end_if_superseded(),
                 self._tick(),
                 self._alarm.run(lambda: self._handle(ev.Wake())),
                 self._judge.run(self._from_worker),
@@ -223,6 +225,10 @@ class Call:
             if self._recorder:
                 self._recorder.close()
             await self.lease.release()
+
+    async def _end_if_superseded(self) -> None:
+        await self.lease.superseded.wait()
+        self.end("moved")
 
     def _observe(self, update: fx.ClientUpdate) -> None:
         self.reporter.observe(update, self._turns)
@@ -251,12 +257,12 @@ class Call:
     def _take(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
         if self._session:
             self._from_client(
-                self._pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id, origin
+                self.state.pending.retimed(event) if isinstance(event, ev.Frame) else event, event_id, origin
             )
         elif isinstance(event, ev.Close):
             self.end(event.reason)
         else:
-            for update in self._pending.hold(event, event_id, origin):
+            for update in self.state.pending.hold(event, event_id, origin):
                 self.notify(update, origin)
 
     def _from_client(self, event: ev.ClientEvent, event_id: str | None, origin: Origin) -> None:
@@ -272,7 +278,7 @@ class Call:
             self.notify(stays)
             event = replace(event, model=UNSET)
         try:
-            event = self.rights.allowed_part(event, origin, self._session.conversation, self.notify)
+            event = self.state.rights.allowed_part(event, origin, self._session.conversation, self.notify)
         except Refusal as refusal:
             self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
             return
@@ -332,6 +338,6 @@ class Call:
         self._handle(event)
         if isinstance(event, ev.WorkerReady):
             self.media.reset(self._session.image_budget)
-        for held in self._pending.release():
+        for held in self.state.pending.release():
             self._from_client(*held)
         self._placed.set()

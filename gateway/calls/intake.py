@@ -56,16 +56,18 @@ class Intake:
         return self.take_packets() + self._decoder.flush()
 
 
-class PendingInput:
+class PendingInput(msgspec.Struct):
     """What comes before the call has a worker.
 
     A short question sent at once is kept whole. The audio of a long wait is stale, and is dropped.
     """
 
-    def __init__(self) -> None:
-        self.held: list[tuple[ClientEvent, str | None, Origin]] = []
-        self._samples = self._picture_bytes = self._requests = self._request_bytes = 0
-        self._skipping = False
+    held: list[tuple[ClientEvent, str | None, Origin]] = []
+    _samples: int = 0
+    _picture_bytes: int = 0
+    _requests: int = 0
+    _request_bytes: int = 0
+    _skipping: bool = False
 
     def hold(self, event: ClientEvent, event_id: str | None, origin: Origin) -> list[ClientUpdate]:
         if isinstance(event, Heartbeat):

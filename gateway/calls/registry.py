@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,22 +11,26 @@ from msgspec.structs import replace
 
 from duplex.context import Context
 from duplex.effects import Notice
+from duplex.errors import Refusal
 from duplex.input.turns import VoiceMeter
 from duplex.session import Session
 from duplex.state import SessionState
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
-from gateway.base.tasks import Job
+from gateway.base.tasks import Job, in_background
 from gateway.base.tenants import Tenant, Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.call import Call
 from gateway.calls.media_work import MediaWork
+from gateway.calls.rights import Rights
+from gateway.calls.state import CallState
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge, TurnModel
 from gateway.calls.worker_connection import WorkerConnection
 from gateway.models.silero import Silero, packaged_model
 from gateway.pool.lease import Lease
 from gateway.pool.pool import Pool
+from gateway.pool.store import StoreError, Ticket
 from gateway.recording.archive import Archive
 from gateway.recording.recorder import Recorder
 from gateway.reporting.account import Account
@@ -82,7 +86,7 @@ class CallRegistry:
         return self.drains_at is not None
 
     def start_call(
-        self, account: Account, model: str | None, tenant: Tenant, longest_s: float | None
+        self, account: Account, rights: Rights, model: str | None, tenant: Tenant, longest_s: float | None
     ) -> Call:
         limits = self.settings.limits
         shortest_s = min(
@@ -90,27 +94,27 @@ class CallRegistry:
         )
         limits = replace(limits, max_duration_s=shortest_s)
         account.model = model if model in self.pool.models else None
-        lease = Lease(self.pool, account.id, model, tenant)
-        call = self._new_call(
-            lease,
-            account,
-            tenant,
-            lambda: Session(SessionState(Context(account.id, limits)), time.monotonic(), self.make_meter),
-        )
+        state = CallState(account, SessionState(Context(account.id, limits)), rights)
+        call = self._begin(state, Lease(self.pool, account.id, model, tenant), tenant)
         if self.draining:
             call.fail("server_draining")
-        self.spawn(self._run(call))
         return call
 
-    async def adopt_call(
-        self, account: Account, tenant: Tenant, session: Session, group: str, order: int
-    ) -> Call:
-        lease = Lease(self.pool, account.id, None, tenant)
-        call = self._new_call(lease, account, tenant, lambda: session, session.position)
-        call.adopt()
-        await lease.take_over(group, order)
-        self.spawn(self._run(call))
-        return call
+    async def adopt_call(self, state: CallState, ticket: Ticket, tenant: Tenant, is_own: bool) -> Call:
+        """The store decides who has a call, unless it `is_own` and no other gateway would take it."""
+        if (known := self.pool.lease_of(ticket.id)) and known.ticket.moves >= ticket.moves:
+            raise Refusal("moved", "a later attempt to move this call came first")
+        if not is_own and (stale := self.calls.get(ticket.id)):
+            stale.end("moved")
+        lease = Lease(self.pool, ticket.id, None, tenant)
+        try:
+            waited_s = 0 if state.is_admitted else state.account.seconds()["waited_s"]
+            if not (await lease.take_over(ticket, waited_s) or is_own):
+                raise Refusal("store_unavailable", "the store did not give this gateway the call")
+        except BaseException:
+            lease.let_go()
+            raise
+        return self._begin(state, lease, tenant)
 
     async def settled(self, call_id: str) -> Call | None:
         """The call, if it goes on in this process. One that is on its way to another is waited for."""
@@ -118,23 +122,25 @@ class CallRegistry:
             await call.ended.wait()
         return None if call and call.ended.is_set() else call
 
-    async def drain(self, timeout_s: float, moving: Set[str] = frozenset()) -> None:
-        """The calls that are `moving` to another gateway need no warning."""
+    async def drain(self, timeout_s: float, moves: Mapping[str, Job] = {}) -> None:
+        """`moves` try to hand those calls to other gateways meanwhile."""
         self.drains_at = time.monotonic() + timeout_s
         for call in self.calls.values():
-            if not call.admitted:
-                call.fail("server_draining")
-            elif timeout_s and call.id not in moving:
+            if call.id not in moves and (timeout_s or not call.admitted):
                 self.warn_of_drain(call)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while self.calls or self.forwarded:
-                    await asyncio.sleep(0.05)
+        async with in_background(*moves.values()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    while self.calls or self.forwarded:
+                        await asyncio.sleep(0.05)
         for call in self.calls.values():
             call.end("server_shutdown")
         await asyncio.sleep(0.05)  # Time for the transports to say so.
 
     def warn_of_drain(self, call: Call) -> None:
+        """A queued caller is better off at another gateway, so it is sent away."""
+        if not call.admitted:
+            call.fail("server_draining")
         left_s = round(max(0.0, (self.drains_at or 0) - time.monotonic()), 1)
         call.notify(
             Notice("server_draining", f"The gateway shuts down in {left_s:g} s at the latest.", left_s)
@@ -144,18 +150,14 @@ class CallRegistry:
         """`job` must end when its call does."""
         self._tasks.create_task(_contained(job))
 
-    def _new_call(
-        self,
-        lease: Lease,
-        account: Account,
-        tenant: Tenant,
-        new_session: Callable[[], Session],
-        position: int = 0,
-    ) -> Call:
+    def _begin(self, state: CallState, lease: Lease, tenant: Tenant) -> Call:
+        account, saved = state.account, state.session
         stats, media = CallStats(self.metrics, account), MediaWork(self.settings.image_budget)
         trace = CallTrace(self._tracer, account) if self._tracer else None
+        position = saved.user.position if state.is_admitted else 0
         call = self.calls[account.id] = Call(
-            new_session,
+            state,
+            lambda: Session(saved, time.monotonic() - saved.call.now, self.make_meter),
             WorkerConnection(lease, media, stats),
             media,
             TurnJudge(self._turn_model),
@@ -163,6 +165,7 @@ class CallRegistry:
             Reporter(account, tenant, self.metrics, lease.say, self._webhooks, trace),
             Recorder(self._archive, account.id, tenant.name, position) if self._archive else None,
         )
+        self.spawn(self._run(call))
         return call
 
     async def _run(self, call: Call) -> None:
@@ -171,6 +174,11 @@ class CallRegistry:
         finally:
             if self.calls.get(call.id) is call:  # A call that no other gateway took is back as a new object.
                 del self.calls[call.id]
+        # One call means one in which the caller has reached a model.
+        rights, was_served = call.state.rights, call.admitted and call.state.is_connected
+        if rights.is_one_call and rights.secret_id and not was_served and call.end_reason != "moved":
+            with suppress(StoreError):
+                await self.pool.store.refund(rights.secret_id)
 
 
 async def _contained(job: Job) -> None:

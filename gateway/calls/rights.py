@@ -15,6 +15,7 @@ from gateway.calls.lock import Lock, backends_items
 
 class Rights(Struct, frozen=True):
     secret_id: str | None = None
+    is_one_call: bool = False  # The secret was spent on this call.
     lock: Lock | None = None
     backend_tools: bool = False
 

@@ -39,9 +39,14 @@ class Lease:
         self._told_at = 0.0
         self._moved = asyncio.Event()
         self._granted_at: float | None = None
+        self._waited_s = 0.0  # At another gateway.
+        self.superseded = asyncio.Event()  # Another gateway has the call.
 
     def update(self, status: TicketStatus) -> None:
         """The pool calls this at every poll, so news of the line that is held back now is given later."""
+        if status.refusal == "moved":
+            self.superseded.set()
+            return
         told, now = self._status, time.monotonic()
         is_due = told and status.position != told.position and now - self._told_at >= PLACE_NEWS_S
         if is_due or not told or (status.worker, status.refusal) != (told.worker, told.refusal):
@@ -60,13 +65,14 @@ class Lease:
             if self.ticket.order is None and not pool.store_reachable:
                 raise Refusal("store_unavailable", reason_for("store_unavailable").message)
             try:
-                async with asyncio.timeout(pool.settings.max_wait_s):
+                async with asyncio.timeout(pool.settings.max_wait_s - self._waited_s):
                     await self._wait(notify)
             except TimeoutError:
                 raise Refusal(
                     "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
                 ) from None
         assert self.ticket.worker
+        self._waited_s = 0
         self._granted_at = self._granted_at or time.monotonic()
         return pool.backend_for(self.ticket.worker)
 
@@ -74,14 +80,16 @@ class Lease:
         """The store gets it with the next renewal."""
         self.ticket = replace(self.ticket, about=about)
 
-    async def take_over(self, group: str, order: int) -> None:
-        """Go on with another gateway's ticket. If its slot has been given away, this is next in line."""
-        self.ticket = replace(self.ticket, group=group, order=order, priority=UNDER_WAY)
+    async def take_over(self, ticket: Ticket, waited_s: float) -> bool:
+        """Go on with another gateway's ticket. Returns whether the store has taken note of that."""
+        self.ticket, self._waited_s = replace(ticket, owner=self.ticket.owner), waited_s
         await self._pool.enter(self)
+        return self._status is not None and self._pool.lease_of(ticket.id) is self
 
-    async def let_go(self) -> None:
+    def let_go(self) -> None:
+        """Leave the slot to the gateway that has the call now."""
         self._granted_at = None
-        await self._pool.let_go(self)
+        self._pool.let_go(self)
 
     def cannot_move(self, model: str) -> Unsupported | None:
         """What to tell a client that asks for `model` in mid-call, unless that means its own group."""

@@ -148,9 +148,15 @@ end
 
 function operations.withdraw() withdraw(request.url) end
 
-function operations.release() release(request.id) end
+function operations.release()
+  for _, id in ipairs(request.ids) do release(id) end
+end
 
-function operations.owner() return { owner = (get('tickets', request.id) or {}).owner } end
+function operations.owner()
+  local ticket = get('tickets', request.id)
+  if not (ticket or settled) then return { error = 'it is starting' } end
+  return { owner = ticket and ticket.owner or '' }
+end
 
 function operations.spend()
   if now - request.age_s < read('state', 'started') then return { 'unknown' } end
@@ -165,11 +171,11 @@ function operations.calls()
   return calls
 end
 
-function operations.gateways()
-  if request.leaving then db('ZREM', 'gateways', request.url) else db('ZADD', 'gateways', now, request.url) end
-  db('ZREMRANGEBYSCORE', 'gateways', '-inf', now - request.silence_s)
+function operations.adopters()
+  if request.adopts then db('ZADD', 'adopters', now, request.own) else db('ZREM', 'adopters', request.own) end
+  db('ZREMRANGEBYSCORE', 'adopters', '-inf', now - request.lease_s)
   local others = {}
-  for _, url in ipairs(request.leaving and db('ZRANGE', 'gateways', 0, -1) or {}) do others[url] = true end
+  for _, each in ipairs(db('ZRANGE', 'adopters', 0, -1)) do others[each] = each ~= request.own or nil end
   return others
 end
 
@@ -178,12 +184,15 @@ function operations.sync()
   local standings, groups = {}, {}
   for _, ticket in ipairs(request.tickets) do
     local known = get('tickets', ticket.id)
-    local is_renewed = known and (not ticket.worker or ticket.worker == known.worker)
-    if is_renewed and (known.owner ~= ticket.owner or known.about ~= ticket.about) then
-      known.owner, known.about = ticket.owner, ticket.about
+    local refusal
+    if known and (known.moves or 0) > ticket.moves then
+      refusal = 'moved'
+    elseif not known or (ticket.worker and ticket.worker ~= known.worker) then
+      refusal = enter(ticket)
+    elseif known.owner ~= ticket.owner or known.about ~= ticket.about or known.moves ~= ticket.moves then
+      known.owner, known.about, known.moves = ticket.owner, ticket.about, ticket.moves
       db('HSET', 'tickets', known.id, cjson.encode(known))
     end
-    local refusal = not is_renewed and enter(ticket)
     if refusal then
       standings[ticket.id] = { refusal = refusal }
     else

@@ -47,8 +47,10 @@ class Ledger:
         refusals: dict[str, TicketStatus] = {}
         for ticket in holders_first(tickets):
             known = self._tickets.get(ticket.id)
-            if known and ticket.worker in (None, known[0].worker):
-                renewed = replace(known[0], owner=ticket.owner, about=ticket.about)
+            if known and known[0].moves > ticket.moves:
+                refusals[ticket.id] = TicketStatus(refusal="moved")
+            elif known and ticket.worker in (None, known[0].worker):
+                renewed = replace(known[0], owner=ticket.owner, about=ticket.about, moves=ticket.moves)
                 self._tickets[ticket.id] = renewed, now + LEASE_S
                 self._tickets.move_to_end(ticket.id)
             elif refusal := self._enter(ticket, now):

@@ -21,8 +21,9 @@ class MemoryStore:
     async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         return self._ledger.sync(tickets, self._clock())
 
-    async def release(self, ticket_id: str) -> None:
-        self._ledger.release(ticket_id)
+    async def release(self, *ticket_ids: str) -> None:
+        for ticket_id in ticket_ids:
+            self._ledger.release(ticket_id)
 
     async def owner(self, ticket_id: str) -> str | None:
         return self._ledger.owner(ticket_id)

@@ -43,6 +43,9 @@ class Pool:
         self._backend_for = backend_for
         self._targets = {spec.identity: spec.target for spec in specs}
         self._leases: dict[str, Lease] = {}
+        # Those who wait for the store together share one request, or a slow store would make them queue.
+        self._entering: dict[Lease, None] = {}  # In order of arrival.
+        self._leaving: set[str] = set()
         self._changed = asyncio.Event()
         # A release must not be overtaken by a renewal that was prepared before it.
         self._store_lock = asyncio.Lock()
@@ -89,26 +92,38 @@ class Pool:
                     async with asyncio.timeout(POLL_S if waiting else RENEW_S):
                         await self._changed.wait()
 
+    def lease_of(self, call_id: str) -> "Lease | None":
+        return self._leases.get(call_id)
+
     async def enter(self, lease: "Lease") -> None:
-        async with self._store_lock:
-            self._leases[lease.ticket.id] = lease
-            if self.store_reachable:  # Otherwise every caller would wait out a timeout in turn.
-                await self._renew([lease])
+        self._leases[lease.ticket.id] = lease
+        self._entering[lease] = None
+        await self._flush()
 
     async def leave(self, lease: "Lease") -> None:
-        if self._leases.get(lease.ticket.id) is lease:
-            del self._leases[lease.ticket.id]
-            with suppress(StoreError):  # Then the ticket expires by itself.
-                async with self._store_lock:
-                    if self.store_reachable:
-                        await self.store.release(lease.ticket.id)
+        if self.let_go(lease):
+            self._leaving.add(lease.ticket.id)
+            await self._flush()
             if lease.ticket.worker:  # A free slot cannot wait for the next poll. A free place in line can.
                 self._changed.set()
 
-    async def let_go(self, lease: "Lease") -> None:
-        """Stop renewing a ticket, which another gateway is about to take over with its slot."""
+    def let_go(self, lease: "Lease") -> bool:
+        """Stop renewing a ticket, and leave it in the store. False if that had been done."""
+        self._entering.pop(lease, None)
+        return self.lease_of(lease.ticket.id) is lease and bool(self._leases.pop(lease.ticket.id))
+
+    async def _flush(self) -> None:
+        """An unreachable store is skipped, or every caller would wait out a timeout in turn."""
         async with self._store_lock:
-            self._leases.pop(lease.ticket.id, None)
+            leaving, entering = set(self._leaving), list(self._entering)
+            if leaving and self.store_reachable:
+                with suppress(StoreError):  # Then the tickets expire by themselves.
+                    await self.store.release(*leaving)
+            self._leaving -= leaving
+            if entering and self.store_reachable:
+                await self._renew(entering)
+            for lease in entering:
+                self._entering.pop(lease, None)
 
     async def _sync(self) -> None:
         async with self._store_lock:

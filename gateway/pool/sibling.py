@@ -54,8 +54,9 @@ class SiblingStore:
     async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         return list(await self._call("sync", tickets, timed=True))
 
-    async def release(self, ticket_id: str) -> None:
-        await self._call("release", ticket_id)
+    async def release(self, *ticket_ids: str) -> None:
+        for ticket_id in ticket_ids:
+            await self._call("release", ticket_id)
 
     async def owner(self, ticket_id: str) -> str | None:
         return await self._call("owner", ticket_id) or None

@@ -39,6 +39,8 @@ class Ticket(Struct, frozen=True):
     owner: str = ""  # the URL of the process that has the call
     priority: int = 0
     about: str = ""  # What a list of calls shows, as JSON.
+    # Each attempt to hand the call to another gateway raises it. Only the highest may renew the ticket.
+    moves: int = 0
 
     @property
     def rank(self) -> int:
@@ -51,7 +53,7 @@ class TicketStatus(Struct, frozen=True):
     worker: str | None = None
     position: int = 0
     length: int = 0
-    refusal: Literal["queue_full", "too_many_calls", "store_unavailable"] | None = None
+    refusal: Literal["queue_full", "too_many_calls", "store_unavailable", "moved"] | None = None
 
 
 class Group(Struct, frozen=True):
@@ -78,7 +80,7 @@ class Store(Protocol):
     async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
         """Enter or renew each ticket, fill free slots from the lines' heads, and say where each stands."""
 
-    async def release(self, ticket_id: str) -> None: ...
+    async def release(self, *ticket_ids: str) -> None: ...
 
     async def owner(self, ticket_id: str) -> str | None: ...
 

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
@@ -29,30 +29,36 @@ from gateway.pool.store import (
 T = TypeVar("T")
 
 PREFIX = "duplex-gateway:1"
-TIMEOUT_S = 1
-# For a moving call's state: to be written or read, and to be kept.
-PARKING_S, PARKED_S = 3, 30
+# It must cover the several round trips of a new connection to a slow store.
+TIMEOUT_S = 2
 # A store that has heard from nobody for SILENCE_S may have lost its data. It then admits nobody for GRACE_S,
 # which gives every gateway time to renew its tickets.
 SILENCE_S = 2.5 * RENEW_S
 GRACE_S = 3 * RENEW_S
 
 
+class Adopter(NamedTuple):
+    token: str  # It takes calls only from those who have read this in the store.
+    url: str
+
+
 class ValkeyStore:
     def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
         """Time is the server's, so that the machines' clocks need not agree."""
         try:
-            self._client = Redis.from_url(
+            connections = BlockingConnectionPool.from_url(
                 url.replace("valkey", "redis", url.startswith("valkey")),
                 socket_timeout=None,  # Its own deadline can swallow a cancellation on Python 3.11.
                 retry=Retry(NoBackoff(), 1),  # Every request may be repeated.
+                driver_info=None,  # Naming the library would cost each connection a round trip.
             )
             # Only this checks the URL's options.
-            self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+            connections.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError) as error:
             raise UserError(
                 "--store takes redis://[:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS and the ssl_ options"
             ) from error
+        self._client = Redis.from_pool(connections)
         self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
         self._clock = clock
 
@@ -68,32 +74,22 @@ class ValkeyStore:
         )
         return [statuses[ticket.id] for ticket in tickets]
 
-    async def release(self, ticket_id: str) -> None:
-        await self._run("release", object, id=ticket_id)
+    async def release(self, *ticket_ids: str) -> None:
+        await self._run("release", object, ids=ticket_ids)
 
     async def owner(self, ticket_id: str) -> str | None:
-        return (await self._run("owner", dict[str, str], id=ticket_id)).get("owner") or None
+        answer = await self._run("owner", dict[str, str], id=ticket_id)
+        if "error" in answer:
+            raise StoreError(answer["error"])
+        return answer["owner"] or None
 
     async def calls_of(self, key: str) -> list[str]:
         return list((await self._run("calls", dict[str, str], key=key)).values())
 
-    async def offer_to_adopt(self, own_url: str) -> None:
-        """Renew this as often as a ticket."""
-        await self._run("gateways", object, url=own_url)
-
-    async def adopters(self, own_url: str) -> list[str]:
-        """The other gateways that would take a call. This one no longer will."""
-        return list(await self._run("gateways", dict[str, bool], url=own_url, leaving=True))
-
-    async def park(self, token: str, state: bytes) -> None:
-        async with _deadline(PARKING_S):
-            await self._client.set(f"{PREFIX}:parked:{token}", state, ex=PARKED_S)
-
-    async def unpark(self, token: str) -> bytes | None:
-        """Only the first to ask gets it."""
-        async with _deadline(PARKING_S):
-            state = await self._client.getdel(f"{PREFIX}:parked:{token}")
-        return state if isinstance(state, bytes) else None
+    async def adopters(self, own: Adopter, adopts: bool) -> list[Adopter]:
+        """The other gateways that take calls. Say as often as a ticket is renewed whether this one does."""
+        others = await self._run("adopters", dict[str, bool], own=" ".join(own), adopts=adopts)
+        return [Adopter(*each.split(" ", 1)) for each in others]
 
     async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
         mark = secrets.token_hex(8)  # A request that is repeated finds its own mark.
@@ -123,9 +119,9 @@ def _for_lua(entry: Listing | Ticket) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _deadline(seconds: float = TIMEOUT_S) -> AsyncIterator[None]:
+async def _deadline() -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(TIMEOUT_S):
             yield
     except (RedisError, OSError) as error:
         raise StoreError(str(error) or "it did not answer in time") from error

@@ -20,7 +20,7 @@ from gateway.pool.store import StoreError
 from gateway.server.access import Access
 from gateway.server.page import Page
 from gateway.transports import moving
-from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms, token_of
+from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.resumption import Resumables
 from gateway.transports.webrtc.signalling import Signalling
@@ -106,7 +106,7 @@ class Routes:
             ) from error
         # The store may be a second behind what this process knows of its own calls.
         own = (
-            call.reporter.account.listed
+            call.state.account.listed
             for call in registry.calls.values()
             if call.tenant.id == tenant.id and not call.ended.is_set()
         )
@@ -116,7 +116,7 @@ class Routes:
         )
 
     async def _adopt(self, request: Request) -> Response:
-        await self.mover.take(token_of(request))
+        await self.mover.receive(request)
         return Response()
 
     async def _client_secret(self, request: Request) -> Response:

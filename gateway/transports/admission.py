@@ -1,7 +1,6 @@
 """Starts a call on the terms of the key or secret that asks for it, whatever the transport."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
 from msgspec import UNSET
@@ -36,24 +35,14 @@ async def start_call(
     if terms.one_call and permit.secret_id:
         await _spend(registry, permit.secret_id, time.time() - permit.issued_at)
     account = Account(id=dialect.call_id, tenant=permit.tenant.name or None, metadata=terms.metadata)
-    call, lock = registry.start_call(account, dialect.model, permit.tenant, terms.max_duration_s), None
+    lock = None
     if terms.locked:
         settings = next(
             (each for each in opening if session and isinstance(each, ev.Configure)), ev.Configure()
         )
         lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
-    call.rights = Rights(permit.secret_id, lock, terms.backend_tools)
-    if terms.one_call and permit.secret_id:
-        registry.spawn(_refund_if_unserved(registry, call, permit.secret_id))
-    return call, opening
-
-
-async def _refund_if_unserved(registry: CallRegistry, call: Call, secret_id: str) -> None:
-    """One call means one in which the caller has reached a model."""
-    await call.ended.wait()
-    if not (call.admitted and call.is_connected):
-        with suppress(StoreError):
-            await registry.pool.store.refund(secret_id)
+    rights = Rights(permit.secret_id, terms.one_call, lock, terms.backend_tools)
+    return registry.start_call(account, rights, dialect.model, permit.tenant, terms.max_duration_s), opening
 
 
 async def _spend(registry: CallRegistry, secret_id: str, age_s: float) -> None:

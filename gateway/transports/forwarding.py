@@ -24,6 +24,7 @@ from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, controls, rece
 GATEWAY_LOST = "gateway_lost"
 FORWARDED = "x-duplex-forwarded"
 TIMEOUT_S = 3
+POST_TIMEOUT_S = 5  # The other gateway asks the store before it answers.
 MAX_MESSAGE_BYTES = 64 << 20
 
 
@@ -62,12 +63,9 @@ class Forwarder:
         }
         return Response(answer.content, answer.status_code, passed)
 
-    async def post(self, url: str, token: str) -> bool | None:
-        """Whether another gateway did as it was asked. None if there was no answer."""
-        with suppress(httpx.HTTPError):
-            async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=TIMEOUT_S) as http:
-                return (await http.post(url, headers={"Authorization": f"Bearer {token}"})).is_success
-        return None
+    async def post(self, url: str, token: str, body: bytes) -> httpx.Response:
+        async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=POST_TIMEOUT_S) as http:
+            return await http.post(url, content=body, headers={"Authorization": f"Bearer {token}"})
 
     async def socket(self, owner: str, near: WebSocket, first: str | bytes | None) -> None:
         try:

@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import AsyncExitStack, ExitStack
 
-import redis
-
 from gateway.models.echo import Echo
 from gateway.transports.websocket import endpoint
 from tests.dialects.test_gemini import live
@@ -61,8 +59,6 @@ async def test_a_call_keeps_its_slot_settings_terms_conversation_open_tool_and_b
         await again.finish()
         await waiting.next("session.created")
         await until(lambda: len(hooks.events) == 3)
-        with redis.Redis.from_url(new.registry.settings.store) as store:
-            assert not store.keys("*parked*")
     assert again.text() == "It is sunny. So." and len(again.audio()) == 16_000 and not again.warnings()
     assert resumed["session"]["instructions"] == "" and "get_weather" not in str(again.events)
     assert (model.prompts[-1].persona.instructions, model.prompts[-1].history[0].text) == (
@@ -113,16 +109,14 @@ async def test_a_call_that_cannot_move_is_warned_and_kept_until_the_drain_ends()
         new.registry.tenants._by_id = {}  # It has other keys, so it refuses to adopt.
         async with as_caller(old, "key") as plain, as_caller(old, "key", "&resumable=1") as call:
             draining = asyncio.create_task(old.app.drain(4))
-            await call.rest()
-            async with as_caller(old, "key", "&resume_call=1", first=None) as again:
-                await resume(call, again)
-                for each in (plain, again):
-                    assert (await each.next("gateway.warning"))["code"] == "server_draining"
-                    await each.append(level(5, 2))
-                    await each.next("response.output_audio.delta")
-                    assert not draining.done()
-                await draining
-                assert (await again.rest())[-1]["reason"] == "server_shutdown"
+            assert (await call.next("gateway.warning"))["code"] == "server_moving"
+            for each in (plain, call):
+                assert (await each.next("gateway.warning"))["code"] == "server_draining"
+                await each.append(level(5, 2))
+                await each.next("response.output_audio.delta")
+                assert not draining.done()
+            await draining
+            assert (await call.rest())[-1]["reason"] == "server_shutdown"
 
 
 async def test_a_gemini_resume_during_a_drain_gets_another_go_away(echo, monkeypatch):

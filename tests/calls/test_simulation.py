@@ -13,18 +13,15 @@ import pytest
 from duplex import Capabilities, Open, Unit
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.context import Context
 from duplex.contract import Done, Output
-from duplex.session import Session
-from duplex.state import SessionState
 from gateway import Settings
 from gateway.base.metrics import Metrics
 from gateway.base.tasks import in_background
 from gateway.base.tenants import ANYONE, Tenants
 from gateway.base.worker_spec import WorkerSpec
 from gateway.calls.registry import CallRegistry
+from gateway.calls.rights import Rights
 from gateway.links.base import LinkError
-from gateway.pool.lease import Lease
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
 from gateway.reporting.account import Account
@@ -107,11 +104,8 @@ class Link:
 def new_call(pool, call_id):
     with mock.patch("gateway.calls.registry.packaged_model", lambda: None):
         registry = CallRegistry(SETTINGS, pool, METRICS, None, None, Tenants(SETTINGS))
-
-    def new_session():
-        return Session(SessionState(Context(call_id, SETTINGS.limits)), time.monotonic())
-
-    return registry._new_call(Lease(pool, call_id, None), Account(id=call_id), ANYONE, new_session)
+    registry.spawn = lambda job: job.close()  # The caller runs it.
+    return registry.start_call(Account(id=call_id), Rights(), None, ANYONE, None)
 
 
 async def caller(number, pool, chance, processed):

@@ -147,10 +147,12 @@ class World:
 
         async def move():
             held = self._routes.mover._resumables.by_id[call_id]
-            if state := await self._routes.mover.save(held):
-                moved = await self._routes.mover.adopt(state)
-                moved.call.session.__class__, moved.call.session.on_effects = Twin, self._on_effects
-                self.sessions[0] = moved.call.session
+            if await held.freeze():
+                state, call = self._routes.mover.save(held), held.call
+                await call.unlinked()
+                if not call.ended.is_set():
+                    await self._routes.mover.adopt(state, call.lease.ticket.moves + 1, call.tenant)
+                    self.sessions[:] = self.sessions[-1:]
                 held.call.end("moved")
 
         self._sockets.append(moving := self._loop.create_task(move()))

@@ -126,6 +126,16 @@ async def test_a_call_that_lost_its_worker_goes_to_the_head_of_the_line(store):
     assert (await store.sync([ticket("moved", order=moved.order)]))[0].position == 1
 
 
+async def test_only_the_gateway_that_a_call_moved_to_last_may_renew_its_ticket(store):
+    await store.register_workers([Listing("a", "", 1)])
+    first, second, third = (ticket("call", owner=f"http://{n}", moves=n) for n in range(3))
+    await store.sync([first])
+    assert await store.sync([third]) == [TicketStatus(1, "a")]
+    for late in (first, replace(second, order=1, worker="b")):
+        assert await store.sync([late]) == [TicketStatus(refusal="moved")]
+    assert await store.owner("call") == "http://2" and await store.groups() == {"": Group(1, 1, 0)}
+
+
 async def test_both_stores_agree_on_a_random_history(valkey, clock):
     memory, chance, tickets = MemoryStore(clock), random.Random(1), {}
     for step in range(3000):
@@ -140,7 +150,7 @@ async def test_both_stores_agree_on_a_random_history(valkey, clock):
                 ("release", name),
                 ("withdraw", url),
             ]
-            + [("sync", [held])] * 5
+            + [("sync", [replace(held, moves=chance.choice([0, 0, 0, 1]))])] * 5
         )
         clock.now += chance.choice([0, 0, 0.25])
         answer = await getattr(memory, method)(*arguments)
@@ -158,6 +168,8 @@ async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_a
         await valkey.groups()
     server.start()
     await valkey.register_workers(listings)
+    with pytest.raises(StoreError, match="starting"):
+        await valkey.owner("holder")
     waiting, holder = ticket("waiting", order=8), ticket("holder", order=7, worker="a")
     assert await valkey.sync([waiting, ticket("new")]) == [
         TicketStatus(8, None, 1, 1),

@@ -13,15 +13,14 @@ from duplex import effects as fx
 from duplex.errors import Refusal
 from gateway.base.logs import current_call
 from gateway.base.tasks import in_background, race
-from gateway.calls.call import Call
-from gateway.dialects.base import Dialect, Playout
+from gateway.dialects.base import Playout
 from gateway.rtc import hooks, sdp
 from gateway.rtc.ice import Ice
 from gateway.rtc.tracks import add_track
-from gateway.transports.reader import MessageReader
 from gateway.transports.webrtc.camera import Camera
 from gateway.transports.webrtc.inbound import Inbound
 from gateway.transports.webrtc.outbound import Outbound
+from gateway.transports.websocket.resumable import ResumableSocket
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +32,10 @@ MAX_UNREAD_MESSAGES = 256
 
 
 class Peer:
-    def __init__(self, call: Call, dialect: Dialect, ice: Ice, first: bytes | None = None) -> None:
+    def __init__(self, held: ResumableSocket, ice: Ice, first: bytes | None = None) -> None:
         """`first` is a message that came with the offer."""
-        self.call = call
-        self._dialect = dialect
+        self.call = call = held.call
+        self._held, self._dialect = held, held.dialect
         self._ice = ice
         self._connection = ice.new_peer()
         self._inbound = Inbound(call)
@@ -114,7 +113,7 @@ class Peer:
     def _on_state(self) -> None:
         if self._connection.connectionState == "connected":
             self._connected.set()
-            self.call.is_connected = True
+            self.call.state.is_connected = True
         elif self._connection.connectionState in ("failed", "closed"):
             # Only the peer's own goodbye closes a connection while its call goes on.
             self.call.end("hung_up" if self._connection.connectionState == "closed" else "connection_lost")
@@ -156,9 +155,8 @@ class Peer:
                 packets, heard_at = received, time.monotonic()
 
     async def _read(self) -> None:
-        reader = MessageReader(self.call, self._dialect)
         while True:
-            await reader.take(await self._unread.get())
+            await self._held.read_from_peer(await self._unread.get())
 
     async def _write(self) -> None:
         while not isinstance(update := await self.call.next_update(), fx.Ended):

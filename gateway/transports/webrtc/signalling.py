@@ -49,9 +49,9 @@ class Signalling:
             offer, first = dialect.unwrap_offer(body)
         offer = sdp.checked_offer(offer)
         call, opening = await start_call(self._registry, dialect, permit, session)
-        call.is_connected = False
-        peer = Peer(call, dialect, self._registry.ice, first)
-        self._resumables.hold(call, dialect).send_to_peer = peer.deliver
+        call.state.is_connected = False
+        peer = Peer(held := self._resumables.hold(call, dialect), self._registry.ice, first)
+        held.send_to_peer = peer.deliver
         answer, location = await self._answer(peer, offer, opening), {"Location": _location(request, call.id)}
         if first:
             return JSONResponse(dialect.wrap_answer(answer), 201, location)
@@ -69,7 +69,7 @@ class Signalling:
         if held is None or held.has_client:
             raise Refusal("session_resume_expired", "there is no such call to resume")
         offer = sdp.checked_offer(body.decode(errors="replace"))
-        peer = Peer(held.call, held.dialect, self._registry.ice)
+        peer = Peer(held, self._registry.ice)
         peer.deliver(held.hand_to_peer(token, peer.deliver))
         answer = await self._answer(peer, offer, [])
         return Response(answer, 201, {"Location": _location(request, call_id)}, "application/sdp")
@@ -103,7 +103,7 @@ class Signalling:
         if (
             call is None
             or call.tenant.id != permit.tenant.id
-            or permit.secret_id not in (None, call.rights.secret_id)
+            or permit.secret_id not in (None, call.state.rights.secret_id)
         ):
             raise Refusal("call_not_found", "there is no such call")
         if request.method == "PATCH":

@@ -49,6 +49,11 @@ class ResumableSocket:
         # A message that is being read belongs to the call, so a change of socket cannot cut it short.
         self._reading = asyncio.Lock()
 
+    @property
+    def acknowledges(self) -> bool:
+        """Whether the client has shown that it resumes."""
+        return bool(self.journal and self.journal.ever_acknowledged)
+
     async def resume(self, socket: WebSocket, request: ResumeRequest, first: str | bytes | None) -> None:
         assert self.journal
         dialect = self.dialect
@@ -70,6 +75,11 @@ class ResumableSocket:
         self.dialect.resume_token = self.journal.new_token(replacing=token)
         self.send_to_peer, self.has_client = deliver, True
         return Resumption("resumed", self._generation)
+
+    async def read_from_peer(self, text: str | bytes) -> None:
+        async with self._reading:
+            if not self.call.is_moving:
+                await self.reader.take(text)
 
     async def freeze(self) -> bool:
         """Stop the call between two of its client's messages. False if it has ended meanwhile."""
@@ -99,7 +109,7 @@ class ResumableSocket:
             pass
         except TimeoutError:
             log.warning("the client has read nothing for %d s", sockets.WRITE_TIMEOUT_S)
-            if mine == self._generation and not (self.journal and self.journal.ever_acknowledged):
+            if mine == self._generation and not self.acknowledges:
                 self.call.end("slow_client")
         except BaseException:
             self.call.end("internal_error")
@@ -129,8 +139,8 @@ class ResumableSocket:
             if not self.journal or call.is_closing:
                 grace_s = 0.0
             elif not call.admitted:  # A place in line is kept only for a client that shows that it resumes.
-                grace_s = RESUME_GRACE_S * (self.journal.ever_acknowledged and not said_goodbye)
-            elif self.journal.ever_acknowledged or not self._others_wait():
+                grace_s = RESUME_GRACE_S * (self.acknowledges and not said_goodbye)
+            elif self.acknowledges or not self._others_wait():
                 grace_s = RESUME_GRACE_S
             else:  # A client that never acknowledged an event is unlikely to return, so it yields.
                 grace_s = self.dialect.shortest_grace_s

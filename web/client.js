@@ -249,7 +249,7 @@ export class DuplexCall extends EventTarget {
     this.#quietS = 0;
     this.#emit("event", event);
     this.#captions.follow(event, this.#link?.delayMs ?? 0);
-    if (this.#typed.follow(event)) return;
+    this.#typed.follow(event);
     switch (event.type) {
       case "session.created":
         return this.#configure(event.session);

@@ -26,13 +26,10 @@ export class TypedMessages {
     }
   }
 
-  /** @param {any} event @returns {boolean} Whether it only says that a message which was sent again had arrived. */
+  /** @param {any} event */
   follow({ type, item, error }) {
-    // What the old socket swallowed is sent again, once the missed events have shown what arrived.
-    if (type === "session.resumed") for (const message of this.#waiting.values()) message.sent = false;
     if (type === "conversation.item.added") this.#waiting.delete(item.id);
-    if (type !== "error" || !error.event_id?.startsWith("typed_")) return false;
-    return !this.#handBack(error.event_id);
+    if (type === "error") this.#handBack(error.event_id);
   }
 
   handBackAll() { for (const id of this.#waiting.keys()) this.#handBack(id); }
@@ -41,6 +38,5 @@ export class TypedMessages {
   #handBack(id) {
     const message = this.#waiting.get(id);
     if (message && this.#waiting.delete(id)) this.#onUnsent(message.text, id);
-    return Boolean(message);
   }
 }

@@ -1,6 +1,7 @@
 // A call over WebRTC: the browser encodes, sends and plays by itself, and the gateway paces the reply.
 import { hangUp } from "./access.js";
 import { CallError, request } from "./errors.js";
+import { UnacknowledgedEvents } from "./unacknowledged.js";
 
 const CONNECT_TIMEOUT_MS = 8000;
 const FIRST_CANDIDATE_MS = 1000;
@@ -29,6 +30,9 @@ export class WebRtcLink {
   #iceServers = null;
   /** What lets a new connection go on with the call, once its gateway has handed it to another. @type {Record<string, string>} */
   #resume = {};
+  #events = new UnacknowledgedEvents((event) => {
+    if (this.#channel?.readyState === "open") this.#channel.send(JSON.stringify(event));
+  });
   playing = false;
   delayMs = 0;
 
@@ -53,6 +57,7 @@ export class WebRtcLink {
     this.setTracks(...this.#tracks);
     this.#channel = peer.createDataChannel("oai-events");
     this.#channel.onmessage = ({ data }) => this.#receive(JSON.parse(data));
+    this.#channel.onopen = () => this.#events.sendAgain();
     this.#channel.onclose = () => this.#lost();
     peer.ontrack = ({ track }) => this.#play(new MediaStream([track]));
     peer.onconnectionstatechange = () => {
@@ -88,9 +93,7 @@ export class WebRtcLink {
   }
 
   /** @param {object} event */
-  send(event) {
-    if (this.#channel?.readyState === "open") this.#channel.send(JSON.stringify(event));
-  }
+  send(event) { this.#events.send(event); }
 
   /** @param {Int16Array} _samples @param {number} elapsedS */
   capture(_samples, elapsedS) {
@@ -149,7 +152,11 @@ export class WebRtcLink {
   #receive(event) {
     this.#quietS = 0;
     if (event.type.startsWith("output_audio_buffer.")) this.playing = event.type.endsWith("started");
-    if (event.resume_token) this.#resume = { resume_call: event.session.id, resume_token: event.resume_token };
+    this.#events.follow(event);
+    const token = event.resume_token ?? event.ticket_token;
+    if (token) this.#resume = { resume_call: event.session?.id ?? event.session_id ?? event.ticket_id, resume_token: token };
+    // The gateway moves a place in the queue only for a client that acknowledges.
+    if (event.ticket_token) this.send({ type: "session.event_ack", server_event_seq: 0 });
     if (event.type === "session.closed" && event.reason === "moved") this.#followMove();
     else this.#call.onEvent(event);
   }

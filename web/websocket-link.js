@@ -1,6 +1,7 @@
 // A call over WebSocket: the page sends PCM and JPEGs, and plays the reply itself.
 import { CallError } from "./errors.js";
 import { Player } from "./player.js";
+import { UnacknowledgedEvents } from "./unacknowledged.js";
 
 /**
  * @typedef {object} LinkSettings
@@ -29,8 +30,6 @@ const RESTARTING = 1012;
 const GOODBYE_MS = 1500;
 const LOST = "The connection to the gateway was lost. Check that it is running, and your network.";
 const FORGOTTEN = "The call was lost: the gateway has restarted, or gave it up while the connection was down.";
-/** These requests do no harm if they arrive twice. @type {Record<string, string>} */
-const CONFIRMATIONS = { "session.update": "session.updated", "conversation.item.truncate": "conversation.item.truncated" };
 
 /** @param {Int16Array<ArrayBuffer>} samples */
 function toBase64(samples) {
@@ -67,8 +66,9 @@ export class WebSocketLink {
   // A backend may have the model speak before our own format has taken effect.
   #replyRate = 24000;
   #stoppedItemId = "";
-  /** By the event that will confirm it, the newest request that must not be lost with a socket. @type {Map<string, object>} */
-  #unconfirmed = new Map();
+  #events = new UnacknowledgedEvents((event) => {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
+  });
   /** @type {number | null} */
   #playbackMs = null;
   /** How long the newest speech waits to be played. */
@@ -102,14 +102,14 @@ export class WebSocketLink {
     socket.onclose = ({ code }) => this.#dropped(code === RESTARTING);
     socket.onopen = () => {
       if (this.#resume) this.send({ type: "session.resume", ...this.#resume, last_received_server_event_seq: this.#lastSeq });
+      this.#events.sendAgain();
     };
   }
 
   /** @param {any} event */
   send(event) {
     if (/^input_audio_buffer\.(commit|clear)$/.test(event.type)) this.#inStep = false;
-    if (event.type in CONFIRMATIONS) this.#unconfirmed.set(CONFIRMATIONS[event.type], event);
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(event));
+    this.#events.send(event);
   }
 
   /** Called with each chunk of the microphone. @param {Int16Array<ArrayBuffer>} samples @param {number} elapsedS */
@@ -196,8 +196,7 @@ export class WebSocketLink {
     if (event.ticket_id) this.#report(); // The gateway keeps a place only for a client that acknowledges.
     this.#isConfigured ||= event.type === "session.updated";
     if (event.type === "session.updated" || event.type === "session.resumed") this.#live = this.#isConfigured;
-    this.#unconfirmed.delete(event.type);
-    if (event.type === "session.resumed") for (const request of [...this.#unconfirmed.values()]) this.send(request);
+    this.#events.follow(event);
     if (event.type === "session.resync_required" || (event.type === "error" && this.#attempts)) {
       [this.#resume, this.#isForgotten] = [null, true];
       if (this.#attempts) return;

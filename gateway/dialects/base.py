@@ -80,6 +80,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
     resumable: bool = False
     resume_token: str | None = None
     was_queued: bool = False
+    client_seq: int = 0  # The highest number that the client has given to an event.
 
     decoder: ClassVar[msgspec.json.Decoder[Any]]
     # How long a resumable call keeps its slot even from callers in line.
@@ -136,6 +137,10 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
         try:
             wire = self.decoder.decode(text)
             event_id = getattr(wire, "event_id", None) and wire.event_id[:MAX_ID_LENGTH]
+            if seq := getattr(wire, "client_event_seq", 0):
+                if seq <= self.client_seq:
+                    return
+                self.client_seq = seq
             for event in self.events(wire):
                 yield event, event_id
         except Refusal as refusal:

@@ -28,6 +28,7 @@ class Wire(Struct, tag_field="type", kw_only=True):
     """A client's event. Each kind is tagged with its name on the wire."""
 
     event_id: str | None = None
+    client_event_seq: Annotated[int, Meta(ge=0, le=2**53)] = 0  # An event that is sent again counts once.
 
 
 class Format(Struct):

@@ -72,7 +72,8 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
             )
         case wire.Heartbeat():
             yield ev.Heartbeat()
-            yield Direct({"type": "session.heartbeat_ack", "session_id": dialect.call_id})
+            received = {"client_event_seq": dialect.client_seq} if dialect.client_seq else {}
+            yield Direct({"type": "session.heartbeat_ack", "session_id": dialect.call_id, **received})
         case wire.SessionClose():
             yield ev.Close(after_playback=event.after_playback)
 

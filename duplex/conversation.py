@@ -1,7 +1,10 @@
 """The transcript of a call. The session owns it, so a worker can be replaced without losing any of it."""
 
+import heapq
+from bisect import insort
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,11 +19,17 @@ from duplex.history import fitting, has_words
 MAX_ITEMS = 200
 MAX_IMAGES = 4
 HISTORY_CHARACTERS = 64_000
+# Turns that have left the conversation are kept for the call's transcript: over 24 hours of speech.
+MAX_ARCHIVED_CHARACTERS = 2_000_000
+TURN_CHARACTERS = 30  # What a turn counts for besides its text.
+
+_NUMBER = attrgetter("number")
 
 
 class Item(Struct):
     turn: Turn
     origin: Origin
+    number: int  # In order of arrival.
     is_tool: bool = False  # A call or a result, even a call that was never finished.
     is_announced: bool = False  # A reply that waits behind paced speech has not been.
 
@@ -28,6 +37,10 @@ class Item(Struct):
 @dataclass(eq=False)
 class Conversation:
     items: list[Item] = field(default_factory=list)
+    is_cut: bool = False  # The archive was full, so turns are missing from `whole`.
+    _archive: list[Item] = field(default_factory=list)
+    _archived_characters: int = 0
+    _stored: int = 0
     _count: int = 0
     _newest_id: str = ""
 
@@ -55,7 +68,8 @@ class Conversation:
     ) -> str | None:
         """Returns the id of the item before it."""
         place = len(self.items) if after is None else 0 if after == "root" else self._place(after) + 1
-        self.items.insert(place, Item(turn, origin, is_tool or bool(turn.tool_call)))
+        self._stored += 1
+        self.items.insert(place, Item(turn, origin, self._stored, is_tool or bool(turn.tool_call)))
         if turn.images:
             self._forget_old_images()
         self._newest_id = turn.id
@@ -115,7 +129,25 @@ class Conversation:
         if self.is_full:
             kept = fitting([item.turn for item in self.items], MAX_ITEMS, lambda _: 1, pinned)
             kept_ids = {self._newest_id, *(turn.id for turn in kept)}
+            for item in self.items:
+                if item.turn.id not in kept_ids:
+                    self._add_to_archive(item)
             self.items = [item for item in self.items if item.turn.id in kept_ids]
+
+    def whole(self) -> Iterator[Turn]:
+        """With the turns that `forget_oldest` has removed."""
+        return (item.turn for item in heapq.merge(self._archive, self.items, key=_NUMBER))
+
+    def _add_to_archive(self, item: Item) -> None:
+        made = item.turn.tool_call and replace(item.turn.tool_call, extra=None)
+        self._archived_characters += (
+            TURN_CHARACTERS + len(item.turn.text) + len(made.arguments if made else "")
+        )
+        self.is_cut = self._archived_characters > MAX_ARCHIVED_CHARACTERS
+        if not self.is_cut:
+            insort(
+                self._archive, replace(item, turn=replace(item.turn, images=(), tool_call=made)), key=_NUMBER
+            )
 
     def _place(self, item_id: str) -> int:
         for place, item in enumerate(self.items):

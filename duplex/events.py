@@ -157,6 +157,12 @@ class End(Struct, frozen=True):
     failure: str | None = None
 
 
+class Settle(Struct, frozen=True):
+    """The call has ended, but the transcript of the user's last words is still wanted."""
+
+    pcm: bytes  # Audio that had arrived, and that the session did not have yet.
+
+
 class Sent(Struct, frozen=True):
     """The transport has taken this speech."""
 
@@ -209,4 +215,6 @@ ClientEvent = (
     | Rejoined
     | Close
 )
-Event = ClientEvent | Answer | End | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost | Moving
+Event = (
+    ClientEvent | Answer | End | Settle | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost | Moving
+)

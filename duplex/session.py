@@ -9,7 +9,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Profile, SessionConfig
 from duplex.context import Closing
-from duplex.contract import Capabilities, Done, Failure, Output, Transcript
+from duplex.contract import Capabilities, Done, Failure, Output, Transcript, Turn
 from duplex.errors import Refusal
 from duplex.preferences import configured, lacks
 from duplex.state import MakeMeter, SessionState
@@ -69,6 +69,18 @@ class Session:
         """When the session wants a `Wake`, besides its tick."""
         return self.started_at + self._playback.wake_at
 
+    @property
+    def is_settled(self) -> bool:
+        """After `Settle`: no further transcript can be expected."""
+        dispatcher = self._dispatcher
+        return not dispatcher.connected or (dispatcher.idle and not dispatcher.awaits_transcript)
+
+    def transcript(self, left_at: float | None) -> list[Turn]:
+        """All that was said, and of the replies only what had been played by now, or when the client left."""
+        heard = self._playback.heard_by(self._call.now if left_at is None else left_at)
+        turns = (replace(turn, text=heard.get(turn.id, turn.text)) for turn in self.conversation.whole())
+        return [turn for turn in turns if turn.text or turn.tool_call]
+
     def saturated(self, now: float) -> bool:
         """Stop reading the client: it is ahead of the clock and the worker, or it is not reading replies."""
         call = self._call
@@ -85,7 +97,7 @@ class Session:
     def handle(self, event: ev.Event, now: float, event_id: str | None = None) -> list[fx.Effect]:
         call = self._call
         if self.state.ended:
-            return []
+            return self._after_end(event)
         call.now = now - self.started_at
         try:
             if not isinstance(event, ev.ClientEvent):
@@ -397,3 +409,23 @@ class Session:
         self._replies.end("failed" if failure else "incomplete", reason)
         self.state.ended = True
         call.emit(fx.Ended(reason, bool(failure)))
+
+    def _after_end(self, event: ev.Event) -> list[fx.Effect]:
+        match event:
+            case ev.Settle():
+                if event.pcm and not self.is_muted:
+                    self._turn.add_audio(event.pcm)
+                self._replies.abandon("incomplete", "ended")
+                self._turn.end_speech()
+                if self._call.profile.speaks_by_itself:
+                    self._user.flush()
+            case Done():
+                self._dispatcher.done(event)
+            case Transcript(partial_to=None):
+                self._turn.add_transcript(event)
+            case ev.WorkerLost():
+                self._dispatcher.worker_lost(asks_again=False)
+            case _:
+                return []
+        self._dispatcher.send_due(lambda: False)
+        return [effect for effect in self._call.take_effects() if isinstance(effect, fx.WorkerRequest)]

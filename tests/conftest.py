@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from gateway.models.echo import Echo
+from tests.support.hasty import SHORTER
 from tests.support.servers import SMALLEST_CASCADE, command, gateway_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -25,6 +26,17 @@ def no_logged_errors(caplog, request):
         if record.levelno >= logging.ERROR and record.name.partition(".")[0] in WATCHED_LOGGERS
     ]
     assert not [error for error in errors if not any(words in error for words in expected)]
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+
+
+@pytest.fixture
+def hasty_bills(monkeypatch):
+    for change in SHORTER:
+        monkeypatch.setattr(*change)
 
 
 @pytest.fixture

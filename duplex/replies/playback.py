@@ -257,9 +257,14 @@ class Playback:
             self.in_turn = False
             self._call.emit(fx.TurnOver(interrupted, self.heard_so_far()))
 
+    def heard_by(self, time: float) -> dict[str, str]:
+        """By its item's id, the text that had been played of each reply that was not over then."""
+        unfinished = (reply for reply in self._replies if reply.is_being_written or reply.is_playing(time))
+        return {reply.ref.item_id: reply.heard(reply.played_s(time)) for reply in unfinished}
+
     def heard_so_far(self) -> tuple[Turn, ...]:
         """The conversation's words, without those that have yet to be played."""
-        heard = {reply.ref.item_id: reply.heard(reply.played_s(self._call.now)) for reply in self.audible}
+        heard = self.heard_by(self._call.now)
         turns = (item.turn for item in self._conversation.items if not item.turn.tool_call)
         return tuple(
             Turn(turn.id, turn.role, text) for turn in turns if (text := heard.get(turn.id, turn.text))

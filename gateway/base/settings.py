@@ -1,3 +1,5 @@
+import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +30,7 @@ class Settings:
     host: str = "127.0.0.1"
     api_keys: Sequence[str] = field(default=(), repr=False)
     tenants: Path | None = None
+    webhook_queue: Path | None = None
     calls_per_key: int | None = None
     allowed_origins: Sequence[str] = ()
     ice_port_range: str | None = None
@@ -51,6 +54,15 @@ class Settings:
         children = [text for text in self.workers if parse_spec(text).is_child]
         if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
+        if self.webhook_queue and (not self.tenants or (self.store or "").startswith(("redis", "valkey"))):
+            raise UserError("--webhook-queue is for --tenants without --store, which keeps webhooks itself")
+
+    @property
+    def webhook_queue_path(self) -> Path:
+        """By default each tenants file has its own, so that two deployments never get each other's bills."""
+        name = hashlib.sha256(bytes(Path(self.tenants or "").absolute())).hexdigest()[:16]
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        return self.webhook_queue or state / "duplex-gateway" / f"webhooks-{name}.sqlite3"
 
     @property
     def limits(self) -> Limits:

@@ -90,6 +90,7 @@ class Tenants:
             if (other := known.setdefault(id_of_key(key), (key, tenant))[1]) is not tenant:
                 whose = f"tenants.{other.name}" if other.name else "--api-key"
                 raise UserError(f"--tenants {settings.tenants}: tenants.{tenant.name} has a key of {whose}")
+        self.have_webhooks = any(tenant.webhook_url for tenant in tenants)
         self.by_key_id, self._by_id, self.text = known, {tenant.id: tenant for tenant in tenants}, text
 
 

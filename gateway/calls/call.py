@@ -1,6 +1,7 @@
 """Runs one call: it gives events to the session, and hands each effect to the part that carries it out."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import time
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Origin, UnitReports
-from duplex.contract import Done, Output, Turn
+from duplex.contract import Done, Output
 from duplex.errors import Refusal
 from duplex.session import Session
 from duplex.timeline import RATE
@@ -31,12 +32,15 @@ from gateway.calls.worker_connection import Listeners, WorkerConnection
 from gateway.protocols.inline import Sound
 from gateway.recording.recorder import Recorder
 from gateway.reporting.reporter import Reporter
+from gateway.reporting.webhooks import CHECKPOINT_S
 
 log = logging.getLogger(__name__)
 
 TICK_S = 1.0
 # Audio is timed when it reaches the recorder, so a recorded call gathers no more than this.
 RECORDED_PIECE = RATE // 10
+# An ended call keeps its worker this long at most, so that its bill has the transcript of its last turn.
+LAST_TRANSCRIPT_S = 5
 
 
 def new_call_id() -> str:
@@ -68,7 +72,7 @@ class Call:
         self.outbox = Outbox()
         self.side_channels = SideChannels()
         self.ended = asyncio.Event()
-        self.end_reason = ""
+        self.end_reason, self._has_failed = "", False
         self._new_session = new_session
         self._worker = worker
         self.media = media
@@ -109,10 +113,19 @@ class Call:
         self.hear(self.intake.drain())
         return not self._session or self._session.is_quiet
 
+    def set_away(self, is_away: bool) -> None:
+        """A client that has left hears nothing more, and is billed for no more time unless it returns."""
+        self.reporter.set_away(is_away)
+        if not is_away:
+            self.state.left_at = None
+        elif self.state.left_at is None:
+            self.state.left_at = time.monotonic() - self._session.started_at if self._session else 0.0
+
     def freeze(self, deliver: Callable[[fx.ClientUpdate], None]) -> None:
         """Before a move: `deliver` gets all that the caller has yet to be sent, and nothing more happens."""
         self.hear(self.intake.drain())
         self._worker.is_leaving = True
+        self.reporter.set_on_worker(False)
         if self._session:
             self._handle(ev.Moving())
         while self.outbox:
@@ -177,7 +190,7 @@ class Call:
         self.side_channels.share(update)
         self._observe(update)
         if isinstance(update, fx.Ended):
-            self.end_reason = update.reason
+            self.end_reason, self._has_failed = update.reason, update.failed
             if update.reason == "moved":
                 self.lease.let_go()
             self.ended.set()
@@ -203,16 +216,15 @@ class Call:
         try:
             listeners = Listeners(self._from_worker, self.notify, self._while_waiting, self.fail)
             await race(
-                self.ended.wait(),
+                self._until_over(),
                 self._frozen.wait(),
-                self._end_if_superseded(),
                 self._tick(),
                 self._alarm.run(lambda: self._handle(ev.Wake())),
                 self._judge.run(self._from_worker),
                 self._worker.run(listeners),
             )
             self._unlinked.set()
-            await self.ended.wait()  # A move ends it.
+            await race(self.ended.wait(), self._tick())  # A move ends it.
         except Refusal as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
@@ -221,17 +233,35 @@ class Call:
         finally:
             self._unlinked.set()
             self.end("server_shutdown")
+            self._bill(None if self.end_reason == "moved" else self.end_reason)
             self.stats.close()
             if self._recorder:
                 self._recorder.close()
             await self.lease.release()
 
-    async def _end_if_superseded(self) -> None:
-        await self.lease.superseded.wait()
+    async def _until_over(self) -> None:
+        await race(self.ended.wait(), self.lease.superseded.wait())
         self.end("moved")
+        if (
+            self._session
+            and self.reporter.has_webhook
+            and self.end_reason != "moved"
+            and not self._has_failed
+        ):
+            self._handle(ev.Settle(self.intake.drain()))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_TRANSCRIPT_S):
+                    while not self._session.is_settled:
+                        self._progress.clear()
+                        await self._progress.wait()
+
+    def _bill(self, reason: str | None) -> None:
+        if self.reporter.has_webhook:
+            turns = self._session.transcript(self.state.left_at) if self._session else []
+            self.reporter.bill(reason, turns, self.state.session.conversation.is_cut)
 
     def _observe(self, update: fx.ClientUpdate) -> None:
-        self.reporter.observe(update, self._turns)
+        self.reporter.observe(update, self._text_of)
         self.stats.observe(update)
         if self._recorder and self._session:
             self._recorder.observe(update)
@@ -239,8 +269,9 @@ class Call:
     def _wanted_reports(self) -> set[UnitReports | None]:
         return {self.session.config.unit_reports, *(each.unit_reports for each in self.side_channels.joined)}
 
-    def _turns(self) -> list[Turn]:
-        return [item.turn for item in self._session.conversation.items] if self._session else []
+    def _text_of(self, item_id: str) -> str:
+        item = self.session.conversation.get(item_id)
+        return item.turn.text if item else ""
 
     def _taken(self, update: fx.ClientUpdate) -> fx.ClientUpdate:
         if isinstance(update, fx.Speech) and update.pcm:
@@ -303,6 +334,8 @@ class Call:
                     self.media.add_to(effect) if isinstance(effect, fx.UnitReport) else effect, origin
                 )
             elif isinstance(effect, fx.Reconnect):
+                if not effect.same_slot:
+                    self.reporter.set_on_worker(False)
                 self._worker.reconnect(effect)
             elif isinstance(effect, fx.JudgeTurn):
                 self._judge.ask(effect)
@@ -318,7 +351,9 @@ class Call:
         self._progress.set()
 
     async def _tick(self) -> None:
-        while True:
+        for ticks in itertools.count():
+            if ticks * TICK_S % CHECKPOINT_S < TICK_S:
+                self._bill(None)
             await asyncio.sleep(TICK_S)
             if self._session:
                 self._handle(ev.Tick(is_reading=self.media.files_in_hand > 0))
@@ -337,6 +372,7 @@ class Call:
             self.hear(self.intake.drain())
         self._handle(event)
         if isinstance(event, ev.WorkerReady):
+            self.reporter.set_on_worker(not (self.ended.is_set() or self.is_moving))
             self.media.reset(self._session.image_budget)
         for held in self.state.pending.release():
             self._from_client(*held)

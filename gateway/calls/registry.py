@@ -108,7 +108,7 @@ class CallRegistry:
             stale.end("moved")
         lease = Lease(self.pool, ticket.id, None, tenant)
         try:
-            waited_s = 0 if state.is_admitted else state.account.seconds()["waited_s"]
+            waited_s = 0 if state.is_admitted else state.account.waited_s
             if not (await lease.take_over(ticket, waited_s) or is_own):
                 raise Refusal("store_unavailable", "the store did not give this gateway the call")
         except BaseException:
@@ -162,7 +162,7 @@ class CallRegistry:
             media,
             TurnJudge(self._turn_model),
             stats,
-            Reporter(account, tenant, self.metrics, lease.say, self._webhooks, trace),
+            Reporter(account, tenant, lease.ticket.moves, self.metrics, lease.say, self._webhooks, trace),
             Recorder(self._archive, account.id, tenant.name, position) if self._archive else None,
         )
         self.spawn(self._run(call))

@@ -14,6 +14,7 @@ class CallState(Struct, eq=False):
     rights: Rights = Rights()
     pending: PendingInput = field(default_factory=PendingInput)
     is_connected: bool = True  # A WebRTC call has its slot before its caller is known to get through.
+    left_at: float | None = None  # On the session's clock, while the client is away.
 
     @property
     def is_admitted(self) -> bool:

@@ -1,6 +1,7 @@
 """Counts one call's time and bytes, for the metrics and for one log line at its end."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from typing import Any, Literal
 
@@ -29,7 +30,7 @@ class CallStats:
         self._worker_stages_s: defaultdict[str, float] = defaultdict(float)
         # A model reports running totals for the reply that it is writing.
         self._reply_stages_s: dict[str, float] = {}
-        self._reply_tokens = self._tokens = 0
+        self._earlier_tokens = self._account.output_tokens  # At another gateway.
         self._bytes: Counter[Transfer] = Counter()
         self._reported_bytes: Counter[Transfer] = Counter()
         self._transfer_s: defaultdict[Transfer, float] = defaultdict(float)
@@ -66,15 +67,16 @@ class CallStats:
         # A model may end a call with any code, and labels must be few.
         self._metrics.calls_ended.labels(reason if reason in END_REASONS else "other").inc()
         writing_s = self._worker_stages_s.get("language_model")
+        tokens = self._account.output_tokens - self._earlier_tokens
         summary = {
             "reason": reason,
-            "duration_s": round(sum(seconds.values()), 2),
+            "duration_s": round(time.time() - self._account.created_at, 2),
             **seconds,
             **self._counts,
             "stages_ms": _in_ms(self._stages_s),
             "worker_stages_ms": _in_ms(self._worker_stages_s),
-            "tokens": self._tokens or None,
-            "tokens_per_s": round(self._tokens / writing_s, 1) if self._tokens and writing_s else None,
+            "tokens": tokens or None,
+            "tokens_per_s": round(tokens / writing_s, 1) if tokens and writing_s else None,
             "transfer_bytes": self._bytes,
             "transfer_ms": _in_ms(self._transfer_s),
         }
@@ -114,7 +116,6 @@ class CallStats:
         self._reported_bytes = self._bytes.copy()
 
     def _note_progress(self, metadata: dict[str, Any]) -> None:
-        self._reply_tokens = (metadata.get("usage") or {}).get("output_tokens") or self._reply_tokens
         if isinstance(stages := metadata.get("stages"), dict):
             self._reply_stages_s = {name[:40]: s for name, s in stages.items() if isinstance(s, int | float)}
 
@@ -122,8 +123,7 @@ class CallStats:
         for stage, seconds in self._reply_stages_s.items():
             if stage in self._worker_stages_s or len(self._worker_stages_s) < MAX_WORKER_STAGES:
                 self._worker_stages_s[stage] += seconds
-        self._tokens += self._reply_tokens
-        self._reply_stages_s, self._reply_tokens = {}, 0
+        self._reply_stages_s = {}
 
 
 def _in_ms(seconds: dict[Any, float]) -> dict[str, float]:

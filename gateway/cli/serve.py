@@ -53,6 +53,9 @@ def serve(
     tenants: Annotated[
         Path | None, setting("--tenants FILE", "Keys, limits and webhooks by tenant, in TOML.")
     ] = None,
+    webhook_queue: Annotated[
+        Path | None, setting("--webhook-queue FILE", "Where webhooks wait for delivery, without --store.")
+    ] = None,
     calls_per_key: Annotated[int | None, setting("--calls-per-key N", "Calls at once.", min=1)] = None,
     allowed_origins: Annotated[
         Texts, setting("--allow-origin ORIGIN", "Another site whose pages may call, or *. Repeatable.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
@@ -59,8 +59,18 @@ class ValkeyStore:
                 "--store takes redis://[:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS and the ssl_ options"
             ) from error
         self._client = Redis.from_pool(connections)
-        self._script = self._client.register_script(files(__package__).joinpath("ledger.lua").read_bytes())
+        self._script = self.script(files(__package__).joinpath("ledger.lua").read_bytes())
         self._clock = clock
+
+    def script(self, lua: bytes) -> Callable[[bytes], Awaitable[bytes]]:
+        """It gets the prefix of our keys as KEYS[1], and a request as ARGV[1]."""
+        script = self._client.register_script(lua)
+
+        async def run(request: bytes) -> bytes:
+            async with _deadline():
+                return bytes(await script([PREFIX], [request]))
+
+        return run
 
     async def register_workers(self, listings: Sequence[Listing]) -> None:
         await self._run("offer", object, offers=list(map(_for_lua, listings)))
@@ -108,9 +118,7 @@ class ValkeyStore:
     async def _run(self, operation: str, answer: type[T], **fields: Any) -> T:
         times = {"lease_s": LEASE_S, "grace_s": GRACE_S, "silence_s": SILENCE_S}
         request = {"op": operation, **fields, **times} | ({"now": self._clock()} if self._clock else {})
-        async with _deadline():
-            reply = await self._script([PREFIX], [msgspec.json.encode(request)])
-        return msgspec.json.decode(reply, type=answer)
+        return msgspec.json.decode(await self._script(msgspec.json.encode(request)), type=answer)
 
 
 def _for_lua(entry: Listing | Ticket) -> dict[str, Any]:

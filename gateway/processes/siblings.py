@@ -111,7 +111,11 @@ async def run_siblings(
     async with children([parse_spec(text) for text in settings.workers]) as specs:
         workers = [spec.text for spec in specs]
         settings = dataclasses.replace(
-            settings, workers=workers, store=store, tenants=settings.tenants and copy
+            settings,
+            workers=workers,
+            store=store,
+            tenants=settings.tenants and copy,
+            webhook_queue=settings.webhook_queue_path if settings.tenants and not settings.store else None,
         )
         with ExitStack() as stack:
             # The parent holds each listener, so that connections wait while a child restarts.

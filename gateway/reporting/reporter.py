@@ -1,8 +1,9 @@
 """Keeps one call's account, and tells the list of calls, the webhooks, the log and the trace of it."""
 
+import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -23,6 +24,7 @@ class Reporter:
         self,
         account: Account,
         tenant: Tenant,
+        moves: int,
         metrics: Metrics,
         list_as: Callable[[str], None],
         webhooks: Webhooks | None = None,
@@ -30,14 +32,30 @@ class Reporter:
     ) -> None:
         self.account = account
         self.tenant = tenant
+        # Whatever a later gateway says of the call replaces what an earlier one has said.
+        self._versions = itertools.count(moves << 32)
         self._metrics = metrics
         self._list_as = list_as
         self._webhooks = webhooks
         self._trace = trace
-        self._live_since: float | None = None  # On this gateway.
+        self._is_live = False  # On this gateway.
+        self._earlier_slot_s = account.slot_s
+        self._counted_at: float | None = None  # None while the call is on no worker.
         self._list()
 
-    def observe(self, update: fx.ClientUpdate, conversation: Callable[[], Sequence[Turn]]) -> None:
+    @property
+    def has_webhook(self) -> bool:
+        return bool(self._webhooks and self._webhooks.current(self.tenant).webhook_url)
+
+    def set_on_worker(self, is_on_worker: bool) -> None:
+        self._count_time()
+        self._counted_at = time.monotonic() if is_on_worker else None
+
+    def set_away(self, is_away: bool) -> None:
+        self._count_time()
+        self.account.set_away(is_away)
+
+    def observe(self, update: fx.ClientUpdate, text_of: Callable[[str], str]) -> None:
         account = self.account
         match update:
             case fx.ReplyEnded():
@@ -46,47 +64,60 @@ class Reporter:
             case fx.TurnTimed():
                 log.info("turn", extra={"fields": update.fields})
                 if self._trace:
-                    words = {turn.id: turn.text for turn in conversation()}
-                    self._trace.turn(update, words.get(update.item_id or "", ""))
+                    self._trace.turn(update, text_of(update.item_id or ""))
             case fx.Opened():
                 self._opened(update)
             case fx.Ended():
-                self._ended(update.reason, conversation())
+                self._ended(update.reason)
+
+    def bill(self, reason: str | None, transcript: list[Turn], is_cut: bool) -> None:
+        """Without a reason this is a checkpoint, which is sent only if no later one replaces it in time."""
+        self._count_time()
+        account = self.account
+        facts = {
+            "state": "ended",
+            "reason": reason or "gateway_lost",
+            "partial": not reason,
+            **account.seconds(),
+            "input_tokens": account.input_tokens,
+            "output_tokens": account.output_tokens,
+            "transcript": list(map(_public, transcript)),
+            "transcript_cut": is_cut,
+        }
+        self._send("ended", account.listed | facts, is_checkpoint=not reason)
+
+    def _count_time(self) -> None:
+        if self._counted_at is not None:
+            self.account.add_time((now := time.monotonic()) - self._counted_at)
+            self._counted_at = now
 
     def _opened(self, opened: fx.Opened) -> None:
-        account, self._live_since = self.account, time.monotonic()
+        account, self._is_live = self.account, True
         if self.tenant.name:
             self._metrics.tenant_calls.labels(self.tenant.name).inc()
         if account.started_at is None:
-            account.started_at, account.model = (
-                round(time.time(), 3),
-                account.model or opened.capabilities.name,
-            )
+            account.started_at = round(time.time(), 3)
+            account.model = account.model or opened.capabilities.name
             self._list()
-            self._send("call.started", account.listed)
+            self._send("started", account.listed)
 
-    def _ended(self, reason: str, turns: Sequence[Turn]) -> None:
-        account, name = self.account, self.tenant.name
-        if name and self._live_since is not None:
+    def _ended(self, reason: str) -> None:
+        self.set_on_worker(False)
+        if (name := self.tenant.name) and self._is_live:
             self._metrics.tenant_calls.labels(name).dec()
-            self._metrics.tenant_slot_seconds.labels(name).inc(time.monotonic() - self._live_since)
+            self._metrics.tenant_slot_seconds.labels(name).inc(self.account.slot_s - self._earlier_slot_s)
         if self._trace:
             self._trace.end(reason)
-        if reason != "moved":
-            tokens = {"input_tokens": account.input_tokens, "output_tokens": account.output_tokens}
-            transcript = [_told(turn) for turn in turns if turn.text or turn.tool_call]
-            facts = {"state": "ended", "reason": reason, **account.seconds(), **tokens}
-            self._send("call.ended", account.listed | facts | {"transcript": transcript})
 
     def _list(self) -> None:
         self._list_as(msgspec.json.encode(self.account.listed).decode())
 
-    def _send(self, kind: str, data: dict[str, Any]) -> None:
-        if self._webhooks:
-            self._webhooks.send(self.tenant, kind, data)
+    def _send(self, kind: str, data: dict[str, Any], is_checkpoint: bool = False) -> None:
+        if self._webhooks and self.has_webhook:
+            self._webhooks.send(self.tenant, kind, data, next(self._versions), is_checkpoint)
 
 
-def _told(turn: Turn) -> dict[str, Any]:
+def _public(turn: Turn) -> dict[str, Any]:
     return {"role": turn.role, "text": turn.text} | (
         {"tool_call": turn.tool_call.public_fields} if turn.tool_call else {}
     )

@@ -16,8 +16,10 @@ from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend
 from gateway.pool.choice import open_store
 from gateway.pool.pool import Pool
+from gateway.pool.valkey import ValkeyStore
 from gateway.protocols.inline import read_reference
 from gateway.recording.archive import Archive
+from gateway.reporting.queue import SqliteQueue, ValkeyQueue
 from gateway.reporting.traces import open_provider
 from gateway.reporting.webhooks import Webhooks
 from gateway.worker.children import children
@@ -43,7 +45,10 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         if traces := open_provider():
             stack.push_async_callback(asyncio.to_thread, traces.shutdown)
         tracer = traces.get_tracer("duplex-gateway") if traces else None
-        await stack.enter_async_context((webhooks := Webhooks(tenants, metrics)).running())
+        queue = (
+            ValkeyQueue(store) if isinstance(store, ValkeyStore) else SqliteQueue(settings.webhook_queue_path)
+        )
+        await stack.enter_async_context((webhooks := Webhooks(tenants, metrics, queue)).running())
         try:
             async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
                 registry = CallRegistry(settings, pool, metrics, archive, tasks, tenants, webhooks, tracer)

@@ -41,6 +41,7 @@ PATH = "/internal/adopt"
 # A move reopens the model, so it waits for a quiet moment: this long at most, and half of the drain.
 QUIET_WITHIN_S = 10
 RETRY_S = 0.5
+TRIES_WHILE_FROZEN = 3
 MAX_AT_ONCE = 32
 
 
@@ -131,7 +132,7 @@ class Mover:
             await call.unlinked()
             # From here on, another gateway may have it. If none has, its last checkpoint becomes its bill.
             reason = "moved"
-            for other in others:
+            for other in others[:TRIES_WHILE_FROZEN]:
                 if call.ended.is_set() or await self._post(other, f"moves={(moves := moves + 1)}", state):
                     return held
             return held if call.ended.is_set() else await self.adopt(state, moves + 1, call.tenant)

@@ -6,19 +6,22 @@ from contextlib import AsyncExitStack, ExitStack
 from gateway.models.echo import Echo
 from gateway.transports.websocket import endpoint
 from tests.dialects.test_gemini import live
-from tests.support.backends import SECRET, Receiver, as_backend, as_caller, ask, id_of, secret, tenants_file
+from tests.support.backends import (
+    SECRET,
+    Receiver,
+    as_backend,
+    as_caller,
+    ask,
+    id_of,
+    resume,
+    secret,
+    tenants_file,
+)
 from tests.support.media import level, solid
 from tests.support.models import WEATHER, Agent, Witness
 from tests.support.servers import command, until
 from tests.support.stores import StoreServer, two_gateways
 from tests.support.vllm_omni import vllm_omni
-
-
-async def resume(call, again):
-    last_seq = max(event.get("server_event_seq", 0) for event in call.events)
-    given = {"session_id": id_of(call), "resume_token": call.events[0]["resume_token"]}
-    await again.send("session.resume", **given, last_received_server_event_seq=last_seq)
-    return await again.next("session.resumed")
 
 
 async def test_a_call_keeps_its_slot_settings_terms_conversation_open_tool_and_bill(tmp_path):

@@ -9,7 +9,7 @@ from openai import OpenAI
 
 from gateway.models.echo import Echo
 from gateway.reporting import webhooks
-from tests.support.backends import SECRET, Receiver, as_caller, ask, id_of, secret, tenants_file
+from tests.support.backends import SECRET, Receiver, as_caller, ask, hooked, id_of, secret
 from tests.support.clients import spoken_turn
 from tests.support.media import tone
 from tests.support.models import Agent, Answerer
@@ -21,11 +21,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(webhooks, "FIRST_PAUSE_S", 0.01)
-
-
-def hooked(folder, url):
-    return tenants_file(folder, shop={"webhook_url": url, "webhook_secret": SECRET})
+    monkeypatch.setattr(webhooks, "LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(webhooks, "POLL_S", 0.05)
 
 
 async def test_both_webhooks_are_retried_and_verified_and_the_second_can_be_billed(tmp_path):
@@ -43,7 +40,8 @@ async def test_both_webhooks_are_retried_and_verified_and_the_second_can_be_bill
             await call.configure(turn_detection=None)
             await until(lambda: backend.events)
             await spoken_turn(call)
-            await call.finish()
+            await call.send("session.close", after_playback=True)
+            await call.rest()
         await until(lambda: len(backend.events) == 2)
     started, ended = backend.events
     assert (started["type"], ended["type"], started["data"]["id"]) == (
@@ -64,17 +62,16 @@ async def test_both_webhooks_are_retried_and_verified_and_the_second_can_be_bill
 
 
 @pytest.mark.parametrize(
-    ("limit", "why"), [("RETRY_FOR_S", "ConnectError"), ("MAX_WAITING_BYTES", "too many")]
+    ("limit", "why"), [("webhooks.RETRY_FOR_S", "ConnectError"), ("queue.MAX_TENANT_BYTES", "too many")]
 )
 async def test_a_dead_backend_delays_no_call_and_its_loss_is_logged_and_counted(
     tmp_path, monkeypatch, caplog, limit, why
 ):
-    monkeypatch.setattr(webhooks, limit, 1)
-    monkeypatch.setattr(webhooks, "LAST_CHANCE_S", 0)
+    monkeypatch.setattr(f"gateway.reporting.{limit}", 1)
     async with gateway_for(Echo(), tenants=hooked(tmp_path, f"http://127.0.0.1:{free_port()}")) as server:
         async with as_caller(server, "shop-key") as call:
             assert (await call.finish())[-1]["reason"] == "client_closed"
-        await until(lambda: "a webhook was lost" in caplog.text)
+        await until(lambda: caplog.text.count("a webhook was lost") == 2)
         assert 'duplex_webhooks_lost_total{tenant="shop"}' in (await ask(server, "shop-key", "/metrics")).text
     lost = [record.fields for record in caplog.records if record.message == "a webhook was lost"]
     assert len(lost) == 2 and why in lost[0]["why"]

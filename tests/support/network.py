@@ -1,11 +1,14 @@
 """A TCP relay on loopback whose connections a test can break."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, address, bits_per_s=None):
+    def __init__(self, address, bits_per_s=None, delay_s=0):
+        """`delay_s` is added in each direction."""
+        self._delay_s = delay_s
         self._bits_per_s, self._first_bytes = bits_per_s, {}
         self.lead_to(address)
         self._pairs, self._dead, self._tasks = [], set(), set()
@@ -50,12 +53,22 @@ class Relay:
         self._pairs.append((near, far))
 
         async def pump(reader, writer):
+            on_the_way = asyncio.Queue()
+
+            async def deliver():
+                while arriving := await on_the_way.get():
+                    await asyncio.sleep(arriving[0] - time.monotonic())
+                    if not writer.is_closing() and writer not in self._dead:
+                        writer.write(arriving[1])
+
+            delivering = asyncio.create_task(deliver())
             with suppress(OSError):
                 while data := await reader.read(8192):
                     self._first_bytes.setdefault(writer, data)
                     await asyncio.sleep(8 * len(data) / self._bits_per_s if self._bits_per_s else 0)
-                    if not writer.is_closing() and writer not in self._dead:
-                        writer.write(data)
+                    on_the_way.put_nowait((time.monotonic() + self._delay_s, data))
+            on_the_way.put_nowait(None)
+            await delivering
             if writer not in self._dead:
                 writer.close()
 

@@ -130,3 +130,7 @@ def free_port(kind=socket.SOCK_STREAM, run=1):
                 probes.enter_context(socket.socket(type=kind)).bind(("127.0.0.1", port))
             return first
     raise AssertionError("no free port")
+
+
+def hasty(folder, *arguments):
+    return started(folder, "-m", "tests.support.hasty", *arguments, program=sys.executable, cwd=ROOT)

@@ -1,10 +1,13 @@
 """A real Redis or Valkey server on loopback."""
 
 import shutil
+import signal
 import socket
 import subprocess
 import time
 from contextlib import asynccontextmanager, suppress
+
+import redis
 
 from tests.support.servers import free_port, gateway, worker
 
@@ -29,6 +32,13 @@ class StoreServer:
             stdout=subprocess.DEVNULL,
         )
         wait_for_port(self.port)
+
+    def freeze(self, is_frozen=True):
+        self._process.send_signal(signal.SIGSTOP if is_frozen else signal.SIGCONT)
+
+    def fill(self, is_full=True):
+        with redis.Redis.from_url(self.url) as client:
+            client.config_set("maxmemory", int(is_full))
 
     def kill(self):
         self._process.kill()

@@ -38,7 +38,8 @@ class ResumableSocket:
         self.journal = journal or (Journal() if dialect.resumable else None)
         if self.journal and not journal:
             dialect.resume_token = self.journal.new_token()
-        self.has_client = not journal
+        if journal:
+            call.set_away(True)
         # A WebRTC peer that has the call, in place of a socket, takes its last updates before a move.
         self.send_to_peer: Callable[[fx.ClientUpdate], None] | None = None
         self._last_texts: list[str] = []
@@ -48,6 +49,10 @@ class ResumableSocket:
         self._resumed = asyncio.Event()
         # A message that is being read belongs to the call, so a change of socket cannot cut it short.
         self._reading = asyncio.Lock()
+
+    @property
+    def has_client(self) -> bool:
+        return self.call.state.left_at is None
 
     @property
     def acknowledges(self) -> bool:
@@ -73,7 +78,8 @@ class ResumableSocket:
         assert self.journal
         self._displace()
         self.dialect.resume_token = self.journal.new_token(replacing=token)
-        self.send_to_peer, self.has_client = deliver, True
+        self.send_to_peer = deliver
+        self.call.set_away(False)
         return Resumption("resumed", self._generation)
 
     async def read_from_peer(self, text: str | bytes) -> None:
@@ -97,7 +103,8 @@ class ResumableSocket:
         await self._wait_for_return(self._generation, False, MOVED_GRACE_S)
 
     async def serve(self, socket: WebSocket, first: str | bytes | None, backlog: Sequence[str] = ()) -> None:
-        mine, self.has_client = self._generation, True
+        mine = self._generation
+        self.call.set_away(False)
         current_call.set(self.call.names)
         try:
             await race(
@@ -115,7 +122,7 @@ class ResumableSocket:
             self.call.end("internal_error")
             raise
         if mine == self._generation:
-            self.has_client = False
+            self.call.set_away(True)
             await self._wait_for_return(mine, getattr(socket.state, "close_code", None) in (1000, 1001))
         elif self.call.is_moving:
             await self.call.ended.wait()

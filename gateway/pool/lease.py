@@ -86,6 +86,12 @@ class Lease:
         await self._pool.enter(self)
         return self._status is not None and self._pool.lease_of(ticket.id) is self
 
+    async def is_superseded(self) -> bool:
+        """Ask the store now, and not at the next renewal."""
+        if self._pool.lease_of(self.ticket.id) is self:
+            await self._pool.enter(self)
+        return self.superseded.is_set()
+
     def let_go(self) -> None:
         """Leave the slot to the gateway that has the call now."""
         self._granted_at = None

@@ -98,12 +98,12 @@ class Pool:
     async def enter(self, lease: "Lease") -> None:
         self._leases[lease.ticket.id] = lease
         self._entering[lease] = None
-        await self._flush()
+        await self._flush(lease)
 
     async def leave(self, lease: "Lease") -> None:
         if self.let_go(lease):
             self._leaving.add(lease.ticket.id)
-            await self._flush()
+            await self._flush(lease)
             if lease.ticket.worker:  # A free slot cannot wait for the next poll. A free place in line can.
                 self._changed.set()
 
@@ -112,10 +112,12 @@ class Pool:
         self._entering.pop(lease, None)
         return self.lease_of(lease.ticket.id) is lease and bool(self._leases.pop(lease.ticket.id))
 
-    async def _flush(self) -> None:
+    async def _flush(self, own: "Lease") -> None:
         """An unreachable store is skipped, or every caller would wait out a timeout in turn."""
         async with self._store_lock:
             leaving, entering = set(self._leaving), list(self._entering)
+            if own not in self._entering and own.ticket.id not in leaving:
+                return
             if leaving and self.store_reachable:
                 with suppress(StoreError):  # Then the tickets expire by themselves.
                     await self.store.release(*leaving)

@@ -26,6 +26,10 @@ class Resumables:
 
     async def find(self, call_id: str, token: str, permit: Permit) -> ResumableSocket | None:
         """None if the call is not here."""
+        # A gateway may have adopted a call after the sender gave up waiting, and must not keep its client.
+        call = self._registry.calls.get(call_id)
+        if call and call.lease.ticket.moves and not call.is_moving and await call.lease.is_superseded():
+            call.end("moved")
         held = self.by_id.get(call_id) if await self._registry.settled(call_id) else None
         if held is None or held.journal is None or held.send_to_peer:  # A peer that is there keeps its call.
             return None

@@ -148,9 +148,9 @@ async def test_a_gateway_that_took_a_call_too_late_drops_it_without_a_bill(tmp_p
         inject(monkeypatch, STEPS[2], stop_moving)
         async with in_background(old.app.drain(60)):
             await call.rest()
-            await until(lambda: not new.registry.calls)
             assert await follow(call, KEY, new)  # It is forwarded to the gateway that took the call back.
             await echoes(call, 6)
+            assert not new.registry.calls
             await call.finish()
             await until(lambda: running.hooks.bills)
     assert [bill["reason"] for bill in running.hooks.bills] == ["client_closed"]

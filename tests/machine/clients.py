@@ -58,6 +58,7 @@ class OpenAI(Client):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.items, self.errors, self.call_of_item = [], [], {}
+        self.warnings = []
         self._count = self._seq = self._tapped_seq = 0
         self._requests, self.reply = {}, None
 
@@ -138,6 +139,9 @@ class OpenAI(Client):
     def pace(self, max_ahead_ms):
         self.send("session.update", awaits="updated", session={"gateway": {"max_ahead_ms": max_ahead_ms}})
 
+    def update(self, **settings):
+        self.send("session.update", awaits="updated", session=settings)
+
     def ask_for_model(self, name):
         self.send("session.update", awaits="told of the model", session={"model": name})
 
@@ -173,6 +177,8 @@ class OpenAI(Client):
         elif kind == "error":
             self.errors.append(event["error"]["code"])
             self.awaited.discard(self._requests.get(event["error"]["event_id"]))
+        elif kind == "gateway.warning":
+            self.warnings.append(event["code"])
         elif kind == "response.created":
             assert self.reply is None and event["response"]["id"] not in self.endings, "2: a second start"
             self.reply = event["response"]["id"]
@@ -364,6 +370,7 @@ class Live(Client):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.errors, self._count, self._response = [], 0, None
+        self.streamed_at = 0
         self.judge.sent_is_heard = True
 
     def send(self, type, is_answered=False, **fields):
@@ -413,6 +420,7 @@ class Live(Client):
 
     def tap(self, event):
         if event["type"] == "session.output_audio.delta":
+            self.streamed_at = self.world.now
             sound = np.frombuffer(base64.b64decode(event["delta"]), "<i2")
             # It has been resampled, which blurs its edges and leaves a short tail.
             if len(sound) > 300 and (level := int(np.median(sound))):

@@ -15,10 +15,10 @@ import numpy as np
 from duplex import Cue, Open, Prompt, Unit
 from duplex.contract import Stop
 from duplex.effects import Silenced, SpeechStopped
-from tests.machine.models import NOISE_LEVEL
+from tests.machine.camera import Camera
 
 ROLES = {"usr": "user", "sys": "system", "bak": "system", "wrd": "assistant", "res": "tool"}
-WORD_LEVEL = 1000
+WORD_LEVEL, NOISE_LEVEL = 1000, 40
 TOOL_TIMEOUT_S = 120
 
 
@@ -28,7 +28,6 @@ def tokens(text):
 
 @dataclass
 class Report:
-    note: str
     words: list = field(default_factory=list)
     was_dropped: bool = False  # The model was asked, and said nothing.
 
@@ -44,6 +43,7 @@ class Judge:
         self.commits = set()  # Where committed turns must end, or their whole spans.
         self.is_whole = True  # False once a turn may rightly have lost some of its audio.
         self._cued = set()
+        self.camera = Camera(self.check)
         # The model's words.
         self.written, self.plays_at, self.silenced, self.unheard = [], {}, set(), set()
         self._played_to = 0.0
@@ -57,9 +57,9 @@ class Judge:
         # Who is owed what.
         self.prompts, self.answered = [], set()
         self.owed_after = None  # A prompt of this number or later must be answered.
-        self.report = None
+        self.reports = {}  # By their notes.
         self.talking_until = 0.0
-        self.is_current = True  # False once news may be late, until the call has settled.
+        self.is_current = True  # False once news may be late, until the call has caught up.
 
     def token(self, prefix):
         return f"{prefix}{next(self._numbers)}"
@@ -87,8 +87,8 @@ class Judge:
             self.silenced.add(word)
             self.unheard.add(word)
         self._is_in_reply = True
-        if self.report and prompt and prompt.note == self.report.note:
-            self.report.words.append(word)
+        if prompt and prompt.note in self.reports:
+            self.reports[prompt.note].words.append(word)
         return f" {word}", np.full(round(seconds * 24_000), WORD_LEVEL + int(word[3:]), "<i2").tobytes()
 
     def owe_reply(self):
@@ -104,8 +104,8 @@ class Judge:
         )
         if is_new and not called_tools:
             self.owed_after = None
-        if self.report and prompt.note == self.report.note and not self.report.words:
-            self.report.was_dropped = True
+        if (report := self.reports.get(prompt.note)) and not report.words:
+            report.was_dropped = True
 
     def interrupted(self):
         now, self.owed_after = time.monotonic(), None
@@ -115,8 +115,8 @@ class Judge:
         self._just_cut, self._interrupted_at = unplayed - self.unheard, now
         self.unheard |= unplayed
         self._played_to = min(self._played_to, now)
-        if self.report:
-            self.report.words = [word for word in self.report.words if word not in self.unheard]
+        for report in self.reports.values():
+            report.words = [word for word in report.words if word not in self.unheard]
 
     def call_was_closed(self, call_id):
         self.closed.add(call_id)
@@ -130,7 +130,7 @@ class Judge:
 
     @property
     def is_owed_anything(self):
-        return self.report or self.owed_after is not None
+        return self.reports or self.owed_after is not None
 
     @property
     def is_playing(self):
@@ -140,6 +140,7 @@ class Judge:
     def session_decided(self, effects):
         """No step knows when voice detection will take speech for an interrupt, or for a whole turn."""
         for effect in effects:
+            self.camera.session_decided(effect)
             if isinstance(effect, Silenced):
                 self.interrupted()
             elif isinstance(effect, SpeechStopped) and not self.model.duplex:
@@ -148,6 +149,9 @@ class Judge:
     # What the caller is sent.
 
     def caller_was_sent(self, message):
+        self.check(
+            not re.search(r"['\" ]nbr\d", str(message)), "11: the caller was sent the second one's text"
+        )
         if self.has_private_tools:
             self.check(not re.search(r"quick|slow'|res\d|call_id", str(message)), "7: the caller saw a tool")
         if self.is_locked and "delta" not in message:
@@ -178,6 +182,11 @@ class Judge:
     # What the model is sent.
 
     def model_got(self, request, link):
+        if isinstance(request, Unit):
+            self.camera.model_got(request)
+        elif isinstance(request, Open | Prompt):
+            texts = [request.persona.instructions or "", *(turn.text for turn in request.history)]
+            self.check("nbr" not in str(texts), "11: the model got the second caller's text")
         match request:
             case Unit(filler=False):
                 sound = np.trim_zeros(np.frombuffer(request.pcm, "<i2"), "b").tobytes()
@@ -255,6 +264,7 @@ class Judge:
         self.check(self.owed_after is None, "8: a turn was never answered")
         self.check(not self.commits, "3: a commit did not cover all the audio before it")
         self.check(not self.is_playing, "4: speech was neither sent nor interrupted")
-        if self.report:
-            self.check(self.report.words or self.report.was_dropped, "6: a report was lost")
-        self.report, self.is_current = None, True
+        self.check(
+            all(each.words or each.was_dropped for each in self.reports.values()), "6: a report was lost"
+        )
+        self.reports, self.is_current = {}, True

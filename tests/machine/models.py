@@ -1,16 +1,19 @@
 """The kinds of model, and a worker that says and does only what a step tells it to."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import numpy as np
 
 from duplex import Capabilities, Cue, Open, Prompt, Unit
 from duplex.contract import Done, Output, Stop, Transcript
+from gateway.base.logs import current_call
+from gateway.links import chat
 from gateway.links.base import LinkError
+from tests.machine.judge import NOISE_LEVEL
+from tests.machine.neighbour import NeighbourLink
 
 CONTEXT_TOKENS = 100_000
-NOISE_LEVEL = 40
 _READS = {"instructions", "text_input", "tools"}
 
 
@@ -22,6 +25,7 @@ def _model(*features, **fields):
 MODELS = {
     "cascade": _model(*_READS, "transcription", "partial_transcripts", duplex=False, short_units=True),
     "chat": _model(*_READS, "image_input", duplex=False, short_units=True),
+    "real chat link": chat.CAPABILITIES,
     "whole units": _model(*_READS, duplex=False),
     "duplex": _model("instructions"),
     "duplex that reads": _model(*_READS),
@@ -38,7 +42,7 @@ class Worker:
 
     def __init__(self, capabilities, judge):
         self.capabilities, self.judge = capabilities, judge
-        self.link = None
+        self.link = self._first_call = None
         self.is_stalled = False
 
     def describe(self, capabilities):
@@ -47,13 +51,25 @@ class Worker:
     async def probe(self):
         return self.capabilities
 
+    @property
+    def is_first_call(self):
+        self._first_call = self._first_call or current_call.get()
+        return current_call.get() == self._first_call
+
     @asynccontextmanager
     async def connect(self):
-        self.link = link = Link(self)
-        try:
-            yield link
-        finally:
-            self.link = None if self.link is link else self.link
+        async with self.open_link() if self.is_first_call else self.open_neighbours_link() as link:
+            self.link = link if self.is_first_call else self.link
+            try:
+                yield link
+            finally:
+                self.link = None if self.link is link else self.link
+
+    def open_link(self):
+        return nullcontext(Link(self))
+
+    def open_neighbours_link(self):
+        return nullcontext(NeighbourLink(self))
 
     def stall(self, is_stalled):
         self.is_stalled = is_stalled
@@ -86,24 +102,29 @@ class Link:
         self._answers, self._worker.is_stalled = [LinkError("scripted", "killed")], False
         self._ready.set()
 
-    async def send(self, request):
-        features, judge = self.capabilities.features, self._worker.judge
+    def note(self, request):
         self.epoch = max(self.epoch, getattr(request, "epoch", 0))
-        judge.model_got(request, self)
+        self._worker.judge.model_got(request, self)
         match request:
             case Open():
-                self.is_open = True
+                self.is_open, self.persona = True, request.persona
             case Unit():
                 self.unit = request.index
+            case Prompt() if not self.capabilities.endless_speech:
+                self.prompt = request
+            case Stop():
+                self.prompt = None
+
+    async def send(self, request):
+        features, judge = self.capabilities.features, self._worker.judge
+        self.note(request)
+        match request:
+            case Unit():
                 self.answer(Done(request.index, context_tokens=self.context_tokens))
             case Cue(kind="committed") if "transcription" in features:
                 self.answer(Transcript(request.item_id, judge.token("usr")))
             case Cue(kind="paused") if "partial_transcripts" in features:
                 self.answer(Transcript(request.item_id, judge.spoken_words, partial_to=request.end))
-            case Prompt() if not self.capabilities.endless_speech:
-                self.prompt = request
-            case Stop():
-                self.prompt = None
 
     async def receive(self):
         while self._worker.is_stalled or not self._answers:

@@ -22,16 +22,17 @@ from hypothesis.stateful import (
 
 from duplex import ToolCall
 from duplex.contract import Failure, Output
+from duplex.floor import MAX_REASONS
 from gateway.transports.credentials import Terms
+from tests.machine.chat_worker import ChatWorker
 from tests.machine.clients import DIALECTS, TOOLS, SideChannel
 from tests.machine.judge import Judge, Report, tokens
 from tests.machine.models import CONTEXT_TOKENS, MODELS, Worker
+from tests.machine.neighbour import BAD_TOOL, Neighbour
 from tests.machine.world import KEY, World
-from tests.support.media import solid
 
 STEPS = int(os.environ.get("MACHINE_STEPS", 24_000))
 STEPS_PER_CALL = 40
-PICTURE = solid("red")
 sides = st.sampled_from(["caller", "backend"])
 
 
@@ -80,13 +81,14 @@ def may_speak(self):
 
 class CallMachine(RuleBasedStateMachine):
     steps_taken = 0
-    world = None
+    world = neighbour = None
 
     @initialize(options=options)
     def start(self, options):
         self.options, self.model = options, MODELS[options.model]
         self.judge = Judge(self.model, options.is_locked)
-        self.worker, spare = Worker(self.model, self.judge), Worker(self.model, Judge(self.model, False))
+        self.worker = (ChatWorker if options.model == "real chat link" else Worker)(self.model, self.judge)
+        spare = Worker(self.model, Judge(self.model, False))
         self.world = World(lambda url: self.worker if "main" in url else spare, self.judge.session_decided)
         self.instructions = self.judge.token("bak") if options.is_locked else None
         session = {"instructions": self.instructions, "tools": [{"name": name} for name in TOOLS]}
@@ -140,6 +142,16 @@ class CallMachine(RuleBasedStateMachine):
             self.worker.stall(False)
             self.world.wait(0.1)
 
+    @property
+    def has_caught_up(self):
+        clients = filter(None, (self.caller, self.backend))
+        return bool(
+            self.worker.link
+            and not self.worker.is_stalled
+            and all(each.socket.is_open and each.socket.reading.is_set() for each in clients)
+            and self.call.session.state.dispatcher.idle
+        )
+
     def disturb(self):
         """From here on, news may be late. After some seconds of that, the call may rightly end."""
         self.judge.is_current, self.disturbed_at = False, self.disturbed_at or self.world.now
@@ -179,9 +191,11 @@ class CallMachine(RuleBasedStateMachine):
         else:
             self.caller.comment("Good news.")
 
-    @step(can("show"))
-    def show(self):
-        self.caller.show(PICTURE)
+    @step(can("show"), speaks=st.booleans())
+    def show(self, speaks):
+        self.caller.show(self.judge.camera.new_frame(len(self.judge.heard)))
+        if speaks and self.able("caller", "audio"):
+            self.pause(2.5)
 
     @step(can("commit", "backend"), side=sides, asks=st.booleans())
     def commit(self, side, asks):
@@ -199,6 +213,7 @@ class CallMachine(RuleBasedStateMachine):
     def clear(self, side):
         self.judge.talking_until, self.committed_to = 0, len(self.judge.heard)
         self.judge.heard[-16_000:] = True
+        self.judge.camera.excuse()
         self.judge.is_whole = False
         self.client(side, "clear").clear()
 
@@ -307,6 +322,40 @@ class CallMachine(RuleBasedStateMachine):
     def pace(self, max_ahead_ms):
         self.caller.pace(max_ahead_ms)
 
+    @step(can("update"), name=st.sampled_from(["instructions", "max_output_tokens"]))
+    def change_a_setting(self, name):
+        caller, judge = self.caller, self.judge
+        value = judge.token("sys") if name == "instructions" else 100 + len(judge.heard) % 1000
+        self.flush()
+        told = len(caller.errors + caller.warnings)
+        caller.update(**{name: value})
+        self.flush()
+        if name == "instructions" and not self.options.is_locked:
+            self.instructions = value
+        if len(caller.errors + caller.warnings) > told or not judge.is_current:
+            return
+        assert getattr(self.call.session.config.persona, name) == value, "10: a setting was ignored"
+        if self.model.duplex and caller.audio and self.worker.link and not self.worker.link.prompt:
+            self.pause(2.5)
+            self.flush(0.5)
+            if self.is_live and judge.is_current and not self.worker.link.prompt:
+                assert getattr(self.worker.link.persona, name) == value, (
+                    "10: a setting never reached the model"
+                )
+
+    @step(lambda self: can("add")(self) and "text_input" not in self.model.features and self.judge.is_current)
+    def type_to_a_model_that_cannot_read(self):
+        if hasattr(self.caller, "errors"):  # Gemini's protocol has no error event.
+            errors = len(self.caller.errors)
+            self.caller.add("user", self.judge.token("usr"))
+            self.flush()
+            assert len(self.caller.errors) > errors, "10: a message was ignored"
+
+    @step(tool=st.sampled_from(["quick", BAD_TOOL]))
+    def let_a_second_caller_talk(self, tool):
+        self.neighbour = self.neighbour or Neighbour(self.world, self.judge)
+        self.neighbour.talk(tool)
+
     @step(can("ask_for_model"))
     def ask_for_another_model(self):
         self.caller.ask_for_model("other")
@@ -315,7 +364,8 @@ class CallMachine(RuleBasedStateMachine):
     def open_another_call_badly(self, fault):
         socket = self.caller.open_badly(fault)
         self.world.wait(0.1)
-        assert (socket.close_code, self.world.busy_slots()) == (1008, 1), "1: a bad setup was not refused"
+        slots = self.world.busy_slots() - bool(self.neighbour)
+        assert (socket.close_code, slots) == (1008, 1), "1: a bad setup was not refused"
 
     # The model.
 
@@ -379,11 +429,12 @@ class CallMachine(RuleBasedStateMachine):
             and self.worker.link.is_open
             and not self.model.duplex
             and not self.worker.is_stalled
+            and len(self.judge.reports) < MAX_REASONS  # Beyond that, the client is warned.
         )
     )
     def speak_up(self):
-        self.judge.report = Report(self.judge.token("note"))
-        self.worker.link.answer(Output(self.worker.link.epoch, speak_up=self.judge.report.note))
+        self.judge.reports[note := self.judge.token("note")] = Report()
+        self.worker.link.answer(Output(self.worker.link.epoch, speak_up=note))
 
     # Trouble.
 
@@ -435,7 +486,8 @@ class CallMachine(RuleBasedStateMachine):
         for _ in range(count):
             self.caller.socket.cut(noticed=False)
             self.caller.resume()
-        self.instructions = self.instructions if self.options.is_locked else None
+        if hasattr(self.caller, "resume_with") and not self.options.is_locked:  # Its new setup has none.
+            self.instructions = None
         self.flush(0.01)
 
     @step(lambda self: getattr(self.caller, "resume_with", None))
@@ -465,7 +517,7 @@ class CallMachine(RuleBasedStateMachine):
 
     @step()
     def save_and_restore(self):
-        self.world.sessions[0].fork()
+        self.world.session.fork()
 
     # The checks.
 
@@ -501,6 +553,9 @@ class CallMachine(RuleBasedStateMachine):
     def check_clients(self):
         caller, backend = self.caller, self.backend
         assert not caller.awaited and not (backend and backend.awaited), "1: a request got no answer"
+        assert self.world.now - getattr(caller, "streamed_at", self.world.now) < 0.3, (
+            "4: Live's audio stopped"
+        )
         assert caller.socket.is_open, "8: the newest socket does not have the call"
         assert all(each.close_code or each.is_cut for each in caller.sockets[:-1]), "8: two sockets are open"
         if hasattr(caller, "answer") and not self.judge.has_lost_calls:
@@ -514,6 +569,7 @@ class CallMachine(RuleBasedStateMachine):
         self.flush()
         assert not self.judge.faults, self.judge.faults[0]
         assert not self.judge.awaits_stop, "4: a model was opened with words that had been cut"
+        self.judge.is_current |= self.has_caught_up
         self.may_end |= self.disturbed_at is not None and self.world.now - self.disturbed_at > 9
         assert self.is_live or self.may_end, "1: the call ended without cause"
 
@@ -537,19 +593,28 @@ class CallMachine(RuleBasedStateMachine):
                 self.flush(1 if self.is_live else 0.001)
             assert self.caller.socket.close_code == 1000, "1: the call did not close"
             assert self.judge.heard.all(), "3: some audio never reached the model"
+            self.judge.camera.check_seen(len(self.judge.heard))
+            assert not self.judge.faults, self.judge.faults[0]
+        if self.neighbour:
+            self.neighbour.close()
         self.world.wait(0.5)
         assert not self.world.busy_slots(), "1: an ended call holds a slot"
+
+
+def run_machine(steps, **options):
+    chosen = settings(
+        max_examples=steps // STEPS_PER_CALL,
+        stateful_step_count=STEPS_PER_CALL,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        **options,
+    )
+    run_state_machine_as_test(seed(int(os.environ.get("MACHINE_SEED", 0)))(CallMachine), settings=chosen)
 
 
 @pytest.mark.timeout(max(180, STEPS // 100))
 def test_the_invariants_hold_in_any_order_of_steps(caplog):
     caplog.set_level(logging.ERROR, "gateway")
-    chosen = settings(
-        max_examples=STEPS // STEPS_PER_CALL,
-        stateful_step_count=STEPS_PER_CALL,
-        derandomize=False,
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )
-    run_state_machine_as_test(seed(int(os.environ.get("MACHINE_SEED", 0)))(CallMachine), settings=chosen)
+    run_machine(STEPS)
     print(f"{CallMachine.steps_taken} steps")

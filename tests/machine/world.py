@@ -1,6 +1,7 @@
 """A real gateway on a stepped clock, from its routes down, with sockets and workers in memory."""
 
 import asyncio
+import copy
 import json
 import time
 from contextlib import ExitStack
@@ -64,6 +65,16 @@ def _plain(effects):
     )
 
 
+def _outside_session(held):
+    """`Twin` checks the session itself."""
+    state, dialect = (
+        held.call.state,
+        msgspec.structs.replace(held.dialect, encoder=held.dialect.encoder.target),
+    )
+    account = msgspec.structs.replace(state.account, away_s=None)
+    return copy.deepcopy((account, state.rights, held.journal, msgspec.structs.asdict(dialect)))
+
+
 class Socket:
     """The client's end of an ASGI WebSocket. `tap` sees all that the server sends, even into a dead link."""
 
@@ -102,7 +113,7 @@ class Socket:
 
 class World:
     def __init__(self, backend_for, on_effects):
-        self.sessions, self._on_effects = [], on_effects
+        self.session, self._on_effects = None, on_effects  # The first call's.
         self._stack = stack = ExitStack()
         self._loop = stack.enter_context(stepped_runner()).get_loop()
         for name, value in LIMITS.items():
@@ -148,12 +159,13 @@ class World:
         async def move():
             held = self._routes.mover._resumables.by_id[call_id]
             if await held.freeze():
-                state, call = self._routes.mover.save(held), held.call
+                state, call, before = self._routes.mover.save(held), held.call, _outside_session(held)
                 await call.unlinked()
                 if not call.ended.is_set():
-                    await self._routes.mover.adopt(state, call.lease.ticket.moves + 1, call.tenant)
-                    self.sessions[:] = self.sessions[-1:]
-                held.call.end("moved")
+                    moved = await self._routes.mover.adopt(state, call.lease.ticket.moves + 1, call.tenant)
+                    after = _outside_session(moved)
+                    call.end("moved")
+                    assert after == before, "9: a move lost some of the call's state"
 
         self._sockets.append(moving := self._loop.create_task(move()))
         return moving
@@ -167,10 +179,12 @@ class World:
             self._stop.set()
             self._loop.run_until_complete(asyncio.wait([self._running]))
 
-    def _new_session(self, *arguments):
-        self.sessions.append(Twin(*arguments))
-        self.sessions[-1].on_effects = self._on_effects
-        return self.sessions[-1]
+    def _new_session(self, state, *arguments):
+        if self.session and self.session.state.call.id != state.call.id:
+            return Session(state, *arguments)
+        self.session = Twin(state, *arguments)
+        self.session.on_effects = self._on_effects
+        return self.session
 
     async def _run(self, backend_for):
         pool = Pool(

@@ -4,7 +4,7 @@ import random
 import re
 
 from bench import utterances
-from duplex.live.rtp import AudioTimeline
+from duplex.rtp.timeline import AudioTimeline
 from duplex_codecs.opus import OpusDecoder, OpusEncoder
 from duplex_codecs.pcm import to_floats
 from tests.support.media import pieces, silence

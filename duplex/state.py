@@ -9,7 +9,7 @@ from duplex.conversation import Conversation
 from duplex.deadlines import Deadlines
 from duplex.dispatch.dispatcher import Dispatcher
 from duplex.floor import Floor
-from duplex.input.turns import VoiceMeter
+from duplex.input.turn_detector import VoiceMeter
 from duplex.input.user_input import UserInput
 from duplex.input.user_turn import UserTurn
 from duplex.replies.lifecycle import Replies

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from duplex.input.loudness import NoiseFloor, window_levels
-from duplex.input.turns import VAD_WINDOW, VoiceMeter
+from duplex.input.turn_detector import VAD_WINDOW, VoiceMeter
 
 WINDOW_BYTES = 2 * VAD_WINDOW
 # Levels of PCM16. Speech can hide in noise that is louder than -50 dBFS, so that is always measured.

@@ -3,7 +3,7 @@
 from collections import deque
 
 from duplex import Cue, Unit
-from duplex.input.turns import MAX_TURN_SAMPLES
+from duplex.input.turn_detector import MAX_TURN_SAMPLES
 from duplex.timeline import RATE
 
 KEPT_SAMPLES = MAX_TURN_SAMPLES + 5 * RATE

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from duplex.config import Eagerness
-from duplex.input.words import ending
+from duplex.input.turn_signals import ending
 from duplex.timeline import RATE
 
 LONGEST_WAIT_MS: dict[Eagerness, int] = {"low": 4000, "medium": 2000, "high": 1000}

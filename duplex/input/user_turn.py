@@ -18,9 +18,9 @@ from duplex.input import overlap
 from duplex.input.loudness import AUDIBLE, loudness
 from duplex.input.overlap import Aside
 from duplex.input.semantic import Pause
-from duplex.input.turns import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.input.turn_detector import MAX_TURN_SAMPLES, PAUSE_SAMPLES, Edge, TurnDetector, VoiceMeter
+from duplex.input.turn_signals import is_backchannel
 from duplex.input.user_input import UserInput
-from duplex.input.words import is_backchannel
 from duplex.replies.lifecycle import Replies
 from duplex.replies.playback import Playback
 from duplex.replies.stopwatch import Stopwatch

@@ -25,7 +25,7 @@ from duplex.errors import Refusal
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, fit
 from duplex_codecs.work import may_go_on
-from gateway.calls.pictures import render, thumbnail
+from gateway.calls.images import render, thumbnail
 from gateway.protocols.inline import SoundFile, decode_reference, decode_sounds
 
 T = TypeVar("T")

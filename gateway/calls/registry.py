@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from duplex.context import Context
 from duplex.effects import Notice
 from duplex.errors import Refusal
-from duplex.input.turns import VoiceMeter
+from duplex.input.turn_detector import VoiceMeter
 from duplex.session import Session
 from duplex.state import SessionState
 from gateway.base.metrics import Metrics

@@ -9,7 +9,7 @@ from rich.text import Text
 from gateway.cli.terminal import check_output, plain
 from gateway.client.compare.comparison import Comparison, Run, in_ms, parse_thresholds, tool_lines
 from gateway.client.compare.page import render_page
-from gateway.client.loadtest.turns import Turn
+from gateway.client.loadtest.transcript import Turn
 
 
 def compare(

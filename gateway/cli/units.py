@@ -10,7 +10,7 @@ from duplex import Capabilities
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.base.errors import UserError
-from gateway.calls.pictures import render
+from gateway.calls.images import render
 from gateway.cli.contact_sheet import ContactSheets
 from gateway.cli.terminal import IMAGE_BUDGET, STACK_FRAMES, plain
 from gateway.client.script import media_slices

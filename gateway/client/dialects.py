@@ -9,7 +9,7 @@ from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, pcm
 from duplex_codecs.resample import LiveResampler
 from gateway.base.settings import DialectName
-from gateway.calls.pictures import render
+from gateway.calls.images import render
 from gateway.client.script import AudioStep, ControlStep, FrameStep, Step
 from gateway.protocols.inline import data_url
 from gateway.protocols.openai import DETECTION_FIELDS

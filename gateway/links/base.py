@@ -13,7 +13,7 @@ import msgspec
 from duplex.contract import Answer, Capabilities, Request
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
-from gateway.protocols.completions import ServedModel
+from gateway.protocols.chat_completions import ServedModel
 
 CONNECT_TIMEOUT_S = 3
 # How long a worker gets to finish with a call before its slot is offered again.

@@ -18,9 +18,9 @@ from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.base.tasks import in_background, race
 from gateway.links.base import Backend, LinkError
-from gateway.protocols import completions
-from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
-from gateway.protocols.shown import with_pictures
+from gateway.prompts.chat_request import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
+from gateway.prompts.turn_images import with_pictures
+from gateway.protocols import chat_completions
 
 # vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
@@ -112,18 +112,22 @@ class ChatLink:
         turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
         request = ChatRequest(self._chat, turns, prompt.persona, self._sounds, prompt.speaks)
         url = backend.endpoint("chat/completions")
-        with completions.named_failures():
+        with chat_completions.named_failures():
             while True:
                 async with backend.options.http.stream(
-                    "POST", url, json=request.body(), headers=backend.headers, timeout=completions.TIMEOUT
+                    "POST",
+                    url,
+                    json=request.body(),
+                    headers=backend.headers,
+                    timeout=chat_completions.TIMEOUT,
                 ) as response:
                     if not response.is_error:
                         return await self._relay(prompt, request, response)
                     said = await anext(response.aiter_bytes(), b"")
-                request.adapt(completions.HttpRefusal(response.status_code, said))
+                request.adapt(chat_completions.HttpRefusal(response.status_code, said))
 
     async def _relay(self, prompt: Prompt, request: ChatRequest, response: httpx.Response) -> None:
-        reader, spare, has_sound, has_text = completions.StreamReader(), b"", False, False
+        reader, spare, has_sound, has_text = chat_completions.StreamReader(), b"", False, False
         await self._warn(*request.was_taken())
         async for data in response.aiter_bytes():
             for piece in reader.feed(data):
@@ -150,7 +154,7 @@ class ChatLink:
             await self._answers.put(Output(0, warning=warning))
 
 
-def _samples(piece: completions.Piece) -> tuple[bytes, int]:
+def _samples(piece: chat_completions.Piece) -> tuple[bytes, int]:
     """A piece's audio and its rate. Servers send either bare PCM16 or a small WAV file."""
     if not piece.audio.startswith(b"RIFF"):
         return piece.audio, piece.rate or CAPABILITIES.sample_rate
@@ -179,7 +183,7 @@ class ChatBackend(Backend):
     async def probe(self) -> Capabilities:
         response = await self.get(self.endpoint("models"))
         try:
-            served = self.choose_model(completions.models(response))
+            served = self.choose_model(chat_completions.models(response))
         except ValueError as error:
             raise LinkError(
                 self.name, "it lists no models, as an OpenAI-compatible server does under /v1"

@@ -13,10 +13,10 @@ from duplex.contract import Capabilities, Open, Unit
 from duplex.errors import Refusal
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
-from gateway.links.tracked import TrackedLink
-from gateway.links.tracker import SentUnit
-from gateway.links.upstream import Message, UpstreamBackend
-from gateway.protocols.minicpm import (
+from gateway.links.websocket.unit_link import TrackedLink
+from gateway.links.websocket.unit_tracker import SentUnit
+from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.prompts.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_FEATURES,
     MINICPM_INSTRUCTIONS,

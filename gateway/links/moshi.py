@@ -10,12 +10,12 @@ from websockets.exceptions import ConnectionClosed
 from duplex.contract import Capabilities, Open
 from duplex.errors import Refusal
 from duplex_codecs.ogg import OggReader, OggWriter
-from gateway.links import upstream
 from gateway.links.base import CONNECT_TIMEOUT_S
-from gateway.links.sockets import open_socket
-from gateway.links.streaming import StreamingLink
-from gateway.links.upstream import UpstreamBackend
-from gateway.protocols import personaplex
+from gateway.links.websocket import upstream
+from gateway.links.websocket.connection import open_socket
+from gateway.links.websocket.frame_link import StreamingLink
+from gateway.links.websocket.upstream import UpstreamBackend
+from gateway.prompts import personaplex
 
 HANDSHAKE, SOUND, TEXT, ERROR = b"\0", b"\1", b"\2", b"\5"
 PATH = "/api/chat"

@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.base import progress
 from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
-from gateway.links.sockets import link_errors, open_socket, say_farewell
+from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
 from gateway.protocols import native as wire
 
 CHILD_SCHEME = "child://"

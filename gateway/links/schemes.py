@@ -9,9 +9,9 @@ from gateway.links.chat import ChatBackend
 from gateway.links.minicpm import MiniCpmBackend
 from gateway.links.moshi import MoshiBackend
 from gateway.links.native import CHILD_SCHEME, NativeBackend
-from gateway.links.realtime.backend import RealtimeBackend
+from gateway.links.realtime.endpoint import RealtimeBackend
 from gateway.links.sglang_omni import SglangBackend
-from gateway.links.vllm_omni.backend import VllmOmniBackend
+from gateway.links.vllm_omni.endpoint import VllmOmniBackend
 
 # Each also has its TLS form, with an "s" at the end.
 SCHEMES: dict[str, type[Backend]] = {

@@ -10,10 +10,10 @@ from duplex.contract import Capabilities, Feature, Open, Output, Request, Unit
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
-from gateway.links.pending import PendingUnits
-from gateway.links.upstream import UpstreamBackend, UpstreamLink
-from gateway.protocols.minicpm import MINICPM_INSTRUCTIONS, system_prompt
-from gateway.protocols.personaplex import FRAME_MODEL
+from gateway.links.websocket.pending_units import PendingUnits
+from gateway.links.websocket.upstream import UpstreamBackend, UpstreamLink
+from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, system_prompt
+from gateway.prompts.personaplex import FRAME_MODEL
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 CONTEXT_TOKENS = 8192

@@ -19,7 +19,7 @@ from duplex.timeline import RATE
 from duplex_codecs.files import decode_sound
 from duplex_codecs.pcm import to_floats, to_wav
 from gateway.base.errors import UserError
-from gateway.protocols.minicpm import (
+from gateway.prompts.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_FEATURES,
     MINICPM_INSTRUCTIONS,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duplex.input.noise_gate import NoiseGate
-from duplex.input.turns import VAD_WINDOW, VoiceMeter
+from duplex.input.turn_detector import VAD_WINDOW, VoiceMeter
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError

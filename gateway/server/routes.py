@@ -13,14 +13,14 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from duplex.errors import Refusal
+from gateway.access.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms
+from gateway.access.keys import Access
 from gateway.base.http import path_not_found, read_body, refusal_response
 from gateway.calls.registry import CallRegistry
 from gateway.dialects import choice
+from gateway.moves import mover
 from gateway.pool.store import StoreError
-from gateway.server.access import Access
 from gateway.server.page import Page
-from gateway.transports import moving
-from gateway.transports.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.resumption import Resumables
 from gateway.transports.webrtc.signalling import Signalling
@@ -46,7 +46,7 @@ class Routes:
         forwarder, resumables = Forwarder(registry), Resumables(registry)
         self._websockets = WebSocketEndpoint(registry, forwarder, resumables)
         self._signalling = Signalling(registry, forwarder, resumables)
-        self.mover = moving.Mover(registry, resumables, forwarder)
+        self.mover = mover.Mover(registry, resumables, forwarder)
         call, live, page = "/realtime/calls/{call_id}", "/live/sessions", Page()
         posts: dict[str, Callable[[Request], Awaitable[Response]]] = {
             "/realtime/calls": self._offer,
@@ -68,7 +68,7 @@ class Routes:
             routes += (WebSocketRoute(slash + path, self._websocket) for path in choice.GEMINI_SOCKETS)
         routes += [
             Route("/{version}/auth_tokens", self._gemini_secret, methods=["POST"]),
-            Route(moving.PATH, self._adopt, methods=["POST"]),
+            Route(mover.PATH, self._adopt, methods=["POST"]),
             Route("/metrics", self._metrics),
             Route("/healthz", self._health),
             Route("/readyz", self._readiness),

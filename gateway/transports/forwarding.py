@@ -15,10 +15,10 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from duplex.errors import Refusal
+from gateway.access.credentials import token_of
 from gateway.base.tasks import race
 from gateway.calls.registry import CallRegistry
 from gateway.pool.store import StoreError
-from gateway.transports.credentials import token_of
 from gateway.transports.websocket.sockets import WRITE_TIMEOUT_S, controls, receive, send
 
 GATEWAY_LOST = "gateway_lost"

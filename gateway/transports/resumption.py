@@ -1,10 +1,10 @@
 """The calls of this process to which a client may return, over either transport."""
 
 from duplex.errors import Refusal
+from gateway.access.credentials import Permit
 from gateway.calls.call import Call
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect
-from gateway.transports.credentials import Permit
 from gateway.transports.websocket.journal import Journal
 from gateway.transports.websocket.resumable import ResumableSocket
 

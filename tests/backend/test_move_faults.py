@@ -10,7 +10,7 @@ import pytest
 
 from gateway.base.tasks import in_background
 from gateway.models.echo import Echo
-from gateway.transports import moving, saved_call
+from gateway.moves import mover, saved_call
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.websocket import journal
 from tests.support.backends import Receiver, as_caller, follow, hooked, id_of, secret
@@ -75,7 +75,7 @@ async def talking(running):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("fault", ["freezes", "fills", "restarts"])
 async def test_the_move_is_tried_again_after_the_store(tmp_path, monkeypatch, fault, step):
-    monkeypatch.setattr(moving, "QUIET_WITHIN_S", 0)
+    monkeypatch.setattr(mover, "QUIET_WITHIN_S", 0)
     async with fleet(tmp_path) as running:
         store, old, new = running.store, running.old, running.new
 
@@ -98,11 +98,11 @@ async def test_the_move_is_tried_again_after_the_store(tmp_path, monkeypatch, fa
 
 @pytest.mark.parametrize("step", STEPS)
 async def test_the_call_goes_to_another_when_its_target_dies(tmp_path, monkeypatch, step):
-    monkeypatch.setattr(moving, "QUIET_WITHIN_S", 0)
+    monkeypatch.setattr(mover, "QUIET_WITHIN_S", 0)
     async with fleet(tmp_path) as running, hasty(tmp_path, *running.flags) as doomed:
         await until(lambda: len(running.old.app._running[1].mover._adopters) == 2)
         monkeypatch.setattr(
-            moving.random, "sample", lambda all, _: sorted(all, key=lambda a: a.url != doomed.http)
+            mover.random, "sample", lambda all, _: sorted(all, key=lambda a: a.url != doomed.http)
         )
 
         async def die():
@@ -121,7 +121,7 @@ async def test_the_call_goes_to_another_when_its_target_dies(tmp_path, monkeypat
 
 @pytest.mark.parametrize("step", STEPS)
 async def test_there_is_one_bill_when_the_drain_runs_out(tmp_path, monkeypatch, hasty_bills, step):
-    monkeypatch.setattr(moving, "QUIET_WITHIN_S", 0)
+    monkeypatch.setattr(mover, "QUIET_WITHIN_S", 0)
     async with fleet(tmp_path) as running:
         call, happened = await talking(running), inject(monkeypatch, step, asyncio.Event().wait)
         await running.old.app.drain(3)
@@ -137,12 +137,12 @@ async def test_there_is_one_bill_when_the_drain_runs_out(tmp_path, monkeypatch, 
 
 
 async def test_a_gateway_that_took_a_call_too_late_drops_it_without_a_bill(tmp_path, monkeypatch):
-    monkeypatch.setattr(moving, "QUIET_WITHIN_S", 0)
+    monkeypatch.setattr(mover, "QUIET_WITHIN_S", 0)
     async with fleet(tmp_path) as running:
         old, new = running.old, running.new
 
         async def stop_moving():
-            monkeypatch.setattr(moving, "RETRY_S", 60)
+            monkeypatch.setattr(mover, "RETRY_S", 60)
 
         call = await talking(running)
         inject(monkeypatch, STEPS[2], stop_moving)
@@ -169,7 +169,7 @@ async def test_a_call_that_cannot_move_stays_undisturbed_and_the_others_move(tmp
             return encode(saved)
 
         monkeypatch.setattr(saved_call.SavedCall, "encode", flawed)
-        monkeypatch.setattr(moving, "QUIET_WITHIN_S", 0)
+        monkeypatch.setattr(mover, "QUIET_WITHIN_S", 0)
         async with in_background(running.old.app.drain(60)):
             while "server_draining" not in stuck.warnings():
                 await stuck.next("gateway.warning")
@@ -272,4 +272,4 @@ async def test_only_a_gateway_of_the_same_store_may_hand_over_a_call(tmp_path):
     async with fleet(tmp_path) as running, httpx.AsyncClient() as http:
         for token in (KEY, ""):
             headers = {"Authorization": f"Bearer {token}".strip()}
-            assert (await http.post(running.new.http + moving.PATH, headers=headers)).status_code == 401
+            assert (await http.post(running.new.http + mover.PATH, headers=headers)).status_code == 401

@@ -10,7 +10,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Output
 from duplex.history import NO_RESULT, clipped
-from gateway.protocols.chat_server import Chat, ChatRequest, ChatServer
+from gateway.prompts.chat_request import Chat, ChatRequest, ChatServer
 from tests.support.media import level, silence
 from tests.support.stepped import TURN_BASED, Stepped, restored
 

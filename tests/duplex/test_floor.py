@@ -9,7 +9,7 @@ from duplex import events as ev
 from duplex.config import VoiceDetection
 from duplex.contract import Done, Output
 from duplex.input.recent_media import RecentMedia
-from gateway.calls.pictures import render
+from gateway.calls.images import render
 from tests.duplex.test_conversation import result, with_open_calls
 from tests.support.media import level, samples, silence, speech, tone
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped

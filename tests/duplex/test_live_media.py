@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from duplex.live.pacer import Pacer
-from duplex.live.rtp import AudioTimeline, RtpClock
+from duplex.rtp.pacer import Pacer
+from duplex.rtp.timeline import AudioTimeline, RtpClock
 from tests.support.media import level, noise, pieces, samples, silence
 
 RATE = 16_000

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from duplex.config import VoiceDetection
 from duplex.input.noise_gate import HOLD_WINDOWS, LEAD_WINDOWS, WINDOW_BYTES, NoiseGate
-from duplex.input.turns import VAD_WINDOW, TurnDetector
+from duplex.input.turn_detector import VAD_WINDOW, TurnDetector
 from gateway.models.silero import Silero, packaged_model
 from tests.support.media import pieces, samples, silence, speech
 

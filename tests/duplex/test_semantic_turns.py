@@ -10,7 +10,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import VoiceDetection
 from duplex.contract import Output, Transcript
-from duplex.input.words import is_backchannel
+from duplex.input.turn_signals import is_backchannel
 from tests.support.media import silence, tone
 from tests.support.stepped import TURN_BASED, Stepped
 

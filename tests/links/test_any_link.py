@@ -4,9 +4,9 @@ import httpx
 import pytest
 
 from gateway.base.errors import UserError
-from gateway.links import upstream
 from gateway.links.base import LinkOptions
 from gateway.links.schemes import make_backend
+from gateway.links.websocket import upstream
 from gateway.models.echo import Echo
 from tests.support import stand_ins
 from tests.support.clients import b64, client, spoken_turn

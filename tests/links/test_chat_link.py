@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from gateway.protocols import completions
+from gateway.protocols import chat_completions
 from tests.support import stand_ins
 from tests.support.clients import client, run_tools, said, spoken_turn
 from tests.support.media import level, near, opened, solid
@@ -57,7 +57,7 @@ async def test_a_failed_chat_request_costs_one_reply(trouble, code, monkeypatch)
     async with calling(model := stand_ins.Chat()) as call:
         for state in (trouble, {"status": 200, "fault": None, "quiet": False}):
             vars(model).update(state)
-            monkeypatch.setattr(completions, "TIMEOUT", httpx.Timeout(1 if model.quiet else 60))
+            monkeypatch.setattr(chat_completions, "TIMEOUT", httpx.Timeout(1 if model.quiet else 60))
             await call.type("Hello")
             await call.next("response.done")
     assert call.errors() == [code]

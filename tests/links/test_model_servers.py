@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.links import upstream
 from gateway.links.base import LinkError, LinkOptions
 from gateway.links.schemes import make_backend
+from gateway.links.websocket import upstream
 from tests.support.clients import client, microphone, run_tools, sdk_client
 from tests.support.media import rms, shape, silence, solid, speech
 from tests.support.model_servers import EVERY_KIND, Moshi, SglangOmni, VllmOmni, one_slot_and_a_spare

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from duplex.errors import Refusal
-from gateway.protocols import completions
+from gateway.protocols import chat_completions
 from tests.support import stand_ins
 from tests.support.clients import b64, client, run_tools, said, spoken_turn
 from tests.support.media import shape, silence, tone
@@ -233,12 +233,12 @@ async def test_a_turn_that_the_server_will_not_transcribe_is_reported_as_failed(
 
 
 def test_a_stream_of_empty_deltas_times_out(monkeypatch):
-    monkeypatch.setattr(completions.time, "monotonic", lambda: now)
+    monkeypatch.setattr(chat_completions.time, "monotonic", lambda: now)
     now, empty = 0, b'data: {"choices": [{"delta": {"content": ""}}]}\n\n'
-    reader = completions.StreamReader()
+    reader = chat_completions.StreamReader()
     list(reader.feed(empty))
     now = 85
-    with pytest.raises(Refusal) as refusal, completions.named_failures():
+    with pytest.raises(Refusal) as refusal, chat_completions.named_failures():
         list(reader.feed(empty))
     assert refusal.value.code == "upstream_timeout"
 

@@ -1,7 +1,7 @@
 """Which unit an answer belongs to, when the server does not say. On a stepped clock."""
 
 from duplex import Unit
-from gateway.links.tracker import MAX_OVERDUE, OVERDUE_S, UnitTracker
+from gateway.links.websocket.unit_tracker import MAX_OVERDUE, OVERDUE_S, UnitTracker
 
 
 def send(tracker, index, now, **fields):

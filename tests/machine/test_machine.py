@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 from duplex import ToolCall
 from duplex.contract import Failure, Output
 from duplex.floor import MAX_REASONS
-from gateway.transports.credentials import Terms
+from gateway.access.credentials import Terms
 from tests.machine.chat_worker import ChatWorker
 from tests.machine.clients import DIALECTS, TOOLS, SideChannel
 from tests.machine.judge import Judge, Report, tokens
@@ -514,6 +514,8 @@ class CallMachine(RuleBasedStateMachine):
             self.resume()
             if self.backend:
                 self.backend.join(self.call.id)
+                self.flush()
+                self.backend.endings = self.caller.endings | self.backend.endings  # It was away for some.
 
     @step()
     def save_and_restore(self):

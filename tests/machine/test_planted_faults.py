@@ -10,8 +10,8 @@ from duplex.floor import Floor
 from duplex.input.user_input import UserInput
 from duplex.replies.playback import Playback
 from gateway.calls.rights import Rights
-from gateway.protocols.chat_server import ChatRequest
-from gateway.transports.saved_call import SavedCall
+from gateway.moves.saved_call import SavedCall
+from gateway.prompts.chat_request import ChatRequest
 from tests.machine.test_machine import run_machine
 
 

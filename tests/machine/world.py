@@ -11,6 +11,8 @@ import msgspec
 
 from duplex.session import Session
 from gateway import Settings
+from gateway.access.credentials import Permit
+from gateway.access.keys import Access
 from gateway.base.metrics import Metrics
 from gateway.base.tasks import in_background
 from gateway.base.tenants import ANYONE, Tenants, id_of_key
@@ -18,9 +20,7 @@ from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
-from gateway.server.access import Access
 from gateway.server.routes import Routes
-from gateway.transports.credentials import Permit
 from tests.support.stepped import loudness_meter, restored
 from tests.support.virtual_time import stepped_runner
 

@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 
 from duplex import Persona, Tool, Turn
 from duplex_codecs.pcm import to_wav
-from gateway.protocols import completions
-from gateway.protocols.chat_server import Chat, ChatRequest, ChatServer
+from gateway.prompts.chat_request import Chat, ChatRequest, ChatServer
+from gateway.protocols import chat_completions
 from tests.support import stand_ins
 from tests.support.clients import client, said
 from tests.support.media import tone
@@ -151,7 +151,7 @@ def adapted(url, request):
     """The request after the server has refused it once."""
     response = httpx.post(f"{url}/chat/completions", json=request.body(), timeout=60)
     assert response.is_error
-    request.adapt(completions.HttpRefusal(response.status_code, response.content))
+    request.adapt(chat_completions.HttpRefusal(response.status_code, response.content))
     return request.body()
 
 

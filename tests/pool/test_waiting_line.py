@@ -9,7 +9,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from duplex import Capabilities, Model
-from gateway.links import sockets
+from gateway.links.websocket import connection
 from gateway.models.echo import Echo
 from gateway.server import connections, runner
 from gateway.transports.websocket import sockets as client_sockets
@@ -126,7 +126,7 @@ async def test_a_client_that_stops_reading_loses_only_its_own_call(monkeypatch, 
 
 async def test_a_hung_model_is_given_no_new_calls_and_its_call_moves_on(monkeypatch):
     monkeypatch.setattr(worker_server, "STUCK_S", 0.1)
-    monkeypatch.setattr(sockets, "FINISH_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(connection, "FINISH_TIMEOUT_S", 0.3)
     release = threading.Event()
 
     class Hung(Model):

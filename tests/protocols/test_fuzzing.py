@@ -16,10 +16,10 @@ from duplex.errors import Refusal
 from gateway.dialects.choice import DIALECTS
 from gateway.links.minicpm import MiniCpmLink
 from gateway.links.moshi import MoshiLink
-from gateway.links.realtime.backend import RealtimeLink
+from gateway.links.realtime.endpoint import RealtimeLink
 from gateway.links.vllm_omni.frames import NemotronLink
 from gateway.links.vllm_omni.minicpm import MiniCpmPluginLink
-from gateway.links.vllm_omni.turns import WatcherLink
+from gateway.links.vllm_omni.turn_based import WatcherLink
 from gateway.protocols import native as wire
 from gateway.protocols.inline import Sound, decode_sounds
 from tests.support.clients import b64

@@ -7,8 +7,9 @@ import openai
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from gateway.access import keys
 from gateway.models.echo import Echo
-from gateway.server import access, connections
+from gateway.server import connections
 from gateway.server.tls import choose_certificate
 from gateway.transports import reader
 from tests.support.clients import client
@@ -72,7 +73,7 @@ async def test_a_client_secret_opens_calls_until_it_expires_and_nothing_else(mon
         assert (await http.post("/v1/realtime/client_secrets", headers=bearer)).status_code == 401
         assert (await http.get("/metrics", headers=bearer)).status_code == 401
         assert await refusal(server, f"/v1/realtime?token={secret[:20]}x{secret[21:]}y") == 401
-        monkeypatch.setattr(access, "time", lambda: time.time() + 61)
+        monkeypatch.setattr(keys, "time", lambda: time.time() + 61)
         assert await refusal(server, f"/v1/realtime?token={secret}") == 401
         async with client(server, f"/v1/realtime?resume_call=1&token={secret}", first=None) as call:
             await call.send("session.update", session={})

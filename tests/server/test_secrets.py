@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 import httpx
 import pytest
 
-from gateway.server import access, connections
+from gateway.access import keys
+from gateway.server import connections
 from tests.dialects.test_gemini import live
 from tests.support.clients import client
 from tests.support.models import WEATHER, Agent, Witness
@@ -94,7 +95,7 @@ async def test_a_secret_hangs_up_its_own_call_even_once_expired_and_no_other(mon
     async with gateway_for(Witness(), api_keys=["key"]) as server:
         mine, other = await mint(server), await mint(server)
         async with rtc_client(server, mine) as call:
-            monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
+            monkeypatch.setattr(keys, "time", lambda: time.time() + 3600)
             route = f"calls/{call.events[0]['session']['id']}/hangup"
             assert [(await request(server, route, token)).status_code for token in (other, mine)] == [
                 404,

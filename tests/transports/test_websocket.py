@@ -8,7 +8,7 @@ import pytest
 
 from duplex_codecs import pcm
 from gateway.base.settings import MAX_MESSAGE_BYTES
-from gateway.calls import media_work, pictures
+from gateway.calls import images, media_work
 from tests.support.clients import b64, client, said
 from tests.support.media import level, near, noise, opened, pieces, samples, shape, silence, solid, tone
 from tests.support.models import Answerer, Witness
@@ -101,7 +101,7 @@ async def test_1080p_is_scaled_to_the_budget(budget, most):
 
 
 async def test_a_slow_tiler_gets_only_chosen_frames_and_blocks_nothing(monkeypatch):
-    rendered, render = [], pictures.render
+    rendered, render = [], images.render
 
     def slow(chosen, budget):
         rendered.append(chosen.frame_count)

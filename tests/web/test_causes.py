@@ -8,8 +8,8 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
+from gateway.access import keys
 from gateway.models.echo import Echo
-from gateway.server import access
 from tests.support.clients import client
 from tests.support.media import shape, tone
 from tests.support.models import Answerer, Witness
@@ -88,7 +88,7 @@ async def test_a_caller_in_line_keeps_the_place_through_a_cut_that_outlasts_a_on
             await page.locator("#camera-off").click()
             await expect(page.locator("#placeholder")).to_be_visible()
             waiting = set(server.registry.calls)
-            monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
+            monkeypatch.setattr(keys, "time", lambda: time.time() + 3600)
             relay.cut()
             await asyncio.sleep(1)
             await expect(page.locator("#state")).to_have_text("Waiting")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from playwright.async_api import expect
 
+from gateway.access import keys
 from gateway.models.echo import Echo
-from gateway.server import access
 from gateway.transports.webrtc import peer
 from tests.support.clients import client
 from tests.support.media import near, opened, rms, samples, silence, speech, tone
@@ -261,7 +261,7 @@ async def test_the_page_notices_a_silent_socket_and_resumes_with_an_expired_secr
     ):
         await start(page)
         (call,) = server.registry.calls
-        monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
+        monkeypatch.setattr(keys, "time", lambda: time.time() + 3600)
         relay.go_silent()
         heard = len(model.units)
         await until(lambda: len(model.units) > heard + 1, 60)

@@ -7,9 +7,9 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
+from gateway.access import keys
 from gateway.models.echo import Echo
 from gateway.rtc import hooks
-from gateway.server import access
 from tests.support.clients import client
 from tests.support.media import opened, tone
 from tests.support.models import Answerer, Witness
@@ -113,7 +113,7 @@ async def test_each_refusal_names_its_cause_and_a_new_secret_in_the_address_is_u
         old = await mint()
         async with browser(server.http, bypass_csp=True) as page:
             for key, words in (("", "needs its API key"), ("slip", "not one of"), (old, "expired")):
-                monkeypatch.setattr(access, "time", lambda: time.time() + 3600)
+                monkeypatch.setattr(keys, "time", lambda: time.time() + 3600)
                 await page.evaluate("(key) => { location.hash = `key=${key}`; }", key)
                 await start(page, state=None)
                 await expect(page.get_by_role("alert")).to_contain_text(words)

@@ -9,7 +9,7 @@ from duplex_codecs import EncodedPicture, composite
 from gateway.models.cascade import watching
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.speakable import Speakable
-from gateway.protocols.shown import COMPOSITE_NOTE, with_pictures
+from gateway.prompts.turn_images import COMPOSITE_NOTE, with_pictures
 from tests.support.media import encoded, pieces, shape, shape_image, with_stop_sign
 
 WRITTEN = (

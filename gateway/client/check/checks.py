@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from duplex.contract import Capabilities, Unit
 from duplex.errors import Refusal
 from duplex.timeline import RATE
-from gateway.calls.pictures import render
+from gateway.calls.images import render
 from gateway.client.check.scripted_call import ScriptedCall, Timing, scripted_call
 from gateway.client.script import media_slices
 from gateway.links.base import Backend, LinkError

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from gateway.base.errors import UserError
-from gateway.client.loadtest.turns import CallTurns, Turn, recorded_turns
+from gateway.client.loadtest.transcript import CallTurns, Turn, recorded_turns
 from gateway.recording.reader import is_recording
 
 PERCENTILES = (50, 95)

@@ -4,7 +4,7 @@ from html import escape
 
 from gateway.client.compare.comparison import Comparison, Pair, in_ms, tool_lines
 from gateway.client.html import document, findings_box, plot, spread, table
-from gateway.client.loadtest.turns import Turn
+from gateway.client.loadtest.transcript import Turn
 
 STYLE = """
 section { margin: 1.5rem 0; } h3 { margin: 0 0 .5rem; font-size: 1rem; } section .grid { gap: .5rem; }

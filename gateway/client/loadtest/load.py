@@ -15,7 +15,7 @@ from gateway.client.dialects import OpenAIClientDialect
 from gateway.client.loadtest.meter import Meter
 from gateway.client.loadtest.tally import SESSIONS_WITH_TURNS, Tally
 from gateway.client.loadtest.track import Track
-from gateway.client.loadtest.turns import CallTurns
+from gateway.client.loadtest.transcript import CallTurns
 from gateway.client.recorded_tools import RecordedTools
 from gateway.client.transport import Transport, websocket_transport
 from gateway.client.webrtc import Rtp, WebRtcTransport, webrtc_transport

@@ -10,7 +10,7 @@ from gateway.client.dialects import Message
 from gateway.client.loadtest.audit import Audit
 from gateway.client.loadtest.tally import Tally
 from gateway.client.loadtest.track import ScheduledSend
-from gateway.client.loadtest.turns import Dialogue
+from gateway.client.loadtest.transcript import Dialogue
 
 LATE_S = 1.0
 # An underrun is counted when a player with this much buffer would have run dry.

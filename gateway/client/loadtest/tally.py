@@ -4,7 +4,7 @@ import time
 from array import array
 from collections import Counter
 
-from gateway.client.loadtest.turns import CallTurns
+from gateway.client.loadtest.transcript import CallTurns
 
 STAGES = {
     "connect": "Connect",

@@ -13,7 +13,7 @@ from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.base.errors import UserError
 from gateway.client.dialects import OpenAIClientDialect
-from gateway.client.loadtest.turns import fingerprint
+from gateway.client.loadtest.transcript import fingerprint
 from gateway.client.recorded_tools import recorded_results
 from gateway.client.script import AudioStep, ControlStep, FrameStep, Step, read_script, with_instructions
 from gateway.client.webrtc import Packetiser, Rtp

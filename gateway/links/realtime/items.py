@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 
 from duplex.contract import ToolCall, Turn
-from gateway.links.upstream import Message
+from gateway.links.websocket.upstream import Message
 from gateway.protocols.inline import data_url
 from gateway.protocols.server_events import ServerItem
 

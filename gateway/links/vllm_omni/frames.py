@@ -6,11 +6,11 @@ from duplex.contract import Open, Output, Prompt, Request
 from duplex.timeline import RATE
 from duplex_codecs import pcm as samples
 from gateway.links.realtime.items import ServerCalls
-from gateway.links.streaming import StreamingLink
-from gateway.links.upstream import Message, UpstreamBackend
 from gateway.links.vllm_omni import wire
-from gateway.protocols import personaplex
-from gateway.protocols.minicpm import system_prompt
+from gateway.links.websocket.frame_link import StreamingLink
+from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.prompts import personaplex
+from gateway.prompts.minicpm import system_prompt
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 MAX_TOOLS = 5

@@ -3,12 +3,12 @@
 from duplex.contract import CHARACTERS_PER_TOKEN, Open, Unit
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
-from gateway.links.tracked import TrackedLink
-from gateway.links.tracker import SentUnit
-from gateway.links.upstream import Message
 from gateway.links.vllm_omni import wire
+from gateway.links.websocket.unit_link import TrackedLink
+from gateway.links.websocket.unit_tracker import SentUnit
+from gateway.links.websocket.upstream import Message
+from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, plain_word, sliding_window, system_prompt
 from gateway.protocols.inline import data_url
-from gateway.protocols.minicpm import MINICPM_INSTRUCTIONS, plain_word, sliding_window, system_prompt
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 REFERENCE_TOKENS_PER_S = 10

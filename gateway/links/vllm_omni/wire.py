@@ -4,7 +4,7 @@ from typing import Any
 
 from duplex.timeline import RATE
 from gateway.links.base import LinkError
-from gateway.links.upstream import Message, UpstreamLink
+from gateway.links.websocket.upstream import Message, UpstreamLink
 from gateway.protocols.server_events import ServerEvent
 
 BUSY = ("resource_exhausted", "input_backpressure")

@@ -21,12 +21,12 @@ from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.change import differs
 from gateway.models.cascade import loading, watch_tool, watching
-from gateway.models.cascade.eyes import Eyes
+from gateway.models.cascade.camera_watcher import Eyes
 from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown, without_cut_replies
 from gateway.models.cascade.speaking import speak
 from gateway.models.cascade.stages import Words
-from gateway.protocols.completions import Piece
-from gateway.protocols.shown import with_pictures
+from gateway.prompts.turn_images import with_pictures
+from gateway.protocols.chat_completions import Piece
 
 FEATURES: frozenset[Feature] = frozenset(
     {

@@ -21,9 +21,9 @@ from gateway.base.worker_spec import shown
 from gateway.models.cascade.speakable import Speakable
 from gateway.models.cascade.stages import Speech, Words, question_about
 from gateway.models.cascade.watching import WATCH
-from gateway.protocols import completions
-from gateway.protocols.chat_server import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
-from gateway.protocols.completions import Piece, ServedModel
+from gateway.prompts.chat_request import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
+from gateway.protocols import chat_completions
+from gateway.protocols.chat_completions import Piece, ServedModel
 
 SPEECH_RATE = 24_000
 LONGEST_CLAUSE_S = 120
@@ -44,9 +44,9 @@ class _Server(ABC):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         listed: list[ServedModel] = []
         try:
-            self._http = httpx.Client(base_url=shown(url), headers=headers, timeout=completions.TIMEOUT)
+            self._http = httpx.Client(base_url=shown(url), headers=headers, timeout=chat_completions.TIMEOUT)
             with suppress(ValueError):
-                listed = completions.models(self._http.get("models"))
+                listed = chat_completions.models(self._http.get("models"))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             cause = type(error).__name__
             raise UserError(f"{named} cannot be reached ({cause}): check that it is running") from error
@@ -69,7 +69,7 @@ class _Server(ABC):
     def _post(self, path: str, **request: Any) -> bytes:
         response = self._http.post(path, **request)
         if response.is_error:
-            raise completions.HttpRefusal(response.status_code, response.content)
+            raise chat_completions.HttpRefusal(response.status_code, response.content)
         return response.content
 
 
@@ -121,17 +121,17 @@ class RemoteChat:
 
 
 def _stream(http: httpx.Client, request: ChatRequest) -> Generator[Piece, None, None]:
-    with completions.named_failures():
+    with chat_completions.named_failures():
         while True:
             with http.stream("POST", "chat/completions", json=request.body()) as response:
                 if not response.is_error:
                     yield from (Piece(warning=warning) for warning in request.was_taken())
-                    reader = completions.StreamReader()
+                    reader = chat_completions.StreamReader()
                     for data in response.iter_bytes():
                         yield from reader.feed(data)
                     return reader.finish()
                 said = next(response.iter_bytes(), b"")
-            request.adapt(completions.HttpRefusal(response.status_code, said))
+            request.adapt(chat_completions.HttpRefusal(response.status_code, said))
 
 
 class _Transcription(msgspec.Struct):
@@ -146,7 +146,7 @@ class RemoteTranscriber(_Server):
         url, fields = "audio/transcriptions", {"model": self.model.id, "language": language}
         if (own := str(self._http.base_url).rstrip("/")).endswith("/inference"):
             url, fields = own, {"language": language or "auto"}  # whisper.cpp would otherwise hear English.
-        with completions.named_failures():
+        with chat_completions.named_failures():
             files = {"file": ("turn.wav", to_wav(pcm, RATE), "audio/wav")}
             answer = self._post(
                 url, data={name: value for name, value in fields.items() if value}, files=files
@@ -180,7 +180,7 @@ class RemoteSynthesiser(_Server):
         try:
             if voice != self._refused_voice and _VOICE.fullmatch(voice):
                 return Speech(self._say(text, voice, persona.speed), SPEECH_RATE)
-        except completions.HttpRefusal as refusal:
+        except chat_completions.HttpRefusal as refusal:
             if refusal.code != "upstream_refused":
                 raise
             is_passing = refusal.status >= 500
@@ -206,6 +206,6 @@ class RemoteSynthesiser(_Server):
     def _say(self, text: str, voice: str, speed: float | None) -> bytes:
         # Servers' bare PCM differs in rate, and a WAV states its own.
         body = {"model": self.model.id, "input": text, "voice": voice, "response_format": "wav"}
-        with completions.named_failures():
+        with chat_completions.named_failures():
             answer = self._post("audio/speech", json=body | {"speed": speed or 1})
             return decode_sound(answer, SPEECH_RATE, LONGEST_CLAUSE_S)

@@ -16,7 +16,7 @@ from gateway.base.errors import UserError
 from gateway.models import hub
 from gateway.models.cascade.hardware import Hardware
 from gateway.models.cascade.stages import fetching, question_about
-from gateway.protocols.completions import Piece
+from gateway.protocols.chat_completions import Piece
 
 MAX_TOKENS = 200
 MAX_PROMPT_CHARACTERS = 3000

@@ -9,7 +9,7 @@ from duplex.model import Envelope
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.speakable import Speakable
 from gateway.models.cascade.stages import Synthesiser
-from gateway.protocols.completions import Piece
+from gateway.protocols.chat_completions import Piece
 
 
 def speak(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from duplex import Persona, Turn
 from gateway.base.errors import UserError
-from gateway.protocols.completions import Piece
+from gateway.protocols.chat_completions import Piece
 
 
 def question_about(thing: str) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from duplex import Persona, ToolCall, Turn
 from gateway.models.cascade.stages import Chat
 from gateway.models.cascade.watching import LONGEST_THING, WATCH, thing_in
-from gateway.protocols.completions import Piece
+from gateway.protocols.chat_completions import Piece
 
 
 def reply(

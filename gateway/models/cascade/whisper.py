@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from duplex.input.turns import VAD_WINDOW
+from duplex.input.turn_detector import VAD_WINDOW
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.models import hub

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiortc import RTCRtpReceiver
 
-from duplex.live.rtp import RtpClock
+from duplex.rtp.timeline import RtpClock
 from duplex_codecs.pictures import VideoPicture
 from duplex_codecs.video import VideoDecoder
 from gateway.calls.media_work import MediaWork

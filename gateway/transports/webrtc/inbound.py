@@ -6,7 +6,7 @@ import time
 from aiortc.rtp import RtpPacket
 
 from duplex import events as ev
-from duplex.live.rtp import AudioTimeline
+from duplex.rtp.timeline import AudioTimeline
 from duplex.timeline import RATE
 from duplex_codecs.opus import CLOCK_RATE, OpusDecoder, duration_s
 from duplex_codecs.pictures import VideoPicture

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.live.pacer import Pacer, Packet
+from duplex.rtp.pacer import Pacer, Packet
 from duplex_codecs.opus import OpusEncoder
 from duplex_codecs.pcm import AudioFormat, from_floats, to_floats
 from duplex_codecs.stream import AudioEncoder

@@ -11,13 +11,13 @@ from starlette.responses import JSONResponse, Response
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.errors import Refusal
+from gateway.access.admission import start_call
+from gateway.access.credentials import Permit
 from gateway.base.http import read_body
 from gateway.calls.call import new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.choice import webrtc_dialect
 from gateway.rtc import sdp
-from gateway.transports.admission import start_call
-from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.reader import check_size, count_values
 from gateway.transports.resumption import Resumables

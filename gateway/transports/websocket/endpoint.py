@@ -7,13 +7,13 @@ from starlette.websockets import WebSocket
 
 from duplex import effects as fx
 from duplex.errors import Refusal
+from gateway.access.admission import start_call
+from gateway.access.credentials import Permit
 from gateway.base.tasks import in_background
 from gateway.calls.call import Call, new_call_id
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.base import Dialect, ResumeRequest
 from gateway.dialects.choice import side_channel_dialect, websocket_dialect
-from gateway.transports.admission import start_call
-from gateway.transports.credentials import Permit
 from gateway.transports.forwarding import GATEWAY_LOST, Forwarder
 from gateway.transports.reader import check_size, count_values
 from gateway.transports.resumption import Resumables

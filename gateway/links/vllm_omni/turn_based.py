@@ -4,13 +4,13 @@ import msgspec
 from msgspec.structs import replace
 
 from duplex.contract import Cue, Open, Output, Persona, Prompt, Request, Unit
-from duplex.input.turns import MAX_TURN_SAMPLES
+from duplex.input.turn_detector import MAX_TURN_SAMPLES
 from duplex.timeline import RATE
 from duplex_codecs.pictures import blank_jpeg
-from gateway.links.realtime.turns import CONFIRM_S, RESPOND, Response, TurnLink
-from gateway.links.upstream import Message, UpstreamBackend
+from gateway.links.realtime.link import CONFIRM_S, RESPOND, Response, TurnLink
 from gateway.links.vllm_omni import wire
-from gateway.protocols.minicpm import plain_word, system_prompt
+from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.prompts.minicpm import plain_word, system_prompt
 from gateway.protocols.server_events import ServerEvent
 
 APPEND_BYTES = 2 * 5 * RATE

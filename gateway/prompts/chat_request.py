@@ -18,12 +18,12 @@ from duplex.contract import CHARACTERS_PER_TOKEN, TOOL_MODES
 from duplex.errors import Refusal
 from duplex.history import fitting
 from duplex.timeline import RATE
-from gateway.protocols import chat_history
-from gateway.protocols.chat_history import Message, text_part
-from gateway.protocols.completions import HttpRefusal
+from gateway.prompts import chat_history
+from gateway.prompts.chat_history import Message, text_part
+from gateway.prompts.minicpm import plain_word
+from gateway.prompts.turn_images import COMPOSITE_NOTE
+from gateway.protocols.chat_completions import HttpRefusal
 from gateway.protocols.inline import data_url
-from gateway.protocols.minicpm import plain_word
-from gateway.protocols.shown import COMPOSITE_NOTE
 
 ASSUMED_CONTEXT_TOKENS = 32_768
 PROMPT_SHARE = 0.75  # The rest of the context is for the reply.

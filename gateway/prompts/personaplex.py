@@ -1,7 +1,7 @@
 """PersonaPlex's prompts, which are the same on its own server and on vLLM-Omni."""
 
 from duplex.contract import Capabilities, Feature, Open
-from gateway.protocols.minicpm import system_prompt
+from gateway.prompts.minicpm import system_prompt
 
 # The servers join a voice's name to a path, so only these are ever passed on.
 VOICES = frozenset(

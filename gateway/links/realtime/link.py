@@ -11,9 +11,9 @@ from msgspec.structs import asdict, replace
 from duplex.contract import Cue, Done, Output, Prompt, Request, Stop, Transcript, Turn, Unit
 from duplex.input.recent_media import RecentMedia
 from gateway.links.realtime.items import ServerItems
-from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.prompts.turn_images import with_pictures
 from gateway.protocols.server_events import ServerError, ServerEvent, decode_event
-from gateway.protocols.shown import with_pictures
 
 # For a server to confirm a commit, to transcribe it, to start a response, or to end one that is cancelled.
 CONFIRM_S = 10

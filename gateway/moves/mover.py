@@ -20,19 +20,19 @@ from starlette.requests import Request
 
 from duplex.effects import Notice
 from duplex.errors import Refusal
+from gateway.access.credentials import token_of
 from gateway.base.http import read_body
 from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
 from gateway.base.tenants import Tenant
 from gateway.calls.registry import CallRegistry
 from gateway.dialects.choice import Resumable
+from gateway.moves.saved_call import MAX_BYTES, VERSION, SavedCall
 from gateway.pool.lease import UNDER_WAY
 from gateway.pool.store import RENEW_S, StoreError
 from gateway.pool.valkey import Adopter, ValkeyStore
-from gateway.transports.credentials import token_of
 from gateway.transports.forwarding import Forwarder
 from gateway.transports.resumption import Resumables
-from gateway.transports.saved_call import MAX_BYTES, VERSION, SavedCall
 from gateway.transports.websocket.resumable import ResumableSocket
 
 log = logging.getLogger(__name__)

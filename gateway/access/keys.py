@@ -13,10 +13,10 @@ from cryptography.fernet import Fernet, InvalidToken
 from starlette.requests import HTTPConnection
 
 from duplex.errors import Refusal
+from gateway.access.credentials import Permit, Terms, token_of
 from gateway.base.network import is_loopback
 from gateway.base.settings import Settings
 from gateway.base.tenants import Tenants, id_of_key
-from gateway.transports.credentials import Permit, Terms, token_of
 
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000

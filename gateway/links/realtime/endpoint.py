@@ -13,11 +13,11 @@ from websockets.asyncio.client import ClientConnection
 from duplex.contract import TOOL_MODES, Capabilities, Feature, Open, Persona, Prompt
 from duplex.timeline import RATE
 from duplex_codecs.resample import resample
-from gateway.links import upstream
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError, LinkOptions
-from gateway.links.realtime.turns import RESPOND, TurnLink
-from gateway.links.sockets import link_errors, open_socket
-from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.realtime.link import RESPOND, TurnLink
+from gateway.links.websocket import upstream
+from gateway.links.websocket.connection import link_errors, open_socket
+from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 SERVER_RATE = 24_000

@@ -7,7 +7,7 @@ import msgspec
 from duplex.errors import Refusal
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
-from gateway.calls import pictures
+from gateway.calls import images
 from gateway.calls.state import CallState
 from gateway.dialects.choice import Resumable
 from gateway.pool.store import Ticket
@@ -42,7 +42,7 @@ class SavedCall(_Header):
 
 
 def _encode_part(part: Any) -> object:
-    return part.target if isinstance(part, AudioEncoder) else pictures.saved(part)
+    return part.target if isinstance(part, AudioEncoder) else images.saved(part)
 
 
 def _decode_part(_: type, saved: object) -> AudioEncoder:

@@ -8,6 +8,7 @@ from msgspec import UNSET
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.errors import Refusal
+from gateway.access.credentials import MAX_SECRET_LIFETIME_S, Permit
 from gateway.base.reasons import reason_for
 from gateway.calls.call import Call
 from gateway.calls.lock import Lock
@@ -17,7 +18,6 @@ from gateway.dialects.base import Dialect
 from gateway.pool.store import StoreError
 from gateway.protocols.inline import Sound
 from gateway.reporting.account import Account
-from gateway.transports.credentials import MAX_SECRET_LIFETIME_S, Permit
 
 
 async def start_call(

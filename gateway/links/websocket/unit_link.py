@@ -6,8 +6,8 @@ from abc import abstractmethod
 from msgspec.structs import replace
 
 from duplex.contract import Output, Request, Unit
-from gateway.links.tracker import SentUnit, UnitTracker
-from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.unit_tracker import SentUnit, UnitTracker
+from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
 
 # A unit's speech comes as several events in a row. It is reported done after the last, or after this long.
 SETTLE_S = 0.1

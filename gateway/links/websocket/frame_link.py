@@ -6,8 +6,8 @@ from abc import abstractmethod
 from duplex.contract import Output, Request, Unit
 from duplex.timeline import RATE
 from duplex_codecs.resample import LiveResampler
-from gateway.links.pending import PendingUnits
-from gateway.links.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.pending_units import PendingUnits
+from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
 
 # A model's sound trails what it has heard by a few frames. That shows when its sound stops with its input.
 LONGEST_TRAIL_S = 0.33

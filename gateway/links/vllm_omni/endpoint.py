@@ -10,16 +10,17 @@ from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed
 
 from duplex.contract import Capabilities, Feature
-from gateway.links import upstream
 from gateway.links.base import LinkError
-from gateway.links.sockets import link_errors, open_socket, say_farewell
-from gateway.links.upstream import UpstreamBackend, UpstreamLink
 from gateway.links.vllm_omni import wire
 from gateway.links.vllm_omni.frames import NemotronLink, PersonaPlexLink
 from gateway.links.vllm_omni.minicpm import MiniCpmPluginLink
-from gateway.links.vllm_omni.turns import QwenLink, WatcherLink
-from gateway.protocols import completions, personaplex
-from gateway.protocols.minicpm import MINICPM_CONTEXT_TOKENS, MINICPM_WINDOW_TOKENS
+from gateway.links.vllm_omni.turn_based import QwenLink, WatcherLink
+from gateway.links.websocket import upstream
+from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
+from gateway.links.websocket.upstream import UpstreamBackend, UpstreamLink
+from gateway.prompts import personaplex
+from gateway.prompts.minicpm import MINICPM_CONTEXT_TOKENS, MINICPM_WINDOW_TOKENS
+from gateway.protocols import chat_completions
 from gateway.protocols.server_events import ServerCapabilities, ServerEvent, decode_event
 
 # The server drops old units before it takes a new one, so the context must also hold that unit's speech.
@@ -57,7 +58,7 @@ class VllmOmniBackend(UpstreamBackend):
     async def identify(self, health: httpx.Response) -> Capabilities:
         served = None
         with suppress(ValueError):  # A proxy may not pass the list on.
-            served = self.choose_model(completions.models(await self.get(self.http_url("/v1/models"))))
+            served = self.choose_model(chat_completions.models(await self.get(self.http_url("/v1/models"))))
         names, reported = (
             f"{served.id} {served.root}".lower() if served else "",
             served.max_model_len if served else None,

@@ -17,7 +17,7 @@ from websockets.asyncio.client import ClientConnection
 from duplex.contract import Answer, Capabilities, Failure, Open, Request
 from duplex.errors import Refusal
 from gateway.links.base import Backend, LinkError
-from gateway.links.sockets import link_errors, open_socket, say_farewell
+from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
 
 Message = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""What the links to WebSocket servers share: the connection, two base classes, and ways to count units."""

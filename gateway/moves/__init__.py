@@ -1,0 +1,1 @@
+"""Handing calls from a draining gateway to another."""

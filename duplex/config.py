@@ -51,7 +51,7 @@ class SessionConfig(Struct, frozen=True):
     max_ahead_ms: int | None = None  # How far ahead of playback speech may be sent.
     auto_tools: AutoTools | None = None
     model: str | None = None  # The client's name for it.
-    # Sound leaves at the speed of playback, with silence between replies, and is never taken back.
+    # AudioChunk leaves at the speed of playback, with silence between replies, and is never taken back.
     continuous: bool = False
     delegate: Delegate | None = None
 
@@ -69,7 +69,7 @@ class Profile(Struct, frozen=True):
 
     step: int = RATE  # In samples.
     speaks_by_itself: bool = True  # Otherwise every reply is prompted.
-    marks_replies: bool = True  # Otherwise they are found in its sound, and a prompt only tells it something.
+    marks_replies: bool = True  # Otherwise they are found in its audio, and a prompt only tells it something.
     pads_units: bool = True
     cuts_at_turn_end: bool = False
     resends_turn: bool = False  # A new worker gets the whole unanswered turn, and not just the last units.

@@ -39,7 +39,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # A duplex model speaks when it chooses. Any other speaks when asked to respond.
     duplex: bool = True
     step_ms: Annotated[int, Meta(ge=20, le=1000)] = 1000  # The length of a unit.
-    # It sends sound all the time, and marks no start or end of a reply.
+    # It sends audio all the time, and marks no start or end of a reply.
     endless_speech: bool = False
     short_units: bool = False
     pictures: bool = True  # If not, the gateway spends no work on the camera.
@@ -156,7 +156,7 @@ class Cue(Message, frozen=True):
     skipped: tuple[tuple[int, int], ...] = ()  # Spans within it that hold the audio of other items.
 
     def is_outdated_by(self, newer: object) -> bool:
-        """Nobody wants the words up to a pause once the same turn has paused again or ended."""
+        """Nobody wants the transcript up to a pause once the same turn has paused again or ended."""
         if not isinstance(newer, Cue) or newer is self or newer.kind == "started":
             return False
         return self.kind == "paused" and newer.item_id == self.item_id

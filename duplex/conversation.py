@@ -13,8 +13,8 @@ from duplex.config import Origin
 from duplex.context import Context
 from duplex.contract import Turn
 from duplex.effects import Earlier, ItemAdded, ItemDeleted
-from duplex.errors import Refusal
-from duplex.history import fitting, has_words
+from duplex.errors import CallError
+from duplex.history import fitting, has_text
 
 MAX_ITEMS = 200
 MAX_IMAGES = 4
@@ -54,7 +54,7 @@ class Conversation:
     def unused_id(self, wanted: str | None) -> str:
         if wanted and self.get(wanted):
             message = f"an item with the id {wanted!r} exists already"
-            raise Refusal("item_create_duplicate_item_id", message, "item.id")
+            raise CallError("item_create_duplicate_item_id", message, "item.id")
         return wanted or self.new_id("item")
 
     def add(self, turn: Turn, origin: Origin = "caller", after: str | None = None) -> None:
@@ -122,7 +122,7 @@ class Conversation:
 
     def forget_oldest(self, in_use: Set[str]) -> None:
         pinned = {self._newest_id, *in_use}
-        # A client that sends its camera as items must not push the words out.
+        # A client that sends its camera as items must not push the text out.
         for empty in [item for item in self.items if _is_empty(item.turn) and item.turn.id not in pinned]:
             if self.is_full:
                 self.items.remove(empty)
@@ -163,10 +163,10 @@ class Conversation:
             room = max(0, room - len(images))
 
 
-def no_such_item(item_id: str, action: str | None = None) -> Refusal:
+def no_such_item(item_id: str, action: str | None = None) -> CallError:
     code = f"item_{action}_invalid_item_id" if action else "item_not_found"
-    return Refusal(code, f"there is no item with the id {item_id!r}", "item_id")
+    return CallError(code, f"there is no item with the id {item_id!r}", "item_id")
 
 
 def _is_empty(turn: Turn) -> bool:
-    return not (has_words(turn) or turn.images)
+    return not (has_text(turn) or turn.images)

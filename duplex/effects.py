@@ -54,7 +54,7 @@ class Muted(Receipt, frozen=True):
 
 
 class Heard(ClientUpdate, frozen=True):
-    """The microphone's sound from before any mute, for a backend that listens in."""
+    """The microphone's audio from before any mute, for a backend that listens in."""
 
     pcm: bytes
 
@@ -96,7 +96,7 @@ class ItemRetrieved(ClientUpdate, frozen=True):
 
 
 class TranscriptGrew(ClientUpdate, frozen=True):
-    """New words of a turn that is not over. `Transcribed` may yet correct them."""
+    """More of the transcript of a turn that is not over. `Transcribed` may yet correct it."""
 
     item_id: str
     text: str
@@ -139,7 +139,7 @@ class ReplyStarted(ClientUpdate, frozen=True):
 
 
 class MessageStarted(ClientUpdate, frozen=True):
-    """The reply's words begin. One that only calls tools has none."""
+    """The reply's message begins. One that only calls tools has none."""
 
     reply: ReplyRef
     previous_id: str | None
@@ -190,7 +190,7 @@ class Speech(ClientUpdate, frozen=True):
         return len(self.pcm) / 2 / self.rate
 
     def in_pieces(self, longest_s: float, spreads_text: bool = False) -> Iterator["Speech"]:
-        """The first piece has the text, unless each word is to go with its share of the sound."""
+        """The first piece has the text, unless each word is to go with its share of the audio."""
         step = 2 * max(1, round(self.rate * longest_s))
         texts = defaultdict(str, {} if spreads_text else {0: self.text})
         for word in re.finditer(r"\s*\S+|\s+", self.text) if spreads_text else ():
@@ -286,7 +286,7 @@ class Silenced(ClientUpdate, frozen=True):
 
 class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     index: int
-    unit: int  # The last of the units that it covers, which has their pictures.
+    unit: int  # The last of the units that it covers, which has their images.
     start: int
     end: int
     frames: int
@@ -300,7 +300,7 @@ class UnitReport(ClientUpdate, frozen=True, kw_only=True):
     tokens: int
     context_tokens: int = 0
     context_left_s: float | None = None
-    # The session cannot know these. The call's picture work and a paced transport fill them in.
+    # The session cannot know these. The call's image work and a paced transport fill them in.
     playback_s: float | None = None
     underruns: int | None = None
     tile_s: float = 0

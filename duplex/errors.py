@@ -1,4 +1,4 @@
-class Refusal(Exception):
+class CallError(Exception):
     """Something that cannot be done, with a code for the client. Whoever catches it decides what it ends."""
 
     def __init__(self, code: str, message: str, param: str | None = None) -> None:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from duplex.config import AutoTools, Origin, TurnDetection, UnitReports
 from duplex.contract import Answer, Capabilities, Turn
 from duplex.effects import Speech
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 MAX_TOOLS_BYTES = 256 << 10
 
@@ -22,7 +22,7 @@ class Audio(_Tagged, frozen=True):
 
 
 class AudioItem(_Tagged, frozen=True):
-    """A ready-made spoken turn, whatever its pauses. The call decodes a client's sound to PCM16 at 16 kHz."""
+    """A ready-made spoken turn, whatever its pauses. The call decodes a client's audio to PCM16 at 16 kHz."""
 
     pcm: Any
     item_id: str | None = None
@@ -30,7 +30,7 @@ class AudioItem(_Tagged, frozen=True):
 
 
 class Frame(_Tagged, frozen=True):
-    """A camera picture, which the session never looks into. Without a time it is placed at "now"."""
+    """A camera image, which the session never looks into. Without a time it is placed at "now"."""
 
     picture: Any
     at: int | None = None
@@ -48,9 +48,9 @@ class _ChangesPersona(_Tagged, frozen=True):
             size = len(msgspec.msgpack.encode(self.persona.get("tools")))
         except OverflowError:
             message = "a whole number in a tool's schema must fit 64 bits; write a larger one as 1e20"
-            raise Refusal("invalid_value", message, "tools") from None
+            raise CallError("invalid_value", message, "tools") from None
         if size > MAX_TOOLS_BYTES:
-            raise Refusal("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
+            raise CallError("invalid_value", f"the tools may take at most {MAX_TOOLS_BYTES} bytes", "tools")
 
 
 class Configure(_ChangesPersona, frozen=True):
@@ -117,7 +117,9 @@ class Respond(_ChangesPersona, frozen=True):
     in_conversation: bool = True
     waits: bool = False  # If a reply is being written, it comes next instead of being refused.
     note: str = ""  # The model itself has asked for this reply.
-    only_for_news: bool = False  # It is ignored unless the client has written something since it last asked.
+    only_for_new_input: bool = (
+        False  # It is ignored unless the client has written something since it last asked.
+    )
     origin: Origin = "caller"
 
 

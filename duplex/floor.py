@@ -11,7 +11,7 @@ from duplex.context import Context
 from duplex.contract import Turn
 from duplex.conversation import Conversation
 from duplex.dispatch.dispatcher import Dispatcher
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Respond
 from duplex.replies.playback import Playback
 from duplex.timeline import RATE
@@ -27,13 +27,13 @@ SILENCE_NOTE = "(The user has said nothing for a while.)"
 # A "late_result" is that of a tool for which the conversation did not wait. A "remark" is a system item that
 # is to be spoken of, even while a tool runs.
 Why = Literal["turn", "request", "result", "late_result", "remark", "report", "idle"]
-_NEWS = ("result", "late_result", "remark")
+_NEW_INPUT = ("result", "late_result", "remark")
 
 
 class Reason(Struct):
     why: Why
     request: Respond = Respond()
-    has_news: bool = False  # The client has written something since it last asked.
+    has_new_input: bool = False  # The client has written something since it last asked.
     # A report stays in the queue until it has been heard.
     reply_id: str | None = None
     tries: int = 0
@@ -45,7 +45,7 @@ class Floor:
     reply_is_owed: bool = False
     _answered_early: bool = False
     _reasons: list[Reason] = field(default_factory=list)
-    _has_news: bool = False
+    _has_new_input: bool = False
     _client_acted_at: float = -ASKING_S
     _quiet_since: float = 0.0
 
@@ -96,20 +96,20 @@ class Floor:
 
     def client_acted(self, has_written: bool = False) -> None:
         self._client_acted_at = self._call.now
-        self._has_news |= has_written
+        self._has_new_input |= has_written
 
     def request(self, request: Respond) -> None:
         reply = self._playback.active
         if not request.in_conversation and self._call.profile.speaks_by_itself:
             message = "a duplex model has one stream of speech, so it cannot respond outside the conversation"
-            raise Refusal("unsupported_feature", message, "response.conversation")
+            raise CallError("unsupported_feature", message, "response.conversation")
         collides = reply and reply.ref.in_conversation and request.in_conversation and not request.waits
         if reply and ((collides and self._model_is_busy) or len(self._reasons) >= MAX_REASONS):
             message = f"Conversation already has an active response in progress: {reply.ref.id}"
-            raise Refusal("conversation_already_has_active_response", message)
-        if self._has_news or not request.only_for_news:
-            self._reasons.append(Reason("request", request, self._has_news))
-            self._has_news &= not request.in_conversation
+            raise CallError("conversation_already_has_active_response", message)
+        if self._has_new_input or not request.only_for_new_input:
+            self._reasons.append(Reason("request", request, self._has_new_input))
+            self._has_new_input &= not request.in_conversation
 
     def add(self, why: Why, request: Respond | None = None) -> None:
         """It replaces an earlier reason of its kind, unless their notes differ. A turn goes first."""
@@ -120,7 +120,7 @@ class Floor:
                 fx.Notice("report_dropped", f"The model has {MAX_REASONS} things to say already.")
             )
             return
-        reason = Reason(why, request, has_news=why in _NEWS)
+        reason = Reason(why, request, has_new_input=why in _NEW_INPUT)
         self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
 
     def interrupted(self) -> None:
@@ -145,8 +145,8 @@ class Floor:
                 self._reasons.remove(reason)
             if reason.request.in_conversation and reason.request.input is None and reason.why != "report":
                 # This reply has the whole conversation before it, so it answers these too.
-                self._reasons = [r for r in self._reasons if r.why not in ("turn", *_NEWS)]
-                self._has_news &= reason.why == "request"
+                self._reasons = [r for r in self._reasons if r.why not in ("turn", *_NEW_INPUT)]
+                self._has_new_input &= reason.why == "request"
             yield reason
             if active := self._playback.active:
                 reason.reply_id, reason.tries = active.ref.id, reason.tries + 1

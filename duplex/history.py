@@ -13,7 +13,7 @@ LONGEST_EXCHANGE = 100
 NO_RESULT = "The tool gave no result: its call was cancelled or took too long."
 
 
-def has_words(turn: Turn) -> bool:
+def has_text(turn: Turn) -> bool:
     """The user's speech counts before it is transcribed."""
     return bool(turn.text or turn.tool_call or (turn.spoken and turn.role == "user"))
 
@@ -96,7 +96,7 @@ def _exchanges(turns: Sequence[Turn]) -> list[list[int]]:
 
 
 def _begins(turn: Turn, previous: Turn) -> bool:
-    if turn.role == "user":  # A picture belongs with the question beside it.
-        return previous.role != "user" or (has_words(turn) and has_words(previous))
+    if turn.role == "user":  # An image belongs with the question beside it.
+        return previous.role != "user" or (has_text(turn) and has_text(previous))
     # A reply that follows another was not asked for.
     return previous.role == "assistant" and bool(previous.text) and turn.spoken

@@ -10,7 +10,7 @@ from duplex import events as ev
 from duplex.config import Profile, SessionConfig
 from duplex.context import Closing
 from duplex.contract import Capabilities, Done, Failure, Output, Transcript, Turn
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.preferences import configured, lacks
 from duplex.state import MakeMeter, SessionState
 
@@ -105,7 +105,7 @@ class Session:
             elif not call.closing:
                 self.state.deadlines.client_acted(call.now)
                 self._from_client(event)
-        except Refusal as refusal:
+        except CallError as refusal:
             call.emit(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
         if not self.state.ended:
             self._advance()
@@ -140,10 +140,10 @@ class Session:
                 self._configure(event)
             case ev.Commit():
                 # Voice detection may have committed the speech already, and left only silence.
-                has_words = self._turn.is_detected or not call.config.turn_detection
+                has_text = self._turn.is_detected or not call.config.turn_detection
                 self._turn.commit()
                 self._client_waits()
-                if event.answered and has_words and not call.profile.speaks_by_itself:
+                if event.answered and has_text and not call.profile.speaks_by_itself:
                     self._floor.add("turn")
             case ev.AudioItem():
                 self._turn.add_audio_item(event)
@@ -193,7 +193,7 @@ class Session:
                 self._output(event)
             case ev.Sent():
                 self._playback.sent(event.speech)
-                self.state.stopwatch.sound_left(event.speech)
+                self.state.stopwatch.audio_left(event.speech)
                 call.closing = call.closing and replace(call.closing, since=call.now)
             case Done():
                 self._dispatcher.done(event)
@@ -201,7 +201,7 @@ class Session:
             case Transcript(partial_to=None):
                 self._turn.add_transcript(event)
             case Transcript():
-                self._turn.add_words(event)
+                self._turn.add_partial_transcript(event)
             case ev.TurnJudged():
                 self._turn.add_judgement(event.end, event.probability)
             case Failure(epoch=None):
@@ -234,7 +234,7 @@ class Session:
         # An update may wait long in the outbox, and no dialect shows the voice.
         shown = replace(self.config.persona, reference_audio=None)
         call.emit(fx.Updated(replace(self.config, persona=shown)))
-        # A prompt brings the persona to a turn-based model, and reopening would cost that its pictures.
+        # A prompt brings the persona to a turn-based model, and reopening would cost that its images.
         if new != old and (
             call.profile.speaks_by_itself or new.language != old.language or not self._tools.paired_history()
         ):
@@ -255,7 +255,7 @@ class Session:
         call, turn, answered = self._call, event.turn, None
         reads = "text_input" in call.capabilities.features
         if turn.text and turn.role == "user" and not (reads or event.is_history):
-            raise Refusal("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
+            raise CallError("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
         if turn.role == "tool":
             turn, answered = self._tools.answer(turn)
         turn = replace(turn, id=self.conversation.unused_id(turn.id))
@@ -287,7 +287,7 @@ class Session:
             self._replies.interrupt(event.reason)
             self._floor.client_acted()
         if missed and event.reason == "client_cancelled":
-            raise Refusal("response_cancel_not_active", "Cancellation failed: no active response found")
+            raise CallError("response_cancel_not_active", "Cancellation failed: no active response found")
 
     def _finish_closing(self) -> None:
         call = self._call
@@ -339,7 +339,7 @@ class Session:
             self._dispatcher.note_busy(self._user.slicer.next_index)
         try:
             self._replies.on_output(output)
-        except Refusal as refusal:
+        except CallError as refusal:
             self._fail_reply(refusal.code, refusal.message)
         if output.end_of_turn:
             self._dispatcher.release_input(self._turn.needed_from)
@@ -364,7 +364,7 @@ class Session:
         if self._dispatcher.connected:
             message = (
                 f"The model's worker was lost ({cause}). The call moves on with its instructions, voice, "
-                "transcript and unanswered audio, but not the model's memory of earlier sound and pictures."
+                "transcript and unanswered audio, but not the model's memory of earlier audio and images."
             )
             call.emit(fx.Notice("worker_lost", message))
         self._dispatcher.worker_lost(asks_again=not self._replies.break_off("worker_lost"))

@@ -11,7 +11,7 @@ from duplex import effects as fx
 from duplex.context import Context
 from duplex.contract import ToolCall, Turn
 from duplex.conversation import Conversation
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.history import paired
 from duplex.replies.playback import Playback
 from duplex.replies.reply import Reply
@@ -63,7 +63,7 @@ class Tools:
             self._add_late_extra(piece)
             return
         if len(written.call.arguments) + len(piece.arguments) + len(piece.extra or "") > MAX_ARGUMENTS:
-            raise Refusal(
+            raise CallError(
                 "invalid_model_output", f"a tool call's arguments are over {MAX_ARGUMENTS} characters"
             )
         arguments, extra = written.call.arguments + piece.arguments, piece.extra or written.call.extra
@@ -88,7 +88,7 @@ class Tools:
         turns = (item.turn for item in reversed(self._conversation.items))
         last = next((turn for turn in turns if turn.tool_call and turn.tool_call.id == named.id), None)
         if last and last.role == "tool":
-            raise Refusal(
+            raise CallError(
                 "invalid_tool_call_id", f"the call {named.id!r} has a result already", "item.call_id"
             )
         return result, None
@@ -120,7 +120,7 @@ class Tools:
 
     def _start(self, reply: Reply, piece: ToolCall) -> None:
         if reply.tool_count == MAX_CALLS:
-            raise Refusal("invalid_model_output", f"a reply may call at most {MAX_CALLS} tools")
+            raise CallError("invalid_model_output", f"a reply may call at most {MAX_CALLS} tools")
         conversation = self._conversation
         # Servers number their calls anew in each reply, and clients match results by id.
         made, item = (

@@ -9,7 +9,7 @@ from duplex import Capabilities, Model
 
 
 class LightMeter(Model):
-    """Beeps once a second: the brighter the picture, the higher the note."""
+    """Beeps once a second: the brighter the image, the higher the note."""
 
     capabilities = Capabilities(name="light-meter", slots=8, sample_rate=24_000, composites=False)
 

@@ -25,7 +25,7 @@ export async function clientSecret(url, given) {
   }
 }
 
-// The gateway may not know yet that these calls are over. A new call would wait in line behind them.
+// The gateway may not know yet that these calls are over. A new call would wait in the queue behind them.
 /** @type {Map<string, string>} */
 const abandoned = new Map();
 

@@ -1,7 +1,7 @@
 // Joins the page's controls to a DuplexCall. It keeps no state of the call, and only draws the call's own.
 import { DuplexCall } from "./client.js";
 import { Notices } from "./notices.js";
-import { clearPanels, element, showCaption, showPictures, showTiming } from "./panels.js";
+import { clearPanels, element, showCaption, showImages, showTiming } from "./panels.js";
 
 const STATES = {
   idle: "Not connected", connecting: "Connecting…", waiting: "Waiting", reconnecting: "Reconnecting…",
@@ -79,7 +79,7 @@ function start() {
   call.on("notice", showNotice);
   call.on("levels", ({ you, model }) => { [element("level-you").value, element("level-model").value] = [you, model]; });
   call.on("unit", (unit) => {
-    showPictures(unit, call.session?.capabilities.composites);
+    showImages(unit, call.session?.capabilities.composites);
     showTiming(unit);
   });
   call.on("unsent", (text) => { element("typed").value = `${element("typed").value} ${text}`.trim(); });

@@ -9,7 +9,7 @@ const textOf = (item) => (item.content ?? []).map((/** @type {any} */ part) => p
 
 export class Captions {
   #growing = { id: "", text: "" };
-  /** The newest pieces of that text, and when each begins to sound. @type {{ length: number, at: number }[]} */
+  /** The newest pieces of that text, and when each begins to play. @type {{ length: number, at: number }[]} */
   #pieces = [];
   #picture = { id: "", picture: "" };
   /** @type {string[]} */
@@ -38,7 +38,7 @@ export class Captions {
     if (id && !this.#cutIds.includes(id)) this.#caption(id, "assistant", end < 0 ? text : text.slice(0, end), true);
   }
 
-  /** @param {any} event @param {number} delayMs How long the newest sound waits to be played. */
+  /** @param {any} event @param {number} delayMs How long the newest audio waits to be played. */
   follow(event, delayMs) {
     switch (event.type) {
       case "response.output_payload":

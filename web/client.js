@@ -3,7 +3,7 @@ import { clientSecret, hangUp, hangUpAbandoned } from "./access.js";
 import { Captions } from "./captions.js";
 import { Camera, Microphone } from "./devices.js";
 import { CallError, explained } from "./errors.js";
-import { Sound } from "./sound.js";
+import { AudioGraph } from "./audio.js";
 import { TypedMessages } from "./typed.js";
 import { WebRtcLink } from "./webrtc-link.js";
 import { WebSocketLink } from "./websocket-link.js";
@@ -65,8 +65,8 @@ export class DuplexCall extends EventTarget {
   transport;
   #phase = "idle";
   #options; #microphone; #camera;
-  /** The call under way. What an earlier one left behind can tell by this that it is over. @type {Sound | null} */
-  #sound = null;
+  /** The call under way. What an earlier one left behind can tell by this that it is over. @type {AudioGraph | null} */
+  #audio = null;
   /** @type {WebSocketLink | WebRtcLink | null} */
   #link = null;
   #captions = new Captions((caption) => this.#emit("caption", caption), (event) => this.send(event));
@@ -113,7 +113,7 @@ export class DuplexCall extends EventTarget {
   /** Never throws: a failure arrives as an `ended` event. During a call it does nothing. */
   async start() {
     if (this.#phase !== "idle") return;
-    const sound = this.#sound = new Sound();
+    const audio = this.#audio = new AudioGraph();
     const { url, key, transport } = this.#options;
     this.session = this.#lastError = null;
     this.#activity = { hearing: false, thinking: false, modelLost: false };
@@ -125,15 +125,15 @@ export class DuplexCall extends EventTarget {
       },
       () => this.#microphone.open(),
       () => this.#camera.choose(this.#camera.wanted),
-      () => sound.start((samples) => sound === this.#sound && this.#tick(sound, samples)),
+      () => audio.start((samples) => audio === this.#audio && this.#tick(audio, samples)),
       hangUpAbandoned,
       async () => { this.#secret = await clientSecret(url, typeof key === "function" ? await key() : key); },
-      () => this.#connect(sound, transport),
+      () => this.#connect(audio, transport),
     ];
     try {
-      for (const step of steps) if (sound === this.#sound) await step();
+      for (const step of steps) if (audio === this.#audio) await step();
     } catch (error) {
-      if (sound === this.#sound) this.#end(asCallError(error));
+      if (audio === this.#audio) this.#end(asCallError(error));
     }
   }
 
@@ -182,7 +182,7 @@ export class DuplexCall extends EventTarget {
   async setVideo(source) { if (this.#phase !== "idle") await this.#camera.choose(source); }
 
   /** After an `autoplay_blocked` notice, call this from a click. */
-  async resumeSound() { await Promise.all([this.#sound?.context.resume(), this.#link?.resume()]); }
+  async resumeSound() { await Promise.all([this.#audio?.context.resume(), this.#link?.resume()]); }
 
   /** @param {string} what */
   #happened(what) {
@@ -194,32 +194,32 @@ export class DuplexCall extends EventTarget {
     if (state !== this.state) this.#emit("state", this.state = state);
   }
 
-  /** @param {Sound} sound @param {"websocket" | "webrtc"} transport */
-  async #connect(sound, transport) {
+  /** @param {AudioGraph} audio @param {"websocket" | "webrtc"} transport */
+  async #connect(audio, transport) {
     const { url, model, video } = this.#options;
-    const onBlocked = () => this.#notice("autoplay_blocked", "The browser has blocked the sound. Turn it on to go on.");
+    const onBlocked = () => this.#notice("autoplay_blocked", "The browser has blocked the audio. Turn it on to go on.");
     /** @type {import("./websocket-link.js").LinkSettings} */
     const settings = {
-      url, model, video, sound, onBlocked,
+      url, model, video, audio, onBlocked,
       key: this.#secret,
       onCallId: (id) => { this.#callId = id; },
       onEvent: (event) => link === this.#link && this.#receive(event),
-      onLost: (error) => link === this.#link && this.#lost(sound, error),
+      onLost: (error) => link === this.#link && this.#lost(audio, error),
       onSilent: (cause) => link === this.#link && this.#silent(cause),
     };
     const link = this.#link = transport === "webrtc" ? new WebRtcLink(settings) : new WebSocketLink(settings);
     this.transport = transport;
     link.setTracks(this.#microphone.track, this.#camera.track);
-    setTimeout(() => sound.context.state === "suspended" && onBlocked(), 500);
+    setTimeout(() => audio.context.state === "suspended" && onBlocked(), 500);
     await link.open();
   }
 
-  /** @param {Sound} sound @param {CallError} error */
-  async #lost(sound, error) {
+  /** @param {AudioGraph} audio @param {CallError} error */
+  async #lost(audio, error) {
     if (error.code !== "webrtc_unreachable") return this.#end(this.session ? error : this.#lastError ?? error);
     this.#notice(error.code, `${error.message} The call goes on over WebSocket.`);
     await this.#closeLink();
-    if (sound === this.#sound) await this.#connect(sound, "websocket");
+    if (audio === this.#audio) await this.#connect(audio, "websocket");
   }
 
   /** @param {"moved"} [cause] */
@@ -229,8 +229,8 @@ export class DuplexCall extends EventTarget {
     this.#notice("reconnecting", cause ? "The gateway is restarting. The call goes on in a moment." : `The connection to the gateway is down. Reconnecting.${navigator.onLine ? "" : " Check your network."}`);
   }
 
-  /** The microphone's chunks are the clock, since timers stop in a hidden tab. @param {Sound} sound @param {Int16Array<ArrayBuffer>} samples */
-  #tick(sound, samples) {
+  /** The microphone's chunks are the clock, since timers stop in a hidden tab. @param {AudioGraph} audio @param {Int16Array<ArrayBuffer>} samples */
+  #tick(audio, samples) {
     const [before, now] = [this.#quietS, performance.now() / 1000];
     this.#quietS += Math.min(LONGEST_TICK_S, now - this.#tickedAt);
     this.#tickedAt = now;
@@ -239,8 +239,8 @@ export class DuplexCall extends EventTarget {
     }
     if (this.#quietS > SILENT_AFTER_S) this.#silent();
     this.#link?.capture(samples, this.#quietS - before);
-    if (sound !== this.#sound) return;
-    this.#emit("levels", sound.levels(samples));
+    if (audio !== this.#audio) return;
+    this.#emit("levels", audio.levels(samples));
     this.#happened("tick");
   }
 
@@ -265,7 +265,7 @@ export class DuplexCall extends EventTarget {
         const wait = event.estimated_wait_s ? `, about ${Math.ceil(event.estimated_wait_s)} s to go` : "";
         this.#callId = event.ticket_id;
         this.#happened("queued");
-        const message = `Every slot is taken. You are number ${event.position} in line${wait}.`;
+        const message = `Every slot is taken. You are number ${event.position} in the queue${wait}.`;
         return this.#emit("notice", { code: "queued", message, position: event.position, wait_s: event.estimated_wait_s ?? undefined });
       }
       case "session.closed":
@@ -303,7 +303,7 @@ export class DuplexCall extends EventTarget {
         if (event.response.status === "cancelled") this.#link?.flush();
         return this.#activity.thinking = false;
       case "gateway.ducking":
-        return this.#sound?.setSoft(event.soft);
+        return this.#audio?.setSoft(event.soft);
     }
   }
 
@@ -340,7 +340,7 @@ export class DuplexCall extends EventTarget {
 
   #microphoneChanged() {
     const { track, state } = this.#microphone;
-    this.#sound?.listenTo(track);
+    this.#audio?.listenTo(track);
     this.#link?.setTracks(track, this.#camera.track);
     this.#emit("microphone", state);
     if (!track && this.#link) this.#notice("microphone_lost", "The microphone is gone. Plug one in and reconnect it, or type.");
@@ -349,7 +349,7 @@ export class DuplexCall extends EventTarget {
   /** @param {boolean} lost */
   #cameraChanged(lost) {
     this.#link?.setTracks(this.#microphone.track, this.#camera.track);
-    if (lost) this.#notice("no_camera", "No camera is available. The call goes on with sound only.");
+    if (lost) this.#notice("no_camera", "No camera is available. The call goes on with audio only.");
     this.#emit("video", this.#camera.state);
   }
 
@@ -365,8 +365,8 @@ export class DuplexCall extends EventTarget {
     if (this.#phase === "idle") return;
     if (this.#link?.playing) this.#captions.stop();
     this.#closeLink();
-    this.#sound?.context.close();
-    [this.#sound, this.#held] = [null, []];
+    this.#audio?.context.close();
+    [this.#audio, this.#held] = [null, []];
     this.#microphone.close();
     this.#camera.close();
     this.#happened("end");

@@ -11,7 +11,7 @@ export class CallError extends Error {
 /** @type {Record<string, string>} */
 const REFUSED_KEYS = {
   missing: "This gateway needs its API key. Enter the one that it was started with.",
-  wrong: "That key is not one of this gateway's. Check it for a slip, and enter it again.",
+  wrong: "That key is not one of this gateway's. Check it for a typo, and enter it again.",
   expired: "The client secret has expired. Get a new one from whoever gave it to you.",
   used: "The client secret was for one call, and has been used. Get a new one.",
 };

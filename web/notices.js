@@ -28,7 +28,7 @@ const RANKED = {
 };
 /** @type {Record<string, string>} */
 const REWORDED = {
-  worker_lost: "The model is gone. Stay on the line: the call goes on when it is back.",
+  worker_lost: "The model is gone. Please wait: the call goes on when it is back.",
   overload: "The model is slower than the call, so its answers may come late.",
 };
 
@@ -53,8 +53,8 @@ export class Notices {
   draw(call) {
     for (const [rank, { at }] of this.#standing) if (!RANKED[rank](call, performance.now() - at)) this.#standing.delete(rank);
     const notice = Object.keys(RANKED).map((rank) => this.#standing.get(rank)).find(Boolean);
-    const line = this.#standing.get("queued");
-    const text = [notice !== line && notice, line].filter(Boolean).map(words).join(" ");
+    const queued = this.#standing.get("queued");
+    const text = [notice !== queued && notice, queued].filter(Boolean).map(describe).join(" ");
     const [code, wasShown] = [notice?.code ?? "", this.#shown];
     this.#shown = code + text;
     if (this.#shown === wasShown) return; // A screen reader would say it again.
@@ -76,8 +76,8 @@ export class Notices {
 const rankOf = (code) => (Object.hasOwn(RANKED, code) ? code : "*");
 
 /** @param {any} notice */
-function words({ code, message, position, wait_s: waitS, at }) {
+function describe({ code, message, position, wait_s: waitS, at }) {
   if (code !== "queued") return Object.hasOwn(REWORDED, code) ? REWORDED[code] : message.replace(/^./, (/** @type {string} */ first) => first.toUpperCase());
   const leftS = Math.ceil(waitS - (performance.now() - at) / 1000);
-  return `Every slot is taken. You are number ${position} in line${leftS > 0 ? `, about ${leftS} s to go` : ""}.`;
+  return `Every slot is taken. You are number ${position} in the queue${leftS > 0 ? `, about ${leftS} s to go` : ""}.`;
 }

@@ -1,4 +1,4 @@
-// The captions, the model's pictures and the timeline. Text from a call is only ever set as text.
+// The captions, the model's images and the timeline. Text from a call is only ever set as text.
 const MAX_CAPTIONS = 200;
 const TIMELINE_UNITS = 7;
 const SMALLEST_SCALE_MS = 50;
@@ -43,7 +43,7 @@ export function showCaption({ id, role, text, interrupted, pending = false, pict
 }
 
 /** @param {any} unit @param {boolean} wantsComposites */
-export function showPictures(unit, wantsComposites) {
+export function showImages(unit, wantsComposites) {
   if (!wantsComposites) element("composite-label").textContent = "This model takes no composite";
   for (const [name, title] of [["base", "Base frame"], ...(wantsComposites ? [["composite", "Composite"]] : [])]) {
     const [image, label] = [element(name), element(`${name}-label`)];

@@ -142,7 +142,7 @@ export class WebRtcLink {
 
   /** @param {MediaStream} stream */
   #play(stream) {
-    const { context, meter } = this.#call.sound;
+    const { context, meter } = this.#call.audio;
     this.#speaker.srcObject = stream;
     context.createMediaStreamSource(stream).connect(meter);
     this.resume().catch(() => this.#closed || this.#call.onBlocked());

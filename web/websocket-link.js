@@ -9,7 +9,7 @@ import { UnacknowledgedEvents } from "./unacknowledged.js";
  * @property {string} key
  * @property {string} model
  * @property {HTMLVideoElement} video
- * @property {import("./sound.js").Sound} sound
+ * @property {import("./audio.js").AudioGraph} audio
  * @property {(id: string) => void} onCallId
  * @property {(event: any) => void} onEvent
  * @property {(error: CallError) => void} onLost
@@ -17,10 +17,10 @@ import { UnacknowledgedEvents } from "./unacknowledged.js";
  * @property {() => void} onBlocked
  */
 
-// What has been sent stands between the page and the news of an interrupt.
+// What has been sent stands between the page and an interrupt.
 const MAX_AHEAD_MS = 800;
 const LARGEST_FRAME_PIXELS = 1280 * 720;
-// On a slow network frames are skipped, so that the sound is not held up.
+// On a slow network frames are skipped, so that the audio is not held up.
 const CONGESTED_BYTES = 32 * 1024;
 const MAX_UNSENT_BYTES = 8 * 1024 * 1024;
 // As long as the gateway keeps the slot.
@@ -77,14 +77,14 @@ export class WebSocketLink {
   /** @param {LinkSettings} call */
   constructor(call) {
     this.#call = call;
-    this.#player = new Player(call.sound.context, call.sound.output);
+    this.#player = new Player(call.audio.context, call.audio.output);
   }
 
   get playing() { return this.#player.playing; }
 
   /** @param {any} created @returns {{ input?: object, output?: object, gateway?: object }} */
   settingsFor(created) {
-    const { context, captureRate } = this.#call.sound;
+    const { context, captureRate } = this.#call.audio;
     this.#camera = created.capabilities.camera;
     const [input, output] = [captureRate, context.sampleRate].map((rate) => ({ format: { type: "audio/pcm", rate } }));
     return { input, output, gateway: { max_ahead_ms: MAX_AHEAD_MS } };
@@ -114,7 +114,7 @@ export class WebSocketLink {
 
   /** Called with each chunk of the microphone. @param {Int16Array<ArrayBuffer>} samples @param {number} elapsedS */
   capture(samples, elapsedS) {
-    const rate = this.#call.sound.captureRate;
+    const rate = this.#call.audio.captureRate;
     this.#quietS += elapsedS;
     if (this.#socket && this.#quietS > DEAD_AFTER_S) this.#dropped();
     if (!this.#live || !this.#socket) return;

@@ -1,4 +1,4 @@
-"""Whether and where one picture shows something that another does not, judged by thumbnails."""
+"""Whether and where one image shows something that another does not, judged by thumbnails."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from duplex_codecs.pictures import EncodedPicture, Pixels, Size, encode_jpeg
 
 SIDE = 16
 THUMBNAIL = (SIDE, SIDE)
-# A picture has changed if this share of its thumbnail differs by this many levels, which noise does not.
+# An image has changed if this share of its thumbnail differs by this many levels, which noise does not.
 CHANGED_SHARE, CHANGED_LEVELS = 0.03, 30
 # Between two frames of one second a camera drifts little, so a fainter and smaller change stands out.
 SUDDEN_SHARE, SUDDEN_LEVELS = 0.015, 15

@@ -1,4 +1,4 @@
-"""Media files as a live call would deliver them: sound and pictures in time order."""
+"""Media files as a live call would deliver them: audio and images in time order."""
 
 import heapq
 import io
@@ -17,7 +17,7 @@ from duplex_codecs.errors import MediaError
 from duplex_codecs.pictures import Picture, VideoPicture
 from duplex_codecs.work import checkpoint
 
-# Timestamps in real files wobble; only a larger jump is a hole in the sound.
+# Timestamps in real files wobble; only a larger jump is a hole in the audio.
 SMALLEST_GAP_S = 0.1
 LONGEST_GAP_S = 3600
 # A step back by the first, or in MPEG-TS a step ahead by the second, is the seam of two files.
@@ -27,59 +27,59 @@ LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
 OUT_OF_PHASE = 0.1
 
 
-class Sound(NamedTuple):
+class TimedAudio(NamedTuple):
     time_s: float
     pcm: bytes
 
 
-class Sight(NamedTuple):
+class TimedFrame(NamedTuple):
     time_s: float
     picture: Picture
 
 
-def read_media(path: Path, rate: int) -> Iterator[Sound | Sight]:
-    """Each picture, and unbroken mono PCM16 at `rate` that lasts at least as long as the pictures.
+def read_media(path: Path, rate: int) -> Iterator[TimedAudio | TimedFrame]:
+    """Each image, and unbroken mono PCM16 at `rate` that lasts at least as long as the images.
 
-    A picture always comes before the sound that it falls in.
+    An image always comes before the audio that it falls in.
     """
-    with _opened(path) as for_sound, _opened(path) as for_sight:
-        video = _camera_stream(for_sight)
-        if video is None and not for_sound.streams.audio:
-            raise MediaError(f"{path} holds neither sound nor video")
-        sights: Iterator[Sound | Sight] = _sights(for_sight, video) if video else iter(())
-        sounds = _sounds(for_sound, rate)
+    with _opened(path) as for_audio, _opened(path) as for_video:
+        video = _camera_stream(for_video)
+        if video is None and not for_audio.streams.audio:
+            raise MediaError(f"{path} holds neither audio nor video")
+        frames: Iterator[TimedAudio | TimedFrame] = _timed_frames(for_video, video) if video else iter(())
+        clips = _clips(for_audio, rate)
 
-        def moment(piece: Sound | Sight) -> float:
-            return piece.time_s + (len(piece.pcm) / 2 / rate if isinstance(piece, Sound) else 0)
+        def moment(piece: TimedAudio | TimedFrame) -> float:
+            return piece.time_s + (len(piece.pcm) / 2 / rate if isinstance(piece, TimedAudio) else 0)
 
-        samples = last_picture_end = 0
-        for piece in heapq.merge(sights, sounds, key=moment):
+        samples = last_frame_end = 0
+        for piece in heapq.merge(frames, clips, key=moment):
             start = round(piece.time_s * rate)
             if start - samples > LONGEST_GAP_S * rate:
                 raise MediaError(f"{path} has broken timestamps: it jumps to {piece.time_s:.0f} s")
-            # A picture far past the sound means a hole in it, or no sound at all.
-            filled_to = start if isinstance(piece, Sound) else start - rate
+            # An image far past the audio means a hole in it, or no audio at all.
+            filled_to = start if isinstance(piece, TimedAudio) else start - rate
             yield from silence(samples, filled_to, rate)
             samples = max(samples, filled_to)
-            if isinstance(piece, Sound):
+            if isinstance(piece, TimedAudio):
                 samples += len(piece.pcm) // 2
             else:
-                last_picture_end = start + 1
+                last_frame_end = start + 1
             yield piece
-        if not samples and not last_picture_end:
+        if not samples and not last_frame_end:
             raise MediaError(f"{path} holds no samples and no frames")
-        yield from silence(samples, last_picture_end, rate)
+        yield from silence(samples, last_frame_end, rate)
 
 
-def decode_sound(data: bytes, rate: int, longest_s: int) -> bytes:
+def decode_audio(data: bytes, rate: int, longest_s: int) -> bytes:
     """A whole WAV, FLAC, MP3 or Ogg file, given as bytes, as mono PCM16 at `rate`."""
     # Other formats include playlists, which would make FFmpeg open whatever they name.
     options = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
     pcm = bytearray()
     try:
         with av.open(io.BytesIO(data), "r", container_options=options) as container:
-            for sound in _sounds(container, rate):
-                pcm += sound.pcm
+            for audio in _clips(container, rate):
+                pcm += audio.pcm
                 if len(pcm) > 2 * rate * longest_s:
                     raise MediaError(f"the audio is longer than {longest_s} s")
     except av.FFmpegError as error:
@@ -130,7 +130,7 @@ class _StreamClock:
         return stamp_s + self._offset_s
 
 
-def _sights(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[Sight]:
+def _timed_frames(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[TimedFrame]:
     pixel_aspect, clock = float(stream.sample_aspect_ratio or 1), _StreamClock(container)
     duration_s = 1 / float(stream.guessed_rate or 25)
     for index, frame in enumerate(decoded(container, stream)):
@@ -138,7 +138,7 @@ def _sights(container: av.container.InputContainer, stream: av.VideoStream) -> I
         time_s = (
             index * duration_s if frame.pts is None else clock.time_of(frame.time, min(duration_s, RESTART_S))
         )
-        yield Sight(max(0.0, time_s), VideoPicture(frame, pixel_aspect, _orientation(frame)))
+        yield TimedFrame(max(0.0, time_s), VideoPicture(frame, pixel_aspect, _orientation(frame)))
 
 
 def _orientation(frame: av.VideoFrame) -> int:
@@ -151,14 +151,14 @@ def _orientation(frame: av.VideoFrame) -> int:
     return ((5, 6), (8, 7))[b < 0][c < 0]
 
 
-def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound]:
+def _clips(container: av.container.InputContainer, rate: int) -> Iterator[TimedAudio]:
     stream = container.streams.best("audio")
     if stream is None:
         return
     samples, agreement, clock = 0, 0.0, _StreamClock(container)
     shape, resampler = None, av.AudioResampler("s16", "mono", rate)
 
-    def timed(frames: list[av.AudioFrame]) -> Iterator[Sound]:
+    def timed(frames: list[av.AudioFrame]) -> Iterator[TimedAudio]:
         nonlocal samples, agreement
         for frame in frames:
             channels = frame.to_ndarray().reshape(frame.samples, -1).astype(np.float32)
@@ -166,7 +166,7 @@ def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound
             # A miswired channel is the other's negative, and a plain mix of the two would be silence.
             agreement += float(((left + right) ** 2).sum() - OUT_OF_PHASE * ((left - right) ** 2).sum())
             mono = (left + right if agreement >= 0 else left - right) / 2
-            yield Sound(samples / rate, mono.round().clip(-32768, 32767).astype("<i2").tobytes())
+            yield TimedAudio(samples / rate, mono.round().clip(-32768, 32767).astype("<i2").tobytes())
             samples += frame.samples
 
     for frame in decoded(container, stream):
@@ -186,6 +186,6 @@ def _sounds(container: av.container.InputContainer, rate: int) -> Iterator[Sound
     yield from timed(resampler.resample(None))
 
 
-def silence(start: int, end: int, rate: int) -> Iterator[Sound]:
+def silence(start: int, end: int, rate: int) -> Iterator[TimedAudio]:
     for at in range(start, end, rate):
-        yield Sound(at / rate, bytes(2 * min(rate, end - at)))
+        yield TimedAudio(at / rate, bytes(2 * min(rate, end - at)))

@@ -1,4 +1,4 @@
-"""What a picture file says about itself, read with a bound on the work.
+"""What an image file says about itself, read with a bound on the work.
 
 The libraries' own readers walk any number of segments, and their decoders run any number of scans.
 """
@@ -27,7 +27,7 @@ class Header(NamedTuple):
     format: Literal["JPEG", "PNG", "WebP"]
     size: tuple[int, int]
     exif: bytes = b""
-    # A baseline JPEG is decoded row by row, at a fraction of its size. Any other picture is held whole.
+    # A baseline JPEG is decoded row by row, at a fraction of its size. Any other image is held whole.
     is_baseline: bool = False
     is_cmyk: bool = False
     is_animated: bool = False
@@ -45,8 +45,8 @@ def read_header(data: bytes) -> Header:
     except MediaError:
         raise
     except Exception as error:  # Pillow's parsers fail with whatever they happen to hit.
-        raise MediaError(f"the picture's header is damaged: {error}") from error
-    raise MediaError("the picture is not a JPEG, PNG or WebP")
+        raise MediaError(f"the image's header is damaged: {error}") from error
+    raise MediaError("the image is not a JPEG, PNG or WebP")
 
 
 def _described(name: Literal["PNG", "WebP"], image: Image.Image, data: bytes) -> Header:

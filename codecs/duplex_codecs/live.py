@@ -6,22 +6,22 @@ from collections.abc import Iterator
 import av
 
 from duplex_codecs.errors import MediaError
-from duplex_codecs.files import Sight, Sound, decoded, silence
+from duplex_codecs.files import TimedAudio, TimedFrame, decoded, silence
 from duplex_codecs.pictures import VideoPicture
 
 TIMEOUT_S = 15
-# When the sound is this far behind the clock, it has a hole, or the source has no sound at all.
+# When the audio is this far behind the clock, it has a hole, or the source has no audio at all.
 LONGEST_LAG_S = 0.5
 
 
-def read_live(url: str, rate: int) -> Iterator[Sound | Sight]:
+def read_live(url: str, rate: int) -> Iterator[TimedAudio | TimedFrame]:
     """Everything is timed by its arrival, because the clocks of a camera's two streams often disagree."""
     resampler, samples, started_at = av.AudioResampler("s16", "mono", rate), 0, None
     try:
         with av.open(url, timeout=TIMEOUT_S, metadata_errors="replace") as source:
             streams = [*source.streams.video[:1], *source.streams.audio[:1]]
             if not streams:
-                raise MediaError("the source has neither sound nor video")
+                raise MediaError("the source has neither audio nor video")
             for frame in decoded(source, *streams):
                 started_at = started_at or time.monotonic()
                 due = round(
@@ -30,11 +30,11 @@ def read_live(url: str, rate: int) -> Iterator[Sound | Sight]:
                 yield from silence(samples, due, rate)
                 samples = max(samples, due)
                 if isinstance(frame, av.VideoFrame):
-                    yield Sight(samples / rate, VideoPicture(frame))
+                    yield TimedFrame(samples / rate, VideoPicture(frame))
                 elif isinstance(frame, av.AudioFrame):
                     frame.pts = None
                     for piece in resampler.resample(frame):
-                        yield Sound(samples / rate, piece.to_ndarray().tobytes())
+                        yield TimedAudio(samples / rate, piece.to_ndarray().tobytes())
                         samples += piece.samples
     except av.FFmpegError as error:
         cause = f"nothing came for {TIMEOUT_S} s" if isinstance(error, av.ExitError) else error.strerror

@@ -54,13 +54,13 @@ class OggReader:
 
     def feed(self, data: bytes) -> bytes:
         self._unread += data
-        sounds = (packet for packet in self._packets() if not packet.startswith((b"OpusHead", b"OpusTags")))
-        return b"".join(map(self._decoder.decode, sounds))
+        packets = (packet for packet in self._packets() if not packet.startswith((b"OpusHead", b"OpusTags")))
+        return b"".join(map(self._decoder.decode, packets))
 
     def _packets(self) -> Iterator[bytes]:
         while len(page := self._unread) >= _HEADER.size:
             if not page.startswith(b"OggS") or len(self._packet) > MAX_PACKET_BYTES:
-                raise MediaError("the sound is not Opus in Ogg")
+                raise MediaError("the audio is not Opus in Ogg")
             at = _HEADER.size + page[_HEADER.size - 1]
             lengths = page[_HEADER.size : at]
             if len(page) < at + sum(lengths):

@@ -1,4 +1,4 @@
-"""Pictures that know their upright size and are decoded only when asked, at the size asked."""
+"""Images that know their upright size and are decoded only when asked, at the size asked."""
 
 import io
 import math
@@ -67,7 +67,7 @@ class EncodedPicture(Picture):
         most = MAX_ANIMATED_PIXELS if header.is_animated else most
         if not 0 < width * height <= most or max(width, height) > MAX_SIDE:
             raise MediaError(
-                f"the picture is {width}x{height}; its kind may have {most} pixels and {MAX_SIDE} a side"
+                f"the image is {width}x{height}; its kind may have {most} pixels and {MAX_SIDE} a side"
             )
         self.is_heavy = len(data) > 1 << 20 or width * height > FULL_HD * (1 if header.is_baseline else 0.5)
 
@@ -81,7 +81,7 @@ class EncodedPicture(Picture):
         try:
             pixels = self._decode_jpeg(stored) if self._is_rgb_jpeg else self._decode_other(stored)
         except _PILLOW_ERRORS as error:
-            raise MediaError(f"the picture is damaged: {error}") from error
+            raise MediaError(f"the image is damaged: {error}") from error
         return _upright(resize(pixels, stored), self._orientation)
 
     def jpeg(self, size: Size) -> bytes:

@@ -96,7 +96,7 @@ def _shrunk(grid: Grid, most: int, enough: int) -> Grid:
         if fits(scaled := grid.scaled(whole_eighths)) and scaled.area >= enough:
             return scaled
     eighths = 8 * min(math.sqrt(most / grid.area), MAX_JPEG_SIDE / max(grid.size))
-    # Seams and the sides of very thin pictures cannot shrink below a pixel.
+    # Seams and the sides of very thin images cannot shrink below a pixel.
     while not fits(scaled := grid.scaled(eighths)) and scaled.cell != (1, 1):
         eighths *= 0.99
     return scaled

@@ -80,7 +80,7 @@ class Backlog:
         lag_s = self.lag_s(now)
         level = (lag_s > limits.shed_composites_s) + (lag_s > limits.shed_frames_s)
         for entry in self.waiting if level else ():
-            # A unit with no audio is a snapshot, which may be the only picture of the user's question.
+            # A unit with no audio is a snapshot, which may be the only image of the user's question.
             if isinstance(entry, Entry) and entry.unit.pcm:
                 entry.shed(base_too=level == 2)
         return level
@@ -100,7 +100,7 @@ class Backlog:
             yield self.in_flight.pop(0)
 
     def forget(self, before: int) -> None:
-        """Let go of acknowledged audio before that sample, and of all pictures but the newest."""
+        """Let go of acknowledged audio before that sample, and of all images but the newest."""
         busy = self.in_flight[0] if self.in_flight else None
         while self._kept and self._kept[0] is not busy and _end(self._kept[0]) <= before:
             del self._kept[0]

@@ -223,7 +223,7 @@ class Dispatcher:
         self._disconnect(same_slot=True, prompt=prompt if asks_again else None)
 
     def release_input(self, open_turn_from: int) -> None:
-        """Keep only what another worker would need, which includes the picture that came with a prompt."""
+        """Keep only what another worker would need, which includes the image that came with a prompt."""
         if self._call.profile.resends_turn:
             starts = [
                 each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply

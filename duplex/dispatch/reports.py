@@ -1,4 +1,4 @@
-"""What a client is told of its units: one report for each second or cut, and news of shedding."""
+"""What a client is told of its units: one report for each second or cut, and warnings of shedding."""
 
 from dataclasses import dataclass, field
 

@@ -37,7 +37,7 @@ class NoiseGate:
         return probabilities
 
     def _is_open(self, level: float) -> bool:
-        is_sound = level > min(LOUDEST_SKIPPED, ABOVE_FLOOR * max(FAINTEST_FLOOR, self._floor.level))
+        is_audio = level > min(LOUDEST_SKIPPED, ABOVE_FLOOR * max(FAINTEST_FLOOR, self._floor.level))
         self._floor.add(level)
-        self._hold = max(self._hold - 1, HOLD_WINDOWS * is_sound)
+        self._hold = max(self._hold - 1, HOLD_WINDOWS * is_audio)
         return self._hold > 0

@@ -1,8 +1,8 @@
-"""Speech over a reply, with `semantic_vad`. Its length decides first, and its words may correct that.
+"""Speech over a reply, with `semantic_vad`. Its length decides first, and its transcript may correct that.
 
-The reply is soft from the first sound, pauses if the speech goes on, and ends if it goes on longer still.
-Speech that stops before then is an aside, such as "yeah", and the reply goes on. If the words of an aside
-turn out to mean more, it interrupts after all, however late they come.
+The reply is soft from the first audio, pauses if the speech goes on, and ends if it goes on longer still.
+Speech that stops before then is an aside, such as "yeah", and the reply goes on. If an aside's transcript
+turns out to mean more, it interrupts after all, however late that comes.
 """
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ ANSWERED_EARLY_S = 2
 
 
 class Aside(Struct):
-    """Its words are not known yet."""
+    """Its transcript is not known yet."""
 
     item_id: str
     start: int

@@ -41,7 +41,7 @@ class RecentMedia:
         return self._units[-1].start + len(self._units[-1].pcm) // 2 if self._units else 0
 
     def seen(self, start: int | None = None) -> list[Unit]:
-        """The units with a picture since `start`, by default now, or else the last one if it is fresh."""
+        """The units with an image since `start`, by default now, or else the last one if it is fresh."""
         start = self.position if start is None else start
         units = [unit for unit in list(self._units) if unit.base]  # A copy, for replies on another thread.
         during = [unit for unit in units if unit.start + len(unit.pcm) // 2 > start]

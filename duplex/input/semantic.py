@@ -8,7 +8,7 @@ from duplex.timeline import RATE
 
 LONGEST_WAIT_MS: dict[Eagerness, int] = {"low": 4000, "medium": 2000, "high": 1000}
 SHORTEST_WAIT_MS: dict[Eagerness, int] = {"low": 600, "medium": 280, "high": 160}
-# When the sound and the words disagree, or one of them is missing, the wait is this share of the longest.
+# When the audio and the transcript disagree, or one is missing, the wait is this share of the longest.
 SOME_DOUBT, MUCH_DOUBT = 0.3, 0.6
 SOUNDS_FINISHED = 0.5
 BRIEF = RATE * 7 // 10
@@ -19,20 +19,20 @@ class Pause:
     """The evidence so far on a pause that begins at the sample `end`."""
 
     end: int
-    awaits_words: bool
+    awaits_transcript: bool
     spoken: int = RATE  # The samples of the turn so far.
     awaits_model: bool = True
-    words: str = ""
+    transcript: str = ""
     probability: float | None = None
 
     def wait_ms(self, eagerness: Eagerness) -> float:
-        longest, words = LONGEST_WAIT_MS[eagerness], ending(self.words)
-        if self.awaits_words or self.awaits_model or words == "open":
+        longest, kind = LONGEST_WAIT_MS[eagerness], ending(self.transcript)
+        if self.awaits_transcript or self.awaits_model or kind == "open":
             return longest
         if self.probability is not None and self.probability >= SOUNDS_FINISHED:
             # A comma often follows a first word or two, and a gap each group of dictated signs.
-            least = MUCH_DOUBT if words == "dictated" else SOME_DOUBT if self.spoken < BRIEF else 0
+            least = MUCH_DOUBT if kind == "dictated" else SOME_DOUBT if self.spoken < BRIEF else 0
             return max(SHORTEST_WAIT_MS[eagerness], least * longest)
-        if words == "question":
+        if kind == "question":
             return SOME_DOUBT * longest
         return MUCH_DOUBT * longest if self.probability is None else longest

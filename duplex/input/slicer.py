@@ -14,7 +14,7 @@ MAX_HELD_BYTES = 64 << 20
 
 
 class Slice(Struct, frozen=True):
-    """A unit whose pictures are chosen but not yet made. It covers the samples `start` to `end`."""
+    """A unit whose images are chosen but not yet made. It covers the samples `start` to `end`."""
 
     index: int
     start: int
@@ -26,7 +26,7 @@ class Slice(Struct, frozen=True):
     epoch: int = 0
     force_listen: bool = False
     filler: bool = False
-    closes_second: bool = True  # False for the steps before the one that may have a second's pictures.
+    closes_second: bool = True  # False for the steps before the one that may have a second's images.
 
     @property
     def frame_count(self) -> int:
@@ -136,7 +136,7 @@ class Slicer:
             return Slice(self._take_index(), start, end, pcm, closes_second=False)
         self._second = until = end if is_early else second + RATE
         self._frames = [frame for frame in self._frames if second - frame.at < RATE]
-        # A picture that is sent between the last audio and the commit belongs to that turn.
+        # An image that is sent between the last audio and the commit belongs to that turn.
         places = self._choose(second, min(until, second + RATE)) or (
             self._choose(second, until + 1) if pad else []
         )

@@ -11,7 +11,7 @@ from duplex.context import Context
 from duplex.contract import Cue, Transcript, Turn
 from duplex.conversation import Conversation
 from duplex.dispatch.dispatcher import Dispatcher
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import AudioItem
 from duplex.floor import Floor
 from duplex.input import overlap
@@ -30,7 +30,7 @@ from duplex.tools import Tools
 JUDGED_BYTES = 2 * 9 * RATE  # The 8 s that the turn model takes, and the silence after them.
 # Voice detection notices speech late and dates the turn's start back, but never by more than this.
 LONGEST_REACH_BACK = 3 * RATE
-# A client may stream all the time and commit only now and then, so a hold ends after this long without sound.
+# A client may stream all the time and commit only now and then, so a hold ends after this long without audio.
 HOLD_S = 5
 MAX_SKIPPED = 8
 
@@ -152,7 +152,7 @@ class UserTurn:
             self.state = "paused" if self.state == "speaking" else self.state
             self._cue_pause(edge.end)
             if options.eagerness:
-                self._pause = Pause(edge.end, self._gets_words, edge.end - self._noticed_at)
+                self._pause = Pause(edge.end, self._gets_partial_transcripts, edge.end - self._noticed_at)
                 self._weigh(self._pause)
         elif edge.kind == "in_doubt":
             # The turn model is costly, and most pauses within speech are over before this.
@@ -163,7 +163,7 @@ class UserTurn:
                 call.emit(fx.DropVerdict())
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
         elif self.state == "undecided" and self._pause:
-            if self._pause.awaits_words:
+            if self._pause.awaits_transcript:
                 self._asides = [
                     *self._asides[1 - overlap.MAX_ASIDES :],
                     Aside(self._item_id, self._start, edge.end),
@@ -200,7 +200,7 @@ class UserTurn:
     def commit(self) -> None:
         user = self._user
         if user.position == self._start:
-            raise Refusal("input_audio_buffer_commit_empty", "there is no audio to commit")
+            raise CallError("input_audio_buffer_commit_empty", "there is no audio to commit")
         user.flush()
         self._commit_microphone(user.position)
         self.clear()
@@ -228,7 +228,7 @@ class UserTurn:
 
     # What the worker and the turn model answer.
 
-    def add_words(self, transcript: Transcript) -> None:
+    def add_partial_transcript(self, transcript: Transcript) -> None:
         call = self._call
         if aside := next(
             (e for e in self._asides if (e.item_id, e.end) == (transcript.item_id, transcript.partial_to)),
@@ -242,12 +242,12 @@ class UserTurn:
             return
         pause = self._pause if self._pause and self._pause.end == transcript.partial_to else None
         if pause:
-            pause.words, pause.awaits_words = transcript.text, False
+            pause.transcript, pause.awaits_transcript = transcript.text, False
         if self.state == "undecided":
             if is_backchannel(transcript.text):
                 return
             self._begin(self._user.position)
-        # Only words beyond those already shown are news, because a delta cannot take any back.
+        # Only words beyond those already shown are sent, because a delta cannot take any back.
         words = transcript.text.split()
         if new := words[self._words_shown :]:
             call.emit(fx.TranscriptGrew(self._item_id, " " * bool(self._words_shown) + " ".join(new)))
@@ -270,7 +270,7 @@ class UserTurn:
             self._call.emit(fx.Transcribed(item_id, transcript.text, end - start, start, transcript.failure))
 
     def _untranscribed_item(self) -> str:
-        """For words that the model has found by itself: the user's last turn if it has none, or a new one."""
+        """For a transcript that the model made unasked: the user's last turn if it has none, or a new one."""
         turns = (item.turn for item in reversed(self._conversation.items[-2:]))  # A reply may have begun.
         last = next((turn for turn in turns if turn.role == "user" and turn.spoken), None)
         if last is None or last.text:
@@ -289,7 +289,7 @@ class UserTurn:
         return playback.is_being_heard and not overlap.awaits_answer(playback.audible[-1], self._call.now)
 
     @property
-    def _gets_words(self) -> bool:
+    def _gets_partial_transcripts(self) -> bool:
         return not self._call.profile.pads_units and "partial_transcripts" in self._call.capabilities.features
 
     def _is_echo(self, window: bytes, samples_ago: int) -> bool:

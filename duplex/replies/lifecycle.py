@@ -57,7 +57,7 @@ class Replies:
         takes_prompts = not call.capabilities.features.isdisjoint({"text_input", "tools"})
         if request.input is not None and not takes_prompts:
             call.emit(fx.Unsupported("input", lacks(call.capabilities, "text_input")))
-        is_prompted = takes_prompts and (reason.has_news or request.input is not None)
+        is_prompted = takes_prompts and (reason.has_new_input or request.input is not None)
         self._floor.expect_reply(is_prompted)
         if is_prompted:
             self._prompt(request)

@@ -1,7 +1,7 @@
 """The playback position: how much of each reply has been written, sent and played.
 
 Speech waits here until the client may have it. With `max_ahead_ms` that is only a short time before it is
-played, because on a slow link whatever has been sent stands between the client and the news of an interrupt.
+played, because on a slow link whatever has been sent stands between the client and an interrupt.
 """
 
 import math
@@ -13,7 +13,7 @@ from duplex import effects as fx
 from duplex.context import Context
 from duplex.contract import CHARACTERS_PER_TOKEN, Output, Prompt, Turn
 from duplex.conversation import Conversation
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Played
 from duplex.input.echo_guard import EchoGuard
 from duplex.replies.reply import Reply
@@ -29,7 +29,7 @@ LONGEST_DELTA_S, PACED_DELTA_S = 2, 0.2
 # Continuous output is never further ahead than these two together, which is how long an interrupt takes.
 CONTINUOUS_AHEAD_S, CONTINUOUS_DELTA_S = 0.08, 0.1
 # No more speech is released while the transport has yet to take this much.
-MAX_UNTAKEN_S = 30
+MAX_QUEUED_S = 30
 # About ten minutes of speech. Past an eighth of it, a client that is not reading is no longer read either.
 MAX_HELD_BYTES = 32 << 20
 
@@ -189,7 +189,7 @@ class Playback:
                 if self._ahead_s:
                     update, *rest = update.in_pieces(PACED_DELTA_S)
                 if reply := self.find(update.reply.id):
-                    reply.untaken_s += update.duration_s
+                    reply.queued_s += update.duration_s
             self._held_bytes += sum(map(fx.size_of, rest)) - fx.size_of(self._held[0])
             self._held[:1] = rest
             if isinstance(update, fx.Speech) and self._call.config.continuous:
@@ -221,7 +221,7 @@ class Playback:
         reply, played_s = next(named, None), event.ms / 1000
         if reply is None:
             if event.truncate or event.item_id:
-                raise Refusal(
+                raise CallError(
                     "item_truncate_invalid_item_id" if event.truncate else "item_not_found",
                     f"no recent reply has the item id {event.item_id!r}",
                     "item_id",
@@ -231,7 +231,7 @@ class Playback:
             reply.report(played_s, self._call.now)
         elif played_s > reply.written_s + ROUNDING_S:
             message = f"the item has only {int(reply.written_s * 1000)} ms of audio, not {int(event.ms)}"
-            raise Refusal("invalid_value", message, "audio_end_ms")
+            raise CallError("invalid_value", message, "audio_end_ms")
         else:
             self._cut(reply, played_s, "client_cancelled")
         self._call.emit(fx.PlaybackNoted(reply.ref, int(event.ms), event.truncate))
@@ -249,7 +249,7 @@ class Playback:
     def drop_held_speech(self, reason: str) -> None:
         for reply in self.audible:
             if any(isinstance(each, fx.Speech) and each.reply == reply.ref for each in self._held):
-                self._cut(reply, reply.sent_s + reply.untaken_s, reason, "incomplete")
+                self._cut(reply, reply.sent_s + reply.queued_s, reason, "incomplete")
         self.release()
 
     def end_turn(self, interrupted: bool) -> None:
@@ -263,7 +263,7 @@ class Playback:
         return {reply.ref.item_id: reply.heard(reply.played_s(time)) for reply in unfinished}
 
     def heard_so_far(self) -> tuple[Turn, ...]:
-        """The conversation's words, without those that have yet to be played."""
+        """The conversation's text, without what has yet to be played."""
         heard = self.heard_by(self._call.now)
         turns = (item.turn for item in self._conversation.items if not item.turn.tool_call)
         return tuple(
@@ -302,12 +302,10 @@ class Playback:
         return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
 
     def _next_speech_at(self) -> float:
-        untaken_s = sum(reply.untaken_s for reply in self._replies)
-        if untaken_s > (self._ahead_s or MAX_UNTAKEN_S) or (self.is_paused and self._ahead_s):
+        queued_s = sum(reply.queued_s for reply in self._replies)
+        if queued_s > (self._ahead_s or MAX_QUEUED_S) or (self.is_paused and self._ahead_s):
             return math.inf
-        return (
-            max(self.ends_at + untaken_s, self._streamed_to) - self._ahead_s if self._ahead_s else -math.inf
-        )
+        return max(self.ends_at + queued_s, self._streamed_to) - self._ahead_s if self._ahead_s else -math.inf
 
     def _next_silence_at(self) -> float:
         """In the middle of a reply, silence waits until the last moment, because the rest may yet come."""

@@ -33,7 +33,7 @@ class Reply:
     tool_count: int = 0
     tool_characters: int = 0
     written_s: float = 0.0
-    untaken_s: float = 0.0  # Handed on, and not yet taken by the transport.
+    queued_s: float = 0.0  # Handed on, and not yet taken by the transport.
     sent_s: float = 0.0
     ends_at: float = -math.inf  # When all that has been sent will have been played.
     _phrases: list[_Phrase] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Reply:
     _cut_s: float | None = None
 
     def write(self, text: str, duration_s: float) -> str:
-        """Returns the words that go with this audio."""
+        """Returns the text that goes with this audio."""
         # Text may run ahead of its audio, so it waits for the next audio.
         self._unspoken = (self._unspoken + text)[-MAX_TEXT:]
         if not duration_s:
@@ -62,7 +62,7 @@ class Reply:
         return self._unspoken
 
     def send(self, duration_s: float, starts_at: float) -> None:
-        self.untaken_s = max(0.0, self.untaken_s - duration_s)
+        self.queued_s = max(0.0, self.queued_s - duration_s)
         self.sent_s += duration_s
         self.ends_at = starts_at + duration_s
 
@@ -88,8 +88,8 @@ class Reply:
             start_s, end_s, text = self._phrases[-1]
             if len(text) > FASTEST_SPEECH * (end_s - start_s):
                 self._phrases[-1] = _Phrase(start_s, start_s + len(text) / USUAL_SPEECH, text)
-        self._cut_s = min(played_s, self.sent_s + self.untaken_s)
-        self.ends_at, self.untaken_s = -math.inf, 0.0
+        self._cut_s = min(played_s, self.sent_s + self.queued_s)
+        self.ends_at, self.queued_s = -math.inf, 0.0
 
     @property
     def text(self) -> str:

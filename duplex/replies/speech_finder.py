@@ -1,4 +1,4 @@
-"""Finds replies, by loudness, in the sound of a model that never stops sending and marks no start or end."""
+"""Finds replies, by loudness, in the audio of a model that never stops sending and marks no start or end."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ START_ABOVE_FLOOR, FAINTEST_START = 3, 150
 END_ABOVE_FLOOR, FAINTEST_END = 1.8, 100
 # The floor is the faintest piece of the last seconds. A codec starts with zeros, which do not count.
 FLOOR_PIECES, WARM_UP_S, LOUDEST_FLOOR = 50, 0.2, 300
-# A reply takes this much of the sound before it, because a first syllable may begin softly.
+# A reply takes this much of the audio before it, because a first syllable may begin softly.
 LEAD_S = 0.08
 # A shorter silence is a breath.
 END_S = 0.8
-# Words come a little before their sound. Those that get none in this time were never spoken.
+# Text comes a little before its audio. Text that gets none in this time was never spoken.
 UNSPOKEN_S = 2
 
 

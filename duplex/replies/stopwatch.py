@@ -1,4 +1,4 @@
-"""Where a turn's time goes, from the end of the user's speech to the first sound of the answer."""
+"""Where a turn's time goes, from the end of the user's speech to the first audio of the answer."""
 
 from dataclasses import dataclass, field
 
@@ -53,7 +53,7 @@ class Stopwatch:
         else:
             self._stage = self._awaited(reply)
 
-    def sound_left(self, speech: fx.Speech) -> None:
+    def audio_left(self, speech: fx.Speech) -> None:
         if (
             self._started_at is None
             or not speech.pcm
@@ -62,7 +62,7 @@ class Stopwatch:
             return
         self._count()
         self._reply_id, reported = speech.reply.id, speech.metadata.get("stages")
-        # A model that yields its words and their sound together can only tell us how it spent the time.
+        # A model that yields text and its audio together can only tell us how it spent the time.
         if isinstance(reported, dict) and isinstance(speech_s := reported.get("speech"), float):
             speech_s = max(0.0, min(self._stages.get("model", 0.0), speech_s))
             self._stages["model"] = self._stages.get("model", 0.0) - speech_s

@@ -1,4 +1,4 @@
-"""Puts a live peer's sound and pictures on one timeline, from their RTP clocks."""
+"""Puts a live peer's audio and images on one timeline, from their RTP clocks."""
 
 import math
 from typing import Protocol
@@ -58,7 +58,7 @@ class AudioTimeline:
         self._origin_at = now  # when position 0 was captured
 
     def seconds_at(self, captured_at: float) -> float:
-        """Where something captured at that time, such as a picture, lies on this timeline."""
+        """Where something captured at that time, such as an image, lies on this timeline."""
         return captured_at - self._origin_at
 
     def add(self, timestamp: int, payload: bytes, now: float) -> bytes:
@@ -100,8 +100,8 @@ class AudioTimeline:
             )
             is_loss = 0 < gap == silence <= LONGEST_CONCEALED_S * self._rate
             pcm += self._decoder.conceal(silence, payload) if is_loss else bytes(2 * silence)
-            sound = self._decoder.decode(payload)
-            pcm += sound
-            self._position += silence + len(sound) // 2
-            self._next_ticks, self._filled, self._heard_at = ticks + len(sound) // 2, 0, arrived_at
+            audio = self._decoder.decode(payload)
+            pcm += audio
+            self._position += silence + len(audio) // 2
+            self._next_ticks, self._filled, self._heard_at = ticks + len(audio) // 2, 0, arrived_at
         return pcm

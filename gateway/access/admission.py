@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import MAX_SECRET_LIFETIME_S, Permit
 from gateway.base.reasons import reason_for
 from gateway.calls.call import Call
@@ -16,7 +16,7 @@ from gateway.calls.registry import CallRegistry
 from gateway.calls.rights import Rights
 from gateway.dialects.base import Dialect
 from gateway.pool.store import StoreError
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.reporting.account import Account
 
 
@@ -31,7 +31,7 @@ async def start_call(
     else:
         own = {name: value for name, value in (offered or {}).items() if not name.startswith("tool")}
         session = session | (own if terms.backend_tools else offered or {})
-    opening = [event for event in dialect.opening(session) if not isinstance(event, Sound)]
+    opening = [event for event in dialect.opening(session) if not isinstance(event, AudioChunk)]
     if terms.one_call and permit.secret_id:
         await _spend(registry, permit.secret_id, time.time() - permit.issued_at)
     account = Account(id=dialect.call_id, tenant=permit.tenant.name or None, metadata=terms.metadata)
@@ -49,7 +49,7 @@ async def _spend(registry: CallRegistry, secret_id: str, age_s: float) -> None:
     try:
         use = await registry.pool.store.spend(secret_id, age_s, MAX_SECRET_LIFETIME_S)
     except StoreError as error:
-        raise Refusal("store_unavailable", reason_for("store_unavailable").message) from error
+        raise CallError("store_unavailable", reason_for("store_unavailable").message) from error
     if use != "first":
         why = "has been used" if use == "again" else "was made before a restart, so it may have been used"
-        raise Refusal("invalid_api_key", f"the client secret is for one call, and {why}", "used")
+        raise CallError("invalid_api_key", f"the client secret is for one call, and {why}", "used")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta, Struct
 from starlette.requests import HTTPConnection
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.tenants import Tenant
 
 MAX_SECRET_LIFETIME_S = 7200
@@ -42,7 +42,7 @@ class Permit(NamedTuple):
 
     def unexpired(self) -> "Permit":
         if self.expired:
-            raise Refusal("invalid_api_key", "the client secret has expired", "expired")
+            raise CallError("invalid_api_key", "the client secret has expired", "expired")
         return self
 
 

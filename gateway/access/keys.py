@@ -12,7 +12,7 @@ import msgspec
 from cryptography.fernet import Fernet, InvalidToken
 from starlette.requests import HTTPConnection
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import Permit, Terms, token_of
 from gateway.base.network import is_loopback
 from gateway.base.settings import Settings
@@ -47,19 +47,19 @@ class Access:
             return self._redeem(token) if returning else self._redeem(token).unexpired()
         if self._tenants.are_required:
             cause = "wrong" if token else "missing"
-            raise Refusal("invalid_api_key", f"the API key is {cause}", cause)
+            raise CallError("invalid_api_key", f"the API key is {cause}", cause)
         return Permit(self._tenants.anyone)
 
     def client_secret(self, permit: Permit, expires_at: int, session: dict[str, Any], terms: Terms) -> str:
         """Encrypted with the key that asked for it, so every gateway that has the key honours it."""
         if terms != Terms() and not permit.key_id:
             message = "a secret's terms mean nothing without --api-key or --tenants"
-            raise Refusal("invalid_value", message, "gateway")
+            raise CallError("invalid_value", message, "gateway")
         content = msgspec.json.encode(_Secret(secrets.token_urlsafe(12), time(), expires_at, session, terms))
         body = self._cipher(permit.key_id).encrypt(zlib.compress(content)).decode().rstrip("=")
         if len(secret := f"ek_{permit.key_id}.{body}") > MAX_SECRET_LENGTH:
             message = "the session is too large for a client secret; send long values with session.update"
-            raise Refusal("invalid_value", message, "session")
+            raise CallError("invalid_value", message, "session")
         return secret
 
     def _redeem(self, secret: str) -> Permit:
@@ -71,7 +71,7 @@ class Access:
             content = zlib.decompress(self._cipher(key_id).decrypt(body + "=" * (-len(body) % 4)))
             found = msgspec.json.decode(content, type=_Secret)
         except (InvalidToken, ValueError, zlib.error):
-            raise Refusal("invalid_api_key", "the client secret is not valid", "wrong") from None
+            raise CallError("invalid_api_key", "the client secret is not valid", "wrong") from None
         expired = time() >= found.expires_at
         return Permit(
             known[key_id][1], key_id, found.session, expired, found.id, found.terms, found.issued_at
@@ -79,7 +79,7 @@ class Access:
 
     def _cipher(self, key_id: str) -> Fernet:
         if key_id and key_id not in self._tenants.by_key_id:  # The tenants were read again meanwhile.
-            raise Refusal("invalid_api_key", "the API key is wrong", "wrong")
+            raise CallError("invalid_api_key", "the API key is wrong", "wrong")
         key = key_id and self._tenants.by_key_id[key_id][0]
         return Fernet(base64.urlsafe_b64encode(hmac.digest(key.encode(), b"client-secret", "sha256")))
 
@@ -90,7 +90,7 @@ class Access:
         host = request.headers.get("host", "").lower()
         # The loopback test stops DNS rebinding: a site could point its own name at 127.0.0.1.
         if origin.partition("://")[2] != host or not (self._any_host or is_loopback(_hostname(host))):
-            raise Refusal(
+            raise CallError(
                 "origin_not_allowed", "pages of this origin may not use the gateway; see --allow-origin"
             )
 

@@ -6,14 +6,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from duplex.effects import Problem
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.reasons import http_status
 from gateway.protocols.openai import error_fields
 
 BODY_TIMEOUT_S = 10
 
 
-def refusal_response(refusal: Refusal) -> Response:
+def refusal_response(refusal: CallError) -> Response:
     status = http_status(refusal.code)
     problem = Problem(refusal.code, refusal.message, refusal.param, ours=status >= 500)
     # A refused page may read why, and nothing else.
@@ -21,8 +21,8 @@ def refusal_response(refusal: Refusal) -> Response:
     return JSONResponse({"error": error_fields(problem)}, status, headers)
 
 
-def path_not_found(path: str) -> Refusal:
-    return Refusal(
+def path_not_found(path: str) -> CallError:
+    return CallError(
         "path_not_found",
         f"this gateway does not serve {path[:200]!r}. Calls are at /v1/realtime and /v1/live/sessions and "
         "Gemini's BidiGenerateContent paths over WebSocket, and at POST /v1/realtime/calls and "
@@ -37,7 +37,7 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > most_bytes:
-                    raise Refusal("body_too_large", f"the body may hold at most {most_bytes} bytes")
+                    raise CallError("body_too_large", f"the body may hold at most {most_bytes} bytes")
     except (TimeoutError, ClientDisconnect):
-        raise Refusal("request_timeout", f"the body did not arrive in {BODY_TIMEOUT_S} s") from None
+        raise CallError("request_timeout", f"the body did not arrive in {BODY_TIMEOUT_S} s") from None
     return bytes(body)

@@ -63,7 +63,7 @@ class Metrics:
         for name, field, meaning in (
             ("duplex_slots", "slots", "Slots of healthy workers."),
             ("duplex_slots_busy", "busy", "Slots that a call holds."),
-            ("duplex_waiting_calls", "waiting", "Callers in line."),
+            ("duplex_waiting_calls", "waiting", "Callers in the queue."),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
             for model, group in (groups or {"": {}}).items():

@@ -16,17 +16,17 @@ def step(text: str) -> None:
 
 
 def detail(text: str) -> None:
-    """News of the step that is under way."""
+    """More detail on the step that is under way."""
     _tell(f"{_step}: {text}" if _step else text)
 
 
-def keep_beside(socket: Path) -> None:
-    """A child opens its socket only once it has loaded, so until then it leaves its news in a file."""
+def set_progress_file(socket: Path) -> None:
+    """A child opens its socket only once it has loaded, so until then it writes its progress to a file."""
     global _file
     _file = socket.with_suffix(".progress")
 
 
-def read_beside(socket: Path) -> str:
+def read_progress_file(socket: Path) -> str:
     try:
         return socket.with_suffix(".progress").read_text()
     except OSError:

@@ -27,7 +27,7 @@ END_REASONS = {
     "max_duration": Reason(NORMAL, 400, "the call reached its time limit"),
     "server_shutdown": Reason(NORMAL, 400, "the gateway was shut down"),
     "moved": Reason(RESTARTING, 503, "the call goes on at another gateway; resume it or join it again"),
-    "queue_full": Reason(TRY_AGAIN, 429, "every slot is taken and the waiting line is full; try again later"),
+    "queue_full": Reason(TRY_AGAIN, 429, "every slot is taken and the queue is full; try again later"),
     "queue_timeout": Reason(TRY_AGAIN, 503, "no slot came free in time"),
     "too_many_calls": Reason(TRY_AGAIN, 429, "this key has reached its limit of calls at once"),
     "worker_busy": Reason(TRY_AGAIN, 503, "no worker would take the call"),

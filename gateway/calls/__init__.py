@@ -1,1 +1,1 @@
-"""A live call: its worker connection, picture work, outbox and statistics, and the registry of calls."""
+"""A live call: its worker connection, image work, outbox and statistics, and the registry of calls."""

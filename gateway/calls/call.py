@@ -15,7 +15,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Origin, UnitReports
 from duplex.contract import Done, Output
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.session import Session
 from duplex.timeline import RATE
 from gateway.base.logs import current_call
@@ -29,7 +29,7 @@ from gateway.calls.state import CallState
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge
 from gateway.calls.worker_connection import Listeners, WorkerConnection
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.recording.recorder import Recorder
 from gateway.reporting.reporter import Reporter
 from gateway.reporting.webhooks import CHECKPOINT_S
@@ -81,8 +81,8 @@ class Call:
         self._recorder = recorder
         self._session: Session | None = None  # Made when the first worker is ready.
         self._alarm = Alarm()
-        self._refusal: Refusal | None = None
-        self._placed = asyncio.Event()  # The call has a worker, or a place in line.
+        self._refusal: CallError | None = None
+        self._placed = asyncio.Event()  # The call has a worker, or a place in the queue.
         self._progress = asyncio.Event()
         self._frozen, self._unlinked = asyncio.Event(), asyncio.Event()
         if state.is_admitted:  # It goes on from another gateway, even before there is a worker.
@@ -138,7 +138,7 @@ class Call:
         await self._unlinked.wait()
 
     async def placed(self) -> None:
-        """Wait until the call has a worker or a place in line. Raises what refused it both."""
+        """Wait until the call has a worker or a place in the queue. Raises what refused it both."""
         await self._placed.wait()
         if self._refusal:
             raise self._refusal
@@ -147,22 +147,22 @@ class Call:
         return self._session.introduction() if self._session else []
 
     async def submit(
-        self, event: ev.ClientEvent | Sound, event_id: str | None = None, origin: Origin = "caller"
+        self, event: ev.ClientEvent | AudioChunk, event_id: str | None = None, origin: Origin = "caller"
     ) -> None:
         """Waits only to slow down a client that is faster than real time."""
         await self._placed.wait()
         try:
-            if isinstance(event, Sound):
+            if isinstance(event, AudioChunk):
                 for pcm in self.intake.feed(event):
                     self.hear(pcm)
                     await self._until_not_saturated()
             else:
                 self.submit_nowait(await self.media.prepared(event), event_id, origin)
                 await self._until_not_saturated()
-        except Refusal as refusal:
+        except CallError as refusal:
             self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id), origin)
             if isinstance(event, ev.Frame) and event.composite:  # Its base frame may be whole.
-                with suppress(Refusal):
+                with suppress(CallError):
                     self.submit_nowait(await self.media.prepared(replace(event, composite=None)))
 
     def submit_nowait(
@@ -208,7 +208,7 @@ class Call:
         self.notify(fx.Ended(reason, bool(failure)))
 
     def fail(self, code: str, detail: str | None = None) -> None:
-        self._refusal = Refusal(code, detail or reason_for(code).message)
+        self._refusal = CallError(code, detail or reason_for(code).message)
         self.end(code, self._refusal.message)
 
     async def run(self) -> None:
@@ -225,7 +225,7 @@ class Call:
             )
             self._unlinked.set()
             await race(self.ended.wait(), self._tick())  # A move ends it.
-        except Refusal as refusal:
+        except CallError as refusal:
             self.fail(refusal.code, refusal.message)
         except Exception:
             log.exception("the call hit a bug in the gateway")
@@ -310,7 +310,7 @@ class Call:
             event = replace(event, model=UNSET)
         try:
             event = self.state.rights.allowed_part(event, origin, self._session.conversation, self.notify)
-        except Refusal as refusal:
+        except CallError as refusal:
             self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
             return
         self._handle(event, event_id, origin)
@@ -360,7 +360,7 @@ class Call:
 
     def _while_waiting(self, update: fx.ClientUpdate) -> None:
         self._placed.set()
-        if not self._session:  # A call that is only moving to another worker is not told of the line.
+        if not self._session:  # A call that is only moving to another worker is not told of the queue.
             self.notify(update)
 
     def _from_worker(self, event: ev.Event) -> None:

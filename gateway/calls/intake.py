@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from duplex.config import Origin
 from duplex.effects import ClientUpdate, Notice, Problem
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Audio, ClientEvent, Configure, Frame, Heartbeat
 from duplex.timeline import RATE
 from duplex_codecs import MediaError
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat
 from duplex_codecs.stream import AudioDecoder
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 
 SMALLEST_ABSORBED_BYTES = 160
-# What is held for a caller in line.
+# What is held for a caller in the queue.
 MAX_AUDIO_S = 20
-MAX_PICTURE_BYTES = 8 << 20
+MAX_FRAME_BYTES = 8 << 20
 MAX_REQUESTS = 256
 MAX_REQUEST_BYTES = 8 << 20
 MAX_MEDIA_EVENTS = 4000
@@ -35,22 +35,22 @@ class Intake:
         self.take_packets: Callable[[], bytes] = bytes
         self._decoder = AudioDecoder(AudioFormat("pcm16", RATE), RATE)
 
-    def absorb(self, sound: Sound) -> bool:
-        """Gather `sound` if the session needs no audio yet. Tiny pieces are left to the rate limiter."""
-        is_plain = len(sound.data) >= SMALLEST_ABSORBED_BYTES and sound.format == self._decoder.source
-        return is_plain and self._decoder.hold(sound.data, self.missing_samples)
+    def absorb(self, audio: AudioChunk) -> bool:
+        """Gather `audio` if the session needs no audio yet. Tiny pieces are left to the rate limiter."""
+        is_plain = len(audio.data) >= SMALLEST_ABSORBED_BYTES and audio.format == self._decoder.source
+        return is_plain and self._decoder.hold(audio.data, self.missing_samples)
 
-    def feed(self, sound: Sound) -> Iterator[bytes]:
+    def feed(self, audio: AudioChunk) -> Iterator[bytes]:
         """A second at a time, so that a long append neither blocks other calls nor escapes being slowed."""
-        if sound.format != self._decoder.source:
-            earlier, self._decoder = self._decoder, AudioDecoder(sound.format, RATE)
+        if audio.format != self._decoder.source:
+            earlier, self._decoder = self._decoder, AudioDecoder(audio.format, RATE)
             yield earlier.flush()
-        second = sound.format.rate * SAMPLE_BYTES[sound.format.encoding]
-        for at in range(0, len(sound.data), second):
+        second = audio.format.rate * SAMPLE_BYTES[audio.format.encoding]
+        for at in range(0, len(audio.data), second):
             try:
-                yield self._decoder.feed(sound.data[at : at + second], self.missing_samples)
+                yield self._decoder.feed(audio.data[at : at + second], self.missing_samples)
             except MediaError as error:
-                raise Refusal("invalid_audio", str(error), "audio") from error
+                raise CallError("invalid_audio", str(error), "audio") from error
 
     def drain(self) -> bytes:
         return self.take_packets() + self._decoder.flush()
@@ -64,7 +64,7 @@ class PendingInput(msgspec.Struct):
 
     held: list[tuple[ClientEvent, str | None, Origin]] = []
     _samples: int = 0
-    _picture_bytes: int = 0
+    _frame_bytes: int = 0
     _requests: int = 0
     _request_bytes: int = 0
     _skipping: bool = False
@@ -75,13 +75,13 @@ class PendingInput(msgspec.Struct):
         if isinstance(event, Audio):
             self._samples += len(event.pcm) // 2
         elif isinstance(event, Frame):
-            self._picture_bytes += event.byte_count
-            if self._picture_bytes > MAX_PICTURE_BYTES:
+            self._frame_bytes += event.byte_count
+            if self._frame_bytes > MAX_FRAME_BYTES:
                 return []
         else:
             size = len(msgspec.msgpack.encode(_without_voice(event)))
             if self._requests == MAX_REQUESTS or self._request_bytes + size > MAX_REQUEST_BYTES:
-                return [Problem("not_ready", "the call is still waiting in line", event_id=event_id)]
+                return [Problem("not_ready", "the call is still waiting in the queue", event_id=event_id)]
             self._requests, self._request_bytes = self._requests + 1, self._request_bytes + size
             if _without_voice(event) is not event:  # Only the last reference voice will count.
                 self.held = [(_without_voice(earlier), its_id, by) for earlier, its_id, by in self.held]
@@ -92,7 +92,10 @@ class PendingInput(msgspec.Struct):
         self._skipping = True
         self.held = [entry for entry in self.held if not isinstance(entry[0], Audio | Frame)]
         return [
-            Notice("media_skipped", "Sound and pictures sent while waiting in line do not reach the model.")
+            Notice(
+                "media_skipped",
+                "AudioChunk and images sent while waiting in the queue do not reach the model.",
+            )
         ]
 
     def release(self) -> list[tuple[ClientEvent, str | None, Origin]]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.conversation import Conversation, no_such_item
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 _LOCKED = fx.Unsupported("locked", "this call's settings are locked by its client secret")
 
@@ -23,10 +23,10 @@ class Lock(NamedTuple):
     def allowed_part(
         self, event: ev.ClientEvent, conversation: Conversation, warn: Callable[[fx.Unsupported], None]
     ) -> ev.ClientEvent:
-        """Raises `Refusal` if no part of it is."""
+        """Raises `CallError` if no part of it is."""
         match event:
             case ev.AddItem() if event.turn.role == "system":
-                raise Refusal("locked", "a call with locked settings takes no system message", "item.role")
+                raise CallError("locked", "a call with locked settings takes no system message", "item.role")
             case ev.AddItem() if event.after and event.after in backends_items(conversation):
                 raise no_such_item(event.after)
             case ev.RetrieveItem() if event.item_id in backends_items(conversation):
@@ -34,7 +34,7 @@ class Lock(NamedTuple):
             case ev.DeleteItem() if event.item_id in backends_items(conversation):
                 raise no_such_item(event.item_id, "delete")
             case ev.DeleteItem() if _has_hidden_result(conversation, event.item_id):
-                raise Refusal("locked", "the backend has answered this tool call", "item_id")
+                raise CallError("locked", "the backend has answered this tool call", "item_id")
             case ev.Configure():
                 allowed = replace(
                     event,

@@ -1,4 +1,4 @@
-"""One call's work on pictures and sound files, off the event loop and shared fairly with other calls.
+"""One call's work on images and audio files, off the event loop and shared fairly with other calls.
 
 Camera frames go to the ordinary threads. Anything that could take long goes to a single thread of low
 priority, so that it delays no frame, and only one such job holds memory at a time.
@@ -21,12 +21,12 @@ from duplex import events as ev
 from duplex.config import UnitReports
 from duplex.contract import Capabilities, Turn, Unit
 from duplex.effects import UnitReport
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.slicer import Slice
 from duplex_codecs import EncodedPicture, MediaError, fit
 from duplex_codecs.work import may_go_on
 from gateway.calls.images import render, thumbnail
-from gateway.protocols.inline import SoundFile, decode_reference, decode_sounds
+from gateway.protocols.inline import AudioFile, decode_chunks, decode_reference
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class MediaWork:
         return unit, errors, shown
 
     async def prepared(self, event: ev.ClientEvent) -> ev.ClientEvent:
-        """The event with the files in it read. Raises `Refusal` if one cannot be."""
+        """The event with the files in it read. Raises `CallError` if one cannot be."""
         self.files_in_hand += 1
         try:
             match event:
@@ -105,19 +105,19 @@ class MediaWork:
                     composite = event.composite and await self._opened(event.composite)
                     return replace(event, picture=await self._opened(event.picture), composite=composite)
                 case ev.AudioItem():
-                    is_heavy = sum(len(sound.data) for sound in event.pcm) > 1 << 20
-                    return replace(event, pcm=await self.run(partial(decode_sounds, event.pcm), is_heavy))
+                    is_heavy = sum(len(audio.data) for audio in event.pcm) > 1 << 20
+                    return replace(event, pcm=await self.run(partial(decode_chunks, event.pcm), is_heavy))
                 case ev.AddItem() if event.turn.images:
                     return replace(event, turn=await self._fitted(event.turn))
                 case ev.Respond(input=tuple(given)):
                     turns = [each if isinstance(each, str) else await self._fitted(each) for each in given]
                     return replace(event, input=tuple(turns))
-                case ev.Configure(persona={"reference_audio": SoundFile() as file}):
+                case ev.Configure(persona={"reference_audio": AudioFile() as file}):
                     voice = await self.run(partial(decode_reference, file), is_heavy=True)
                     return replace(event, persona=event.persona | {"reference_audio": voice})
         except MediaError as error:
             param = "image" if isinstance(event, ev.Frame) else "item.content"
-            raise Refusal("invalid_image", str(error), param) from error
+            raise CallError("invalid_image", str(error), param) from error
         finally:
             self.files_in_hand -= 1
         return event

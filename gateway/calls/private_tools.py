@@ -6,13 +6,13 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Turn
 from duplex.conversation import Conversation, no_such_item
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 _TOOL_UPDATES = fx.ToolCallStarted | fx.ToolArguments | fx.ToolCallEnded | fx.ToolsIssued | fx.ToolsCancelled
 
 
 def allowed_part(event: ev.ClientEvent, conversation: Conversation) -> ev.ClientEvent:
-    """Raises `Refusal` if no part of it is."""
+    """Raises `CallError` if no part of it is."""
     match event:
         case ev.AddItem() if event.turn.tool_call:
             raise _refusal()
@@ -46,5 +46,5 @@ def visible_part(update: fx.ClientUpdate) -> fx.ClientUpdate | None:
     return None if isinstance(update, _TOOL_UPDATES) else update
 
 
-def _refusal() -> Refusal:
-    return Refusal("locked", "this call's tools are run by its backend", "item.type")
+def _refusal() -> CallError:
+    return CallError("locked", "this call's tools are run by its backend", "item.type")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from duplex.context import Context
 from duplex.effects import Notice
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.turn_detector import VoiceMeter
 from duplex.session import Session
 from duplex.state import SessionState
@@ -103,14 +103,14 @@ class CallRegistry:
     async def adopt_call(self, state: CallState, ticket: Ticket, tenant: Tenant, is_own: bool) -> Call:
         """The store decides who has a call, unless it `is_own` and no other gateway would take it."""
         if (known := self.pool.lease_of(ticket.id)) and known.ticket.moves >= ticket.moves:
-            raise Refusal("moved", "a later attempt to move this call came first")
+            raise CallError("moved", "a later attempt to move this call came first")
         if not is_own and (stale := self.calls.get(ticket.id)):
             stale.end("moved")
         lease = Lease(self.pool, ticket.id, None, tenant)
         try:
             waited_s = 0 if state.is_admitted else state.account.waited_s
             if not (await lease.take_over(ticket, waited_s) or is_own):
-                raise Refusal("store_unavailable", "the store did not give this gateway the call")
+                raise CallError("store_unavailable", "the store did not give this gateway the call")
         except BaseException:
             lease.let_go()
             raise
@@ -162,7 +162,9 @@ class CallRegistry:
             media,
             TurnJudge(self._turn_model),
             stats,
-            Reporter(account, tenant, lease.ticket.moves, self.metrics, lease.say, self._webhooks, trace),
+            Reporter(
+                account, tenant, lease.ticket.moves, self.metrics, lease.set_listing, self._webhooks, trace
+            ),
             Recorder(self._archive, account.id, tenant.name, position) if self._archive else None,
         )
         self.spawn(self._run(call))

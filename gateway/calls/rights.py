@@ -26,7 +26,7 @@ class Rights(Struct, frozen=True):
         conversation: Conversation,
         warn: Callable[[fx.Unsupported], None],
     ) -> ev.ClientEvent:
-        """Raises `Refusal` if no part of it is."""
+        """Raises `CallError` if no part of it is."""
         if origin != "caller":
             # A tool's answer may be ready while the sentence that fills the wait is still being written.
             return (

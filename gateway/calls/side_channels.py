@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex.config import UnitReports
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.calls.outbox import Outbox
 
 MAX_SIDE_CHANNELS = 4
@@ -45,7 +45,7 @@ class SideChannels:
     @contextmanager
     def join(self, introduction: list[fx.ClientUpdate], gets_audio: bool = False) -> Iterator[SideChannel]:
         if len(self.joined) == MAX_SIDE_CHANNELS:
-            raise Refusal("too_many_calls", f"a call may have at most {MAX_SIDE_CHANNELS} side channels")
+            raise CallError("too_many_calls", f"a call may have at most {MAX_SIDE_CHANNELS} side channels")
         self.joined.append(channel := SideChannel(gets_audio))
         for update in introduction:
             channel.outbox.put(update)

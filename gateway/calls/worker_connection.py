@@ -10,7 +10,7 @@ from typing import NamedTuple
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Output
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.slicer import Slice
 from gateway.base.tasks import race
 from gateway.calls.media_work import MediaWork
@@ -52,19 +52,19 @@ class WorkerConnection:
             self._reconnects.put_nowait(request)
 
     async def run(self, listeners: Listeners) -> None:
-        """Until cancelled. Raises `Refusal` if the call can get no worker."""
+        """Until cancelled. Raises `CallError` if the call can get no worker."""
         for attempt in itertools.count(1):
-            backend = await self.lease.backend(listeners.on_waiting)
+            endpoint = await self.lease.endpoint(listeners.on_waiting)
             same_slot = False
             try:
-                async with backend.connect() as link:
+                async with endpoint.connect() as link:
                     same_slot = await self._use(link, listeners)
             except LinkError as error:
                 log.warning("the call lost its %s", error)
                 if self._has_had_link:
                     listeners.on_event(ev.WorkerLost(error.cause))
                 elif attempt == FIRST_LINK_ATTEMPTS:
-                    raise Refusal("worker_busy", f"no worker would take the call: {error.cause}") from error
+                    raise CallError("worker_busy", f"no worker would take the call: {error.cause}") from error
             if not same_slot:
                 await self.lease.move()
                 await asyncio.sleep(RETRY_S)
@@ -81,7 +81,7 @@ class WorkerConnection:
 
         try:
             await race(until_reconnect(), self._send(link, listeners), self._receive(link, listeners))
-        except Refusal as refusal:
+        except CallError as refusal:
             # The client is told now, and not after the link has taken its time to close.
             listeners.on_refusal(refusal.code, refusal.message)
             raise

@@ -25,7 +25,7 @@ from gateway.recording.reader import is_recording
 
 
 def call(
-    file: Annotated[str, typer.Argument(help="A video, a sound file, a recording, or a live source's URL.")],
+    file: Annotated[str, typer.Argument(help="A video, an audio file, a recording, or a live source's URL.")],
     url: Annotated[str, URL] = "ws://127.0.0.1:8000",
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the model's speech to this WAV file.")
@@ -86,7 +86,7 @@ def call(
 
 
 def _wav_writer(path: Path, stack: AsyncExitStack) -> Callable[[bytes], None]:
-    @cache  # Opened at the first sound, so that a refused call leaves an earlier file as it was.
+    @cache  # Opened at the first audio, so that a refused call leaves an earlier file as it was.
     def opened() -> wave.Wave_write:
         wav = stack.enter_context(wave.open(stack.enter_context(path.open("wb")), "wb"))  # noqa: SIM115
         wav.setparams((1, 2, REPLY_RATE, 0, "NONE", ""))

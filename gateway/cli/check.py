@@ -12,8 +12,8 @@ from gateway.base.logs import start_logging
 from gateway.base.worker_spec import parse_spec
 from gateway.cli import terminal as shared
 from gateway.client.check.checks import Finding, check_worker
-from gateway.links.base import Backend, LinkError, LinkOptions
-from gateway.links.schemes import make_backend
+from gateway.links.base import LinkError, LinkOptions, WorkerEndpoint
+from gateway.links.schemes import make_endpoint
 from gateway.protocols.inline import read_reference
 from gateway.worker.children import children
 
@@ -42,25 +42,25 @@ def check(
 
     async def run() -> bool:
         async with aclosing(options), children([parse_spec(worker)]) as (spec,):
-            backend = make_backend(spec.target, options)
+            endpoint = make_endpoint(spec.target, options)
             try:
-                capabilities = await _once_loaded(backend)
+                capabilities = await _once_loaded(endpoint)
             except LinkError as error:
                 advice = "Check the URL, and that the server is running and has loaded its model."
-                return _show(Finding("failed", f"{backend.name}: {error.cause}.", advice))
-            typer.echo(shared.plain(f"{backend.name}: {backend.describe(capabilities)}"))
-            findings = check_worker(backend, capabilities, spec.slots or capabilities.slots)
+                return _show(Finding("failed", f"{endpoint.name}: {error.cause}.", advice))
+            typer.echo(shared.plain(f"{endpoint.name}: {endpoint.describe(capabilities)}"))
+            findings = check_worker(endpoint, capabilities, spec.slots or capabilities.slots)
             return all([_show(finding) async for finding in findings])
 
     raise typer.Exit(not uvloop.run(run()))
 
 
-async def _once_loaded(backend: Backend) -> Capabilities:
-    for _ in range(LOAD_TIMEOUT_S * 5 if backend.starts_late else 0):
+async def _once_loaded(endpoint: WorkerEndpoint) -> Capabilities:
+    for _ in range(LOAD_TIMEOUT_S * 5 if endpoint.starts_late else 0):
         with suppress(LinkError):
-            return await backend.probe()
+            return await endpoint.probe()
         await asyncio.sleep(0.2)
-    return await backend.probe()
+    return await endpoint.probe()
 
 
 def _show(finding: Finding) -> bool:

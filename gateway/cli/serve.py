@@ -75,9 +75,11 @@ def serve(
     ice_servers: Annotated[
         Texts, setting("--ice-server URL", "stun:HOST:PORT or turn:USER:PASSWORD@HOST:PORT. Repeatable.")
     ] = None,
-    max_waiting: Annotated[int, setting("--max-waiting N", "Callers in line.", min=0)] = Settings.max_waiting,
+    max_waiting: Annotated[
+        int, setting("--max-waiting N", "Callers in the queue.", min=0)
+    ] = Settings.max_waiting,
     max_wait_s: Annotated[
-        float, setting("--max-wait SECONDS", "The longest wait in line.", min=0)
+        float, setting("--max-wait SECONDS", "The longest wait in the queue.", min=0)
     ] = Settings.max_wait_s,
     idle_timeout_s: Annotated[
         float, setting("--idle-timeout SECONDS", "How long a client may send nothing.", min=1)

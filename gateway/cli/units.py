@@ -21,7 +21,7 @@ _UNIT_FILE = re.compile(r"(\d{4,})\.(wav|base\.jpg|composite\.jpg)")
 
 
 def units(
-    file: Annotated[Path, typer.Argument(help="A video, a sound file or a recording.")],
+    file: Annotated[Path, typer.Argument(help="A video, an audio file or a recording.")],
     out: Annotated[
         Path,
         typer.Option(metavar="FOLDER", help="Folder to write to. An earlier run's files in it are replaced."),

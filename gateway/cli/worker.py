@@ -71,7 +71,7 @@ def worker(
     if child_socket:
         options |= json.loads(sys.stdin.readline() or "{}")
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        progress.keep_beside(child_socket)
+        progress.set_progress_file(child_socket)
         address: dict[str, object] = {"unix": True, "path": str(child_socket)}
         secret = store = None  # These variables are meant for its gateway.
     else:

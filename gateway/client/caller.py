@@ -18,7 +18,7 @@ ANSWER_TIMEOUT_S = 120
 # Enough for voice detection to hear that a file's last words are over.
 TRAILING_SILENCE_S = 1
 LONGEST_TRAILING_SILENCE_S = 5
-# A question about a live source waits this long, so that the model has a picture of it.
+# A question about a live source waits this long, so that the model has an image of it.
 FIRST_LOOK_S = 1
 
 
@@ -134,7 +134,7 @@ class Caller:
                 self._session = message["session"]
                 self._configured.set()
             case "session.queued" | "session.queue_update":
-                self._show("waiting", f"number {message['position']} in line")
+                self._show("waiting", f"number {message['position']} in the queue")
             case "conversation.item.input_audio_transcription.completed":
                 self._show("you", message["transcript"])
             case "input_audio_buffer.speech_started" | "input_audio_buffer.speech_stopped":

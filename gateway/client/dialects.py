@@ -1,4 +1,4 @@
-"""How a client opens a call and words a script, in each dialect."""
+"""How a client opens a call and sends a script, in each dialect."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar

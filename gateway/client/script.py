@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from duplex import Slice, Slicer
 from duplex.timeline import RATE
 from duplex_codecs import fit
-from duplex_codecs.files import Sight, Sound, read_media
+from duplex_codecs.files import TimedAudio, TimedFrame, read_media
 from gateway.recording.reader import is_recording, read_recording
 from gateway.recording.records import Control, InputAudio, InputFrame
 from gateway.recording.timeline import PAUSE_S
@@ -49,7 +49,7 @@ def read_script(path: Path) -> Iterator[Step]:
 def recorded_script(path: Path) -> Iterator[Step]:
     """The gateway gathers audio before it records it, so each piece is spread back over its own time.
 
-    A burst, as after a wait in line, is spread forwards and delays all that follows.
+    A burst, as after a wait in the queue, is spread forwards and delays all that follows.
     """
     due_s = spoken_s = delay_s = 0.0
     chunk_bytes, follows_result = 2 * RATE // 50, False
@@ -89,22 +89,22 @@ def with_instructions(steps: Iterable[Step], instructions: str | None) -> Iterat
 
 
 def media_script(
-    media: Iterable[Sound | Sight], chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S
+    media: Iterable[TimedAudio | TimedFrame], chunk_ms: int = 20, frames_per_s: float = FRAMES_PER_S
 ) -> Iterator[Step]:
     """Only frames that the slicer can choose are encoded: the last one before each sampling time."""
     chunk_bytes = 2 * RATE * chunk_ms // 1000
     pcm, sent, held = b"", 0, None
 
-    def sampled_at_s(sight: Sight) -> float:
+    def sampled_at_s(sight: TimedFrame) -> float:
         return math.ceil(round(sight.time_s * frames_per_s, 3)) / frames_per_s
 
-    def see(sight: Sight) -> FrameStep:
+    def see(sight: TimedFrame) -> FrameStep:
         return FrameStep(
             max(sent / RATE, sight.time_s), fit(sight.picture, LARGEST_FRAME), round(sight.time_s * RATE)
         )
 
     for piece in media:
-        if isinstance(piece, Sight):
+        if isinstance(piece, TimedFrame):
             if held and sampled_at_s(held) < sampled_at_s(piece):
                 yield see(held)
             held = piece
@@ -127,7 +127,7 @@ def media_slices(path: Path, stack_frames: int) -> Iterator[Slice]:
     """The units that a gateway would cut from the file."""
     slicer = Slicer(stack_frames)
     for piece in read_media(path, RATE):
-        if isinstance(piece, Sound):
+        if isinstance(piece, TimedAudio):
             yield from slicer.add_audio(piece.pcm)
         else:
             slicer.add_frame(piece.picture, round(piece.time_s * RATE))

@@ -8,21 +8,21 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import msgspec
 
 from duplex import effects as fx
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import ClientEvent
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.protocols.openai import MAX_ID_LENGTH
 
 Message = dict[str, Any]
-# Events and sound go to the call. An update goes to the outbox, and comes back to `encode` in its turn.
-Translated = ClientEvent | Sound | fx.ClientUpdate
+# Events and audio go to the call. An update goes to the outbox, and comes back to `encode` in its turn.
+Translated = ClientEvent | AudioChunk | fx.ClientUpdate
 Decoded = Iterator[Translated]
 
-# `only_sound` skips longer messages. They are probably pictures, which it would parse only to hand back.
+# `only_audio` skips longer messages. They are probably images, which it would parse only to hand back.
 LONGEST_ABSORBED = 16_000
 USUAL_FORMAT = AudioFormat("pcm16", 24_000)
 
@@ -83,7 +83,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
     client_seq: int = 0  # The highest number that the client has given to an event.
 
     decoder: ClassVar[msgspec.json.Decoder[Any]]
-    # How long a resumable call keeps its slot even from callers in line.
+    # How long a resumable call keeps its slot even from callers in the queue.
     shortest_grace_s: ClassVar[float] = 0
     # Whether a client that resumes is sent the events that it has missed.
     replays_events: ClassVar[bool] = True
@@ -96,7 +96,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
 
     @abstractmethod
     def events(self, wire: Any) -> Decoded:
-        """Translate what `decoder` made of a message. May raise `Refusal`."""
+        """Translate what `decoder` made of a message. May raise `CallError`."""
 
     @abstractmethod
     def encode(self, update: fx.ClientUpdate) -> Iterable[Message]: ...
@@ -111,7 +111,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
 
     def unwrap_offer(self, body: bytes) -> tuple[str, bytes]:
         """The SDP of a WebRTC offer that comes as JSON, and the first message that it stands for."""
-        raise Refusal(
+        raise CallError(
             "unsupported_media_type", "send application/sdp, or multipart/form-data with sdp and session"
         )
 
@@ -143,20 +143,20 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
                 self.client_seq = seq
             for event in self.events(wire):
                 yield event, event_id
-        except Refusal as refusal:
+        except CallError as refusal:
             yield fx.Problem(refusal.code, refusal.message, refusal.param, event_id), event_id
         except msgspec.ValidationError as error:
             yield _invalid(text, error), None
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             yield _unreadable(error), None
 
-    def only_sound(self, text: bytes) -> Sound | None:
+    def only_audio(self, text: bytes) -> AudioChunk | None:
         """A fast path for the commonest message. It changes nothing, so `decode` may still get it."""
         try:
             audio = len(text) < LONGEST_ABSORBED and self.plain_audio(self.decoder.decode(text))
-        except (msgspec.DecodeError, UnicodeError, RecursionError, Refusal):
+        except (msgspec.DecodeError, UnicodeError, RecursionError, CallError):
             return None
-        return Sound(audio, self.input_format) if audio else None
+        return AudioChunk(audio, self.input_format) if audio else None
 
     def queue_message(self, update: fx.Queued) -> Message:
         """A caller's place in the queue, in the form that the MiniCPM-o demo introduced."""
@@ -184,7 +184,7 @@ def unit_report(report: fx.UnitReport) -> Message:
     def ms(seconds: float | None) -> float | None:
         return None if seconds is None else round(1000 * seconds, 2)
 
-    pictures = {name: image for name in ("base", "composite") if (image := getattr(report, name))}
+    images = {name: image for name in ("base", "composite") if (image := getattr(report, name))}
     return {
         "type": "gateway.unit",
         "index": report.index,
@@ -202,7 +202,7 @@ def unit_report(report: fx.UnitReport) -> Message:
         "tokens": report.tokens,
         "context_tokens": report.context_tokens,
         "context_left_s": report.context_left_s and round(report.context_left_s),
-        **pictures,
+        **images,
     }
 
 

@@ -72,7 +72,7 @@ def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
 
 
 def check_session(session: dict[str, Any]) -> None:
-    """Raises `Refusal` if a client secret could not open a call with this session."""
+    """Raises `CallError` if a client secret could not open a call with this session."""
     list(OpenAI("", {}).update(session))
 
 

@@ -1,9 +1,9 @@
-"""A client's pictures, as session events."""
+"""A client's images, as session events."""
 
 from collections.abc import Iterator, Sequence
 
 from duplex.effects import Problem
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Frame
 from gateway.protocols.inline import inline_bytes
 
@@ -15,12 +15,12 @@ def frame_of(picture: bytes, composite: bytes | None = None, at: int | None = No
 
 def attached_frames(texts: Sequence[str]) -> Iterator[Frame | Problem]:
     """The `video_frames` of an append: a frame, or a ready-made pair. A bad one does not cost the audio."""
-    pictures = []
+    images = []
     for text in texts[:2]:
         try:
-            pictures.append(inline_bytes(text, "video_frames"))
-        except Refusal as refusal:
+            images.append(inline_bytes(text, "video_frames"))
+        except CallError as refusal:
             yield Problem(refusal.code, refusal.message, refusal.param)
             break
-    if pictures:
-        yield frame_of(pictures[0], pictures[1] if len(pictures) > 1 else None)
+    if images:
+        yield frame_of(images[0], images[1] if len(images) > 1 else None)

@@ -23,7 +23,7 @@ FINISH_TIMEOUT_S = 10
 class LinkError(Exception):
     """The worker is gone or unreachable. Clients are told the cause, never the address."""
 
-    is_resting = False  # Nothing is wrong, but the worker takes no new call just now.
+    is_draining = False  # Nothing is wrong, but the worker takes no new call just now.
 
     def __init__(self, worker: str, cause: str) -> None:
         super().__init__(f"worker {worker}: {cause}")
@@ -72,7 +72,7 @@ class Overrides(msgspec.Struct, frozen=True):
             raise ValueError("window must be 0 or at least 1024")
 
 
-class Backend(ABC):
+class WorkerEndpoint(ABC):
     """A worker's address."""
 
     # True for a child process, which is unreachable while it loads. That is not worth a warning.
@@ -138,7 +138,7 @@ class Backend(ABC):
             or (size and not capabilities.sliding_window and f"a context of {size:,} tokens"),
             size
             and (f"a sliding window of {size:,}" if capabilities.sliding_window else "rolled over when full"),
-            "no pictures"
+            "no images"
             if not capabilities.pictures
             else "with composites"
             if capabilities.composites

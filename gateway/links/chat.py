@@ -12,19 +12,19 @@ from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Prompt, Turn, Unit
 from duplex.contract import Answer, Done, Failure, Output, Request, Stop
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.recent_media import RecentMedia
 from duplex.timeline import RATE
 from duplex_codecs.pcm import to_wav
 from gateway.base.tasks import in_background, race
-from gateway.links.base import Backend, LinkError
+from gateway.links.base import LinkError, WorkerEndpoint
 from gateway.prompts.chat_request import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
-from gateway.prompts.turn_images import with_pictures
+from gateway.prompts.turn_images import with_images
 from gateway.protocols import chat_completions
 
-# vLLM-Omni's Qwen3 deployment takes 4 sounds and 8 images in a prompt; image items may use 4 of those.
+# vLLM-Omni's Qwen3 deployment takes 4 audio clips and 8 images in a prompt; image items may use 4 of those.
 SPOKEN_TURNS = 4
-NO_SOUND = (
+NO_AUDIO = (
     "The model server answers in text alone. To give it a voice, put it behind the cascade with --llm-url."
 )
 KNOWN_VOICES = {"qwen3-omni": {"aiden", "chelsie", "ethan"}, "qwen2.5-omni": {"chelsie", "ethan"}}
@@ -55,12 +55,12 @@ CAPABILITIES = Capabilities(
 class ChatLink:
     """The server keeps no history, so each request carries the conversation."""
 
-    def __init__(self, backend: "ChatBackend") -> None:
-        self.capabilities = backend.capabilities
-        self._backend = backend
-        self._chat = Chat(backend.server)
+    def __init__(self, endpoint: "ChatEndpoint") -> None:
+        self.capabilities = endpoint.capabilities
+        self._endpoint = endpoint
+        self._chat = Chat(endpoint.server)
         self._media = RecentMedia()
-        self._sounds: dict[str, bytes] = {}
+        self._clips: dict[str, bytes] = {}
         self._turn_start = 0
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(64)
         self._prompt: asyncio.Queue[Prompt] = asyncio.Queue(1)
@@ -91,50 +91,50 @@ class ChatLink:
             await race(self._answer(prompt), self._stopped.wait())
 
     def _keep_turn(self, cue: Cue) -> None:
-        sound = to_wav(self._media.audio(cue), RATE)
-        self._sounds = dict([*self._sounds.items(), (cue.item_id, sound)][-SPOKEN_TURNS:])
+        audio = to_wav(self._media.audio(cue), RATE)
+        self._clips = dict([*self._clips.items(), (cue.item_id, audio)][-SPOKEN_TURNS:])
         self._turn_start = cue.start
 
     async def _answer(self, prompt: Prompt) -> None:
         if prompt.history and (last := prompt.history[-1]).role == "user" and not last.images:
             seen = self._media.seen(self._turn_start if last.spoken else None)
-            shown = await asyncio.to_thread(with_pictures, last, seen)
+            shown = await asyncio.to_thread(with_images, last, seen)
             prompt = replace(prompt, history=(*prompt.history[:-1], shown))
         try:
             await self._complete(prompt)
-        except Refusal as refusal:
+        except CallError as refusal:
             await self._answers.put(Failure(refusal.code, refusal.message, prompt.epoch))
         else:
             await self._answers.put(Output(prompt.epoch, end_of_turn=True))
 
     async def _complete(self, prompt: Prompt) -> None:
-        backend, told = self._backend, prompt.persona.instructions
+        endpoint, told = self._endpoint, prompt.persona.instructions
         turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
-        request = ChatRequest(self._chat, turns, prompt.persona, self._sounds, prompt.speaks)
-        url = backend.endpoint("chat/completions")
+        request = ChatRequest(self._chat, turns, prompt.persona, self._clips, prompt.speaks)
+        url = endpoint.url_of("chat/completions")
         with chat_completions.named_failures():
             while True:
-                async with backend.options.http.stream(
+                async with endpoint.options.http.stream(
                     "POST",
                     url,
                     json=request.body(),
-                    headers=backend.headers,
+                    headers=endpoint.headers,
                     timeout=chat_completions.TIMEOUT,
                 ) as response:
                     if not response.is_error:
                         return await self._relay(prompt, request, response)
                     said = await anext(response.aiter_bytes(), b"")
-                request.adapt(chat_completions.HttpRefusal(response.status_code, said))
+                request.adapt(chat_completions.HttpError(response.status_code, said))
 
     async def _relay(self, prompt: Prompt, request: ChatRequest, response: httpx.Response) -> None:
-        reader, spare, has_sound, has_text = chat_completions.StreamReader(), b"", False, False
+        reader, spare, has_audio, has_text = chat_completions.StreamReader(), b"", False, False
         await self._warn(*request.was_taken())
         async for data in response.aiter_bytes():
             for piece in reader.feed(data):
                 pcm, rate = _samples(piece)
                 # A piece may end in the middle of a sample.
                 pcm, whole = spare + pcm, (len(spare) + len(pcm)) // 2 * 2
-                spare, has_sound, has_text = pcm[whole:], has_sound or bool(pcm), has_text or bool(piece.text)
+                spare, has_audio, has_text = pcm[whole:], has_audio or bool(pcm), has_text or bool(piece.text)
                 output = Output(
                     prompt.epoch,
                     pcm[:whole],
@@ -146,8 +146,8 @@ class ChatLink:
                 )
                 await self._answers.put(output)
         reader.finish()
-        if prompt.speaks and has_text and not has_sound:
-            await self._warn(NO_SOUND)
+        if prompt.speaks and has_text and not has_audio:
+            await self._warn(NO_AUDIO)
 
     async def _warn(self, *warnings: str) -> None:
         for warning in warnings:
@@ -168,7 +168,7 @@ def _samples(piece: chat_completions.Piece) -> tuple[bytes, int]:
         raise ValueError(f"a WAV chunk cannot be read: {error}") from error
 
 
-class ChatBackend(Backend):
+class ChatEndpoint(WorkerEndpoint):
     voices: frozenset[str] | None = None
     server = ChatServer()
     _probed = False
@@ -177,11 +177,11 @@ class ChatBackend(Backend):
     def capabilities(self) -> Capabilities:
         return replace(CAPABILITIES, name=self.served_model or CAPABILITIES.name, voices=self.voices)
 
-    def endpoint(self, name: str) -> str:
+    def url_of(self, name: str) -> str:
         return self.parts._replace(path=f"{self.parts.path.rstrip('/') or '/v1'}/{name}").geturl()
 
     async def probe(self) -> Capabilities:
-        response = await self.get(self.endpoint("models"))
+        response = await self.get(self.url_of("models"))
         try:
             served = self.choose_model(chat_completions.models(response))
         except ValueError as error:

@@ -10,12 +10,12 @@ import httpx
 import msgspec
 
 from duplex.contract import Capabilities, Open, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex_codecs import pcm
 from gateway.links.base import FINISH_TIMEOUT_S, LinkError
 from gateway.links.websocket.unit_link import TrackedLink
 from gateway.links.websocket.unit_tracker import SentUnit
-from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint
 from gateway.prompts.minicpm import (
     MINICPM_CONTEXT_TOKENS,
     MINICPM_FEATURES,
@@ -35,7 +35,7 @@ SLOT_POLL_S = 0.1
 
 class _Health(msgspec.Struct):
     status: Any = None
-    backend: Any = None
+    endpoint: Any = None
     active_session_id: Any = None
 
 
@@ -80,11 +80,11 @@ class MiniCpmLink(TrackedLink):
 
     @property
     def _is_backend(self) -> bool:
-        """The other kind is a public endpoint, which has a waiting line and takes `session.close`."""
-        return self.backend.socket_url.partition("?")[0].endswith("/backend")
+        """The other kind is a public endpoint, which has a queue and takes `session.close`."""
+        return self.endpoint.socket_url.partition("?")[0].endswith("/backend")
 
     async def open(self, call: Open) -> None:
-        reference = call.persona.reference_audio or self.backend.options.reference_audio
+        reference = call.persona.reference_audio or self.endpoint.options.reference_audio
         samples = reference and pcm.encode(reference, "float32")
         payload = {
             "mode": "full_duplex",
@@ -95,7 +95,7 @@ class MiniCpmLink(TrackedLink):
         }
         if self._is_backend:
             await self._until_free()
-        self.tell(
+        self.send_upstream(
             {"type": "session.init", "payload": {name: value for name, value in payload.items() if value}}
         )
 
@@ -133,20 +133,22 @@ class MiniCpmLink(TrackedLink):
             await super().finish()
         elif self._session_id:
             # On the socket, a close is a fatal error. This request returns once the slot is really free.
-            url = self.backend.http_url(f"/sessions/{quote(self._session_id, safe='')}/close")
+            url = self.endpoint.http_url(f"/sessions/{quote(self._session_id, safe='')}/close")
             with suppress(httpx.HTTPError):
-                await self.backend.options.http.post(
-                    url, headers=self.backend.headers, timeout=FINISH_TIMEOUT_S
+                await self.endpoint.options.http.post(
+                    url, headers=self.endpoint.headers, timeout=FINISH_TIMEOUT_S
                 )
 
     async def _until_free(self) -> None:
         """A busy backend that refuses a session also stops the model under the session that it has."""
         try:
             async with asyncio.timeout(SLOT_WAIT_S):
-                while _health(await self.backend.health()).active_session_id:
+                while _health(await self.endpoint.health()).active_session_id:
                     await asyncio.sleep(SLOT_POLL_S)
         except TimeoutError:
-            raise Refusal("worker_busy", "the model server has another session, and takes only one") from None
+            raise CallError(
+                "worker_busy", "the model server has another session, and takes only one"
+            ) from None
 
     def _output(self, event: _Event, now: float) -> None:
         if event.input_id is not None:
@@ -176,18 +178,18 @@ class MiniCpmLink(TrackedLink):
         detail = event.diagnostic.message if isinstance(event.diagnostic, _Diagnostic) else event.diagnostic
         cause = f"{event.reason}: {detail}" if detail else str(event.reason)
         # The detail is an exception's text, which may hold anything, so only the log gets it.
-        log.warning("worker %s ended a session: %r", self.backend.name, cause[:300])
+        log.warning("worker %s ended a session: %r", self.endpoint.name, cause[:300])
         reason = str(event.reason)[:100]
         if self._session_id:
             self._session_id = None
-            raise LinkError(self.backend.name, f"it ended the session ({reason})")
+            raise LinkError(self.endpoint.name, f"it ended the session ({reason})")
         if "active session" in cause:
             self.failed("worker_busy", "the model server has another session, and takes only one")
         else:
             self.failed("upstream_refused", f"the model server refused the session ({reason}); see the log")
 
 
-class MiniCpmBackend(UpstreamBackend):
+class MiniCpmEndpoint(UpstreamEndpoint):
     link_type = MiniCpmLink
 
     @property

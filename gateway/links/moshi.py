@@ -8,23 +8,23 @@ from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed
 
 from duplex.contract import Capabilities, Open
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex_codecs.ogg import OggReader, OggWriter
 from gateway.links.base import CONNECT_TIMEOUT_S
 from gateway.links.websocket import upstream
 from gateway.links.websocket.connection import open_socket
 from gateway.links.websocket.frame_link import StreamingLink
-from gateway.links.websocket.upstream import UpstreamBackend
+from gateway.links.websocket.upstream import UpstreamEndpoint
 from gateway.prompts import personaplex
 
-HANDSHAKE, SOUND, TEXT, ERROR = b"\0", b"\1", b"\2", b"\5"
+HANDSHAKE, AUDIO, TEXT, ERROR = b"\0", b"\1", b"\2", b"\5"
 PATH = "/api/chat"
 CONTEXT_STEPS = 3000
 
 
 class MoshiLink(StreamingLink):
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self._writer, self._reader = OggWriter(self.input_rate), OggReader(self.input_rate)
 
     async def begin(self) -> None:
@@ -32,39 +32,41 @@ class MoshiLink(StreamingLink):
 
     async def open(self, call: Open) -> None:
         prompts = {"text_prompt": personaplex.text_prompt(call), "voice_prompt": personaplex.voice_file(call)}
-        # It answers no ping before the handshake. After that, its sound shows that it is alive.
+        # It answers no ping before the handshake. After that, its audio shows that it is alive.
         await self.connect(
-            self.backend.url_with(PATH, **prompts if self.capabilities.features else {}), ping_interval=None
+            self.endpoint.url_with(PATH, **prompts if self.capabilities.features else {}), ping_interval=None
         )
 
     async def finish(self) -> None:
         """The next caller's handshake waits until the server has noticed the close."""
 
-    def not_opened(self) -> Refusal:
-        return Refusal(
+    def not_opened(self) -> CallError:
+        return CallError(
             "worker_busy",
             f"the model server sent no handshake in {upstream.OPEN_TIMEOUT_S} s; it takes one call at a time",
         )
 
     def frame(self, pcm: bytes) -> bytes:
-        return SOUND + self._writer.feed(pcm)
+        return AUDIO + self._writer.feed(pcm)
 
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         if isinstance(message, str):
             raise ValueError("it is text, and Moshi's are binary")
         kind, content = message[:1], message[1:]
-        if kind == SOUND:
+        if kind == AUDIO:
             self.spoke(now, self._reader.feed(content), self.input_rate)
         elif kind == TEXT:
             self.spoke(now, text=content.decode())
         elif kind == HANDSHAKE and not self.opened.is_set():
-            self.tell(SOUND + self._writer.headers())  # PersonaPlex would throw earlier headers away.
+            self.send_upstream(
+                AUDIO + self._writer.headers()
+            )  # PersonaPlex would throw earlier headers away.
             self.opened.set()
         elif kind == ERROR:
             self.failed("upstream_refused", f"the model server said: {content.decode(errors='replace')}")
 
 
-class MoshiBackend(UpstreamBackend):
+class MoshiEndpoint(UpstreamEndpoint):
     link_type = MoshiLink
 
     @property

@@ -11,7 +11,7 @@ from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.base import progress
-from gateway.links.base import CONNECT_TIMEOUT_S, Backend, LinkError, LinkOptions
+from gateway.links.base import CONNECT_TIMEOUT_S, LinkError, LinkOptions, WorkerEndpoint
 from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
 from gateway.protocols import native as wire
 
@@ -21,7 +21,7 @@ SILENCE_S = 1.1
 PING_TIMEOUT_S = 1.5
 
 
-class NativeBackend(Backend):
+class NativeEndpoint(WorkerEndpoint):
     key_hint = "; check --worker-secret"
 
     def __init__(self, url: str, options: LinkOptions) -> None:
@@ -41,11 +41,11 @@ class NativeBackend(Backend):
             async with open_socket(self, ping_interval=None, **health) as socket:
                 return await self._greeting(socket)
         except LinkError as error:
-            error.is_resting = "HTTP 503" in error.cause
+            error.is_draining = "HTTP 503" in error.cause
             raise
 
     def loading_progress(self) -> str:
-        return progress.read_beside(Path(self.parts.path)) if self.starts_late else ""
+        return progress.read_progress_file(Path(self.parts.path)) if self.starts_late else ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["NativeLink"]:
@@ -66,13 +66,15 @@ class NativeBackend(Backend):
 
 
 class NativeLink:
-    def __init__(self, backend: Backend, socket: ClientConnection, capabilities: Capabilities) -> None:
+    def __init__(
+        self, endpoint: WorkerEndpoint, socket: ClientConnection, capabilities: Capabilities
+    ) -> None:
         self.capabilities = capabilities
-        self._backend = backend
+        self._endpoint = endpoint
         self._socket = socket
 
     async def send(self, request: Request) -> None:
-        with link_errors(self._backend):
+        with link_errors(self._endpoint):
             await self._socket.send(wire.encode(request))
 
     async def receive(self) -> Answer:
@@ -81,7 +83,7 @@ class NativeLink:
         return answer
 
     async def _receive_if_known(self) -> Answer | None:
-        with link_errors(self._backend):
+        with link_errors(self._endpoint):
             while (message := await self._within(SILENCE_S) or await self._after_ping()) is None:
                 pass
         try:
@@ -89,7 +91,7 @@ class NativeLink:
         except wire.WireError as error:
             return Failure("upstream_malformed", f"the worker sent a {error}")
         if isinstance(answer, Failure) and answer.code == "worker_busy" and answer.epoch is None:
-            raise LinkError(self._backend.name, answer.message)  # Another worker may have room.
+            raise LinkError(self._endpoint.name, answer.message)  # Another worker may have room.
         return answer
 
     async def _within(self, timeout_s: float) -> bytes | str | None:

@@ -4,30 +4,30 @@ from urllib.parse import urlsplit
 
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
-from gateway.links.base import Backend, LinkOptions
-from gateway.links.chat import ChatBackend
-from gateway.links.minicpm import MiniCpmBackend
-from gateway.links.moshi import MoshiBackend
-from gateway.links.native import CHILD_SCHEME, NativeBackend
-from gateway.links.realtime.endpoint import RealtimeBackend
-from gateway.links.sglang_omni import SglangBackend
-from gateway.links.vllm_omni.endpoint import VllmOmniBackend
+from gateway.links.base import LinkOptions, WorkerEndpoint
+from gateway.links.chat import ChatEndpoint
+from gateway.links.minicpm import MiniCpmEndpoint
+from gateway.links.moshi import MoshiEndpoint
+from gateway.links.native import CHILD_SCHEME, NativeEndpoint
+from gateway.links.realtime.endpoint import RealtimeEndpoint
+from gateway.links.sglang_omni import SglangEndpoint
+from gateway.links.vllm_omni.endpoint import VllmOmniEndpoint
 
 # Each also has its TLS form, with an "s" at the end.
-SCHEMES: dict[str, type[Backend]] = {
-    "ws": NativeBackend,
-    "vllm-omni+ws": VllmOmniBackend,
-    "sglang-omni+ws": SglangBackend,
-    "moshi+ws": MoshiBackend,
-    "realtime+ws": RealtimeBackend,
-    "minicpm+ws": MiniCpmBackend,
-    "chat+http": ChatBackend,
+SCHEMES: dict[str, type[WorkerEndpoint]] = {
+    "ws": NativeEndpoint,
+    "vllm-omni+ws": VllmOmniEndpoint,
+    "sglang-omni+ws": SglangEndpoint,
+    "moshi+ws": MoshiEndpoint,
+    "realtime+ws": RealtimeEndpoint,
+    "minicpm+ws": MiniCpmEndpoint,
+    "chat+http": ChatEndpoint,
 }
 
 
-def make_backend(url: str, options: LinkOptions) -> Backend:
+def make_endpoint(url: str, options: LinkOptions) -> WorkerEndpoint:
     if url.startswith(CHILD_SCHEME):
-        return NativeBackend(url, options)
+        return NativeEndpoint(url, options)
     parts = urlsplit(url)
     kind = SCHEMES.get(parts.scheme) or (parts.scheme.endswith("s") and SCHEMES.get(parts.scheme[:-1]))
     if not kind or not parts.hostname:

@@ -11,7 +11,7 @@ from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
 from gateway.links.websocket.pending_units import PendingUnits
-from gateway.links.websocket.upstream import UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import UpstreamEndpoint, UpstreamLink
 from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, system_prompt
 from gateway.prompts.personaplex import FRAME_MODEL
 from gateway.protocols.server_events import ServerEvent, decode_event
@@ -41,10 +41,10 @@ class _Granted(msgspec.Struct):
 class SglangLink(UpstreamLink):
     """The server has no interrupt. A reply keeps the epoch in which it began, so its rest is dropped."""
 
-    backend: "SglangBackend"
+    endpoint: "SglangEndpoint"
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self._events, self._appends = itertools.count(), itertools.count()
         self._pending = PendingUnits()
         self._position = self._epoch = 0
@@ -56,7 +56,7 @@ class SglangLink(UpstreamLink):
         )
         own: dict[str, Any] = {"sampling": sampling} if sampling else {}
         if "reference_audio" in features and (
-            voice := persona.reference_audio or self.backend.options.reference_audio
+            voice := persona.reference_audio or self.endpoint.options.reference_audio
         ):
             own["reference_audio"] = {"media_type": "audio/wav", "data": to_wav(voice, RATE)}
         told = (
@@ -67,19 +67,19 @@ class SglangLink(UpstreamLink):
     async def request(self, request: Request, now: float) -> None:
         if not isinstance(request, Unit):
             return
-        limits = self.backend.granted.input_image_format
+        limits = self.endpoint.granted.input_image_format
         for image in request.images:  # They must come before their unit's audio.
             if limits and len(image) <= limits.max_bytes:
                 self._send("sglang.input_image.append", image=image, sglang={"t_ms": to_ms(self._position)})
             else:
-                self.answer(Output(request.epoch, warning="A picture was too large for the model server."))
+                self.answer(Output(request.epoch, warning="An image was too large for the model server."))
         self._send("input_audio_buffer.append", audio=request.pcm, sglang={"seq": next(self._appends)})
         self._position += len(request.pcm) // 2
         self._pending.add(request, self._position / RATE, now)
 
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         event = decode_event(message)
-        index, rate = self._pending.oldest_index, self.backend.granted.output_audio_format.rate
+        index, rate = self._pending.oldest_index, self.endpoint.granted.output_audio_format.rate
         match event.type:
             case "response.created" if self._pending.units:
                 self._epoch = self._pending.units[0].epoch
@@ -97,20 +97,20 @@ class SglangLink(UpstreamLink):
             case "error":
                 self._error(event)
             case "session.closed":
-                raise LinkError(self.backend.name, f"it ended the session ({(event.reason or '')[:100]})")
+                raise LinkError(self.endpoint.name, f"it ended the session ({(event.reason or '')[:100]})")
 
     def _send(self, kind: str, **fields: Any) -> None:
-        self.tell({"type": kind, "event_id": str(next(self._events)), **fields})
+        self.send_upstream({"type": kind, "event_id": str(next(self._events)), **fields})
 
     def _error(self, event: ServerEvent) -> None:
         if event.problem.code == "context_exhausted":  # Our estimate was too low. A new session goes on.
-            raise LinkError(self.backend.name, "its context is full")
+            raise LinkError(self.endpoint.name, "its context is full")
         self.failed(
             "upstream_refused", f"the model server said {event.problem.code}: {event.problem.message}"
         )
 
 
-class SglangBackend(UpstreamBackend):
+class SglangEndpoint(UpstreamEndpoint):
     link_type = SglangLink
     granted: _Granted
 
@@ -130,7 +130,7 @@ class SglangBackend(UpstreamBackend):
             raise LinkError(
                 self.name, f"its model hears {granted.input_audio_format.rate} Hz, and not {RATE}"
             )
-        # Of its models, those with short units send sound all the time, and refuse instructions.
+        # Of its models, those with short units send audio all the time, and refuse instructions.
         has_frames, images = granted.native_unit_ms < 1000, granted.input_image_format
         offered: dict[Feature, object] = {
             "instructions": not has_frames,

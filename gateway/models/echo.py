@@ -36,10 +36,10 @@ class Echo(Model):
         elif self.capabilities.step_ms < 1000 and not unit.force_listen:
             yield {"audio": unit.pcm}
         elif not unit.force_listen:
-            pictures = f"base {_size(unit.base)}, composite {_size(unit.composite)}"
+            images = f"base {_size(unit.base)}, composite {_size(unit.composite)}"
             yield {
                 "audio": unit.pcm,
-                "text": f"unit {unit.index}: {len(unit.pcm) // 2} samples, {pictures}. ",
+                "text": f"unit {unit.index}: {len(unit.pcm) // 2} samples, {images}. ",
             }
 
     async def cue(self, cue: Cue) -> AsyncIterator[Envelope]:

@@ -13,10 +13,10 @@ from PIL import Image
 from transformers import AutoModel
 
 from duplex import Capabilities, Model, Open, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.model import Envelope
 from duplex.timeline import RATE
-from duplex_codecs.files import decode_sound
+from duplex_codecs.files import decode_audio
 from duplex_codecs.pcm import to_floats, to_wav
 from gateway.base.errors import UserError
 from gateway.prompts.minicpm import (
@@ -54,7 +54,7 @@ class MiniCpmO(Model):
             if voice is None:
                 local = Path(checkpoint, DEFAULT_VOICE)
                 voice = str(local) if local.exists() else hf_hub_download(checkpoint, DEFAULT_VOICE)
-            self._default_voice = decode_sound(Path(voice).read_bytes(), RATE, longest_s=60)
+            self._default_voice = decode_audio(Path(voice).read_bytes(), RATE, longest_s=60)
             model = AutoModel.from_pretrained(
                 checkpoint, trust_remote_code=True, attn_implementation="sdpa", torch_dtype=torch.bfloat16
             )
@@ -69,7 +69,7 @@ class MiniCpmO(Model):
 
     def open(self, call: Open) -> None:
         if self._callers:
-            raise Refusal("worker_busy", "MiniCPM-o serves one call per worker")
+            raise CallError("worker_busy", "MiniCPM-o serves one call per worker")
         self._sampling = sampling_config(call.persona)
         self._callers.append(self)
         voice = call.persona.reference_audio or self._default_voice
@@ -77,7 +77,7 @@ class MiniCpmO(Model):
         self._folder = tempfile.TemporaryDirectory()
         self._voice_path = Path(self._folder.name, "voice.wav")
         self._voice_path.write_bytes(to_wav(voice, RATE))
-        # `prepare` alone would leave the last caller's sound in the audio encoder's cache.
+        # `prepare` alone would leave the last caller's audio in the audio encoder's cache.
         self._model.model.reset_session()
         self._model.prepare(
             prefix_system_prompt=system_prompt(call, MINICPM_INSTRUCTIONS),
@@ -89,7 +89,7 @@ class MiniCpmO(Model):
         frames = [Image.open(io.BytesIO(image)).convert("RGB") for image in unit.images]
         fed = self._model.streaming_prefill(audio_waveform=unit.audio, frame_list=frames, max_slice_nums=1)
         if not fed["success"]:
-            raise Refusal("model_error", f"MiniCPM-o could not take unit {unit.index}: {fed.get('reason')}")
+            raise CallError("model_error", f"MiniCPM-o could not take unit {unit.index}: {fed.get('reason')}")
         result = self._generate(unit.force_listen)
         if result["is_listen"]:
             yield {"end_of_turn": True}  # Its waveform is a second of zeros.

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 
 from duplex.effects import Notice
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import token_of
 from gateway.base.http import read_body
 from gateway.base.logs import current_call
@@ -162,11 +162,11 @@ class Mover:
 
     async def receive(self, request: Request) -> None:
         if not (self._store and hmac.compare_digest(token_of(request).encode(), self._own.token.encode())):
-            raise Refusal("invalid_api_key", "only a gateway that shares the store may hand over a call")
+            raise CallError("invalid_api_key", "only a gateway that shares the store may hand over a call")
         state, moves = await read_body(request, MAX_BYTES), request.query_params.get("moves", "")
         if self._registry.draining or not self._registry.pool.store_reachable:
             code = "server_draining" if self._registry.draining else "store_unavailable"
-            raise Refusal(code, reason_for(code).message)
+            raise CallError(code, reason_for(code).message)
         if moves.isdecimal():
             await self.adopt(state, int(moves))
         else:
@@ -183,7 +183,7 @@ class Mover:
 
     def _accept(self, saved: SavedCall) -> Tenant:
         if not (tenant := self._registry.tenants.with_id(saved.ticket.key)):
-            raise Refusal("invalid_value", "this gateway does not know the call's tenant")
+            raise CallError("invalid_value", "this gateway does not know the call's tenant")
         if saved.state.session.call.config.turn_detection and not self._registry.make_meter:
-            raise Refusal("invalid_value", "this gateway has no voice detection")
+            raise CallError("invalid_value", "this gateway has no voice detection")
         return tenant

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import msgspec
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
 from gateway.calls import images
@@ -38,7 +38,7 @@ class SavedCall(_Header):
                 raise ValueError(f"it has version {version}, and this release reads {VERSION}")
             return msgspec.msgpack.decode(data, type=cls, dec_hook=_decode_part)
         except (ValueError, msgspec.DecodeError) as error:
-            raise Refusal("invalid_value", f"cannot read the saved call: {error}") from error
+            raise CallError("invalid_value", f"cannot read the saved call: {error}") from error
 
 
 def _encode_part(part: Any) -> object:

@@ -1,1 +1,1 @@
-"""Workers' slots and the waiting line, kept in memory, in a parent process or in Valkey."""
+"""Workers' slots and the queue, kept in memory, in a parent process or in Valkey."""

@@ -1,4 +1,4 @@
-"""One call's place: in the line, then on a worker, then perhaps on another."""
+"""One call's place: in the queue, then on a worker, then perhaps on another."""
 
 import asyncio
 import time
@@ -8,15 +8,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from duplex.effects import ClientUpdate, Notice, Queued, Unsupported
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.reasons import reason_for
 from gateway.base.tenants import ANYONE, HIGHEST_PRIORITY, Tenant
-from gateway.links.base import Backend
+from gateway.links.base import WorkerEndpoint
 from gateway.pool.pool import Pool
 from gateway.pool.store import Group, StoreError, Ticket, TicketStatus
 
-# A caller hears of their place in line at most this often.
-PLACE_NEWS_S = 1.0
+# A caller hears of their place in the queue at most this often.
+POSITION_UPDATE_S = 1.0
 # A call that has had a slot goes before every new one.
 UNDER_WAY = HIGHEST_PRIORITY + 1
 
@@ -43,19 +43,19 @@ class Lease:
         self.superseded = asyncio.Event()  # Another gateway has the call.
 
     def update(self, status: TicketStatus) -> None:
-        """The pool calls this at every poll, so news of the line that is held back now is given later."""
+        """The pool calls this at every poll, so a change of position that is held back is sent later."""
         if status.refusal == "moved":
             self.superseded.set()
             return
         told, now = self._status, time.monotonic()
-        is_due = told and status.position != told.position and now - self._told_at >= PLACE_NEWS_S
+        is_due = told and status.position != told.position and now - self._told_at >= POSITION_UPDATE_S
         if is_due or not told or (status.worker, status.refusal) != (told.worker, told.refusal):
             self._overtaken += max(0, status.position - told.position) if told else 0
             self._status, self._told_at = status, now
             self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
             self._moved.set()
 
-    async def backend(self, notify: Callable[[ClientUpdate], None]) -> Backend:
+    async def endpoint(self, notify: Callable[[ClientUpdate], None]) -> WorkerEndpoint:
         """Wait for a slot, and report how the wait is going."""
         pool = self._pool
         if not self.ticket.worker:
@@ -63,20 +63,20 @@ class Lease:
                 self.ticket = replace(self.ticket, group=pool.group_for(self._model))
             await pool.enter(self)
             if self.ticket.order is None and not pool.store_reachable:
-                raise Refusal("store_unavailable", reason_for("store_unavailable").message)
+                raise CallError("store_unavailable", reason_for("store_unavailable").message)
             try:
                 async with asyncio.timeout(pool.settings.max_wait_s - self._waited_s):
                     await self._wait(notify)
             except TimeoutError:
-                raise Refusal(
+                raise CallError(
                     "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
                 ) from None
         assert self.ticket.worker
         self._waited_s = 0
         self._granted_at = self._granted_at or time.monotonic()
-        return pool.backend_for(self.ticket.worker)
+        return pool.endpoint_for(self.ticket.worker)
 
-    def say(self, about: str) -> None:
+    def set_listing(self, about: str) -> None:
         """The store gets it with the next renewal."""
         self.ticket = replace(self.ticket, about=about)
 
@@ -99,14 +99,14 @@ class Lease:
 
     def cannot_move(self, model: str) -> Unsupported | None:
         """What to tell a client that asks for `model` in mid-call, unless that means its own group."""
-        with suppress(Refusal):
+        with suppress(CallError):
             if self._pool.group_for(model) == self.ticket.group:
                 return None
         message = f"a call cannot move to the model {model[:100]!r}; name it in the URL of a new call"
         return Unsupported("model", message, is_error=model in self._pool.models)
 
     async def move(self) -> None:
-        """Give up a worker that has failed. The call goes to the head of the line."""
+        """Give up a worker that has failed. The call goes to the head of the queue."""
         if worker := self.ticket.worker:
             with suppress(StoreError):
                 await self._pool.store.withdraw(worker)  # Its next good health check brings it back.
@@ -124,7 +124,9 @@ class Lease:
         """Callers of a higher priority are taken to go on coming as they have. Then there may be no end."""
         if not (typical_s := self._pool.typical_call_s):
             return None
-        per_s = slots / typical_s - self._overtaken / max(PLACE_NEWS_S, time.monotonic() - self._entered_at)
+        per_s = slots / typical_s - self._overtaken / max(
+            POSITION_UPDATE_S, time.monotonic() - self._entered_at
+        )
         return position / per_s if per_s > 0 else None
 
     async def _wait(self, notify: Callable[[ClientUpdate], None]) -> None:
@@ -133,7 +135,7 @@ class Lease:
             self._moved.clear()
             if status := self._status:
                 if status.refusal:
-                    raise Refusal(status.refusal, reason_for(status.refusal).message)
+                    raise CallError(status.refusal, reason_for(status.refusal).message)
                 slots = self._pool.groups.get(self.ticket.group, Group()).slots
                 notify(Queued(status.position, status.length, self._estimate_s(status.position, slots)))
                 if not slots and not warned:

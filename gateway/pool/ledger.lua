@@ -1,5 +1,6 @@
 -- The rules of ledger.py, run inside Valkey or Redis, where each request is atomic.
 -- ARGV[1] is JSON: {op, lease_s, grace_s, silence_s, now?, ...}. The reply is JSON too.
+-- During a deploy two releases share these keys, so they keep their names. 'line:GROUP' is a group's queue.
 local request = cjson.decode(ARGV[1])
 local clock = redis.call('TIME')
 local now = request.now or clock[1] + clock[2] / 1e6
@@ -126,8 +127,8 @@ end
 local function standing(id)
   local ticket = get('tickets', id)
   if ticket.worker then return { order = ticket.order, worker = ticket.worker } end
-  local line = 'line:' .. ticket.group
-  return { order = ticket.order, position = db('ZRANK', line, id) + 1, length = db('ZCARD', line) }
+  local queue = 'line:' .. ticket.group
+  return { order = ticket.order, position = db('ZRANK', queue, id) + 1, length = db('ZCARD', queue) }
 end
 
 local operations = {}

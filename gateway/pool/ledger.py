@@ -1,4 +1,4 @@
-"""Slots and waiting lines in memory. Time is an argument. ledger.lua has the same rules."""
+"""Slots and waiting queues in memory. Time is an argument. ledger.lua has the same rules."""
 
 import heapq
 import math
@@ -17,7 +17,7 @@ class Ledger:
         # Both are in order of expiry.
         self._listings: OrderedDict[str, tuple[Listing, float]] = OrderedDict()
         self._tickets: OrderedDict[str, tuple[Ticket, float]] = OrderedDict()
-        self._lines: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._queues: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
         self._waiting_since: dict[str, float] = {}
         # Heaps of (rank, url). Entries go stale; `_least_loaded` skips those.
         self._vacancies: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
@@ -69,7 +69,7 @@ class Ledger:
             self._busy[ticket.group] -= 1
             self._advertise(ticket.worker)
         else:
-            del self._lines[ticket.group][self._place(ticket)], self._waiting_since[ticket_id]
+            del self._queues[ticket.group][self._place(ticket)], self._waiting_since[ticket_id]
 
     def owner(self, ticket_id: str) -> str | None:
         return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
@@ -93,7 +93,7 @@ class Ledger:
     def groups(self, now: float) -> dict[str, Group]:
         self._expire(now)
         found = {
-            name: Group(slots, self._busy[name], len(self._lines[name]))
+            name: Group(slots, self._busy[name], len(self._queues[name]))
             for name, slots in self._slots.items()
         }
         return {name: group for name, group in found.items() if group != Group()}
@@ -105,7 +105,7 @@ class Ledger:
             self._grant(ticket.group, now)
             if ticket.key_limit and self._calls_by_key[ticket.key] >= ticket.key_limit:
                 return TicketStatus(refusal="too_many_calls")
-            if len(self._lines[ticket.group]) >= ticket.max_waiting and not self._least_loaded(ticket.group):
+            if len(self._queues[ticket.group]) >= ticket.max_waiting and not self._least_loaded(ticket.group):
                 return TicketStatus(refusal="queue_full")
             order = self._last_order + 1
         self._last_order = max(self._last_order, order)
@@ -115,18 +115,18 @@ class Ledger:
         if ticket.worker:
             self._occupy(ticket.id, ticket.worker)
         else:
-            insort(self._lines[ticket.group], (self._tickets[ticket.id][0].rank, ticket.id))
+            insort(self._queues[ticket.group], (self._tickets[ticket.id][0].rank, ticket.id))
             # A call that has lost its worker does not wait again for an overflow worker.
             self._waiting_since[ticket.id] = now if ticket.order is None else -math.inf
         return None
 
     def _grant(self, group: str, now: float) -> None:
-        line = self._lines[group]
-        while line and (url := self._least_loaded(group)):
-            if now - self._waiting_since[line[0][1]] < (self._listings[url][0].overflow_after_s or 0):
+        queue = self._queues[group]
+        while queue and (url := self._least_loaded(group)):
+            if now - self._waiting_since[queue[0][1]] < (self._listings[url][0].overflow_after_s or 0):
                 return
-            del self._waiting_since[line[0][1]]
-            self._occupy(line.pop(0)[1], url)
+            del self._waiting_since[queue[0][1]]
+            self._occupy(queue.pop(0)[1], url)
 
     def _occupy(self, ticket_id: str, url: str) -> None:
         ticket, expires_at = self._tickets[ticket_id]
@@ -165,12 +165,12 @@ class Ledger:
                 drop(oldest)
 
     def _place(self, ticket: Ticket) -> int:
-        return bisect_left(self._lines[ticket.group], (ticket.rank, ticket.id))
+        return bisect_left(self._queues[ticket.group], (ticket.rank, ticket.id))
 
     def _status(self, ticket: Ticket) -> TicketStatus:
         if ticket.worker:
             return TicketStatus(ticket.order or 0, ticket.worker)
-        return TicketStatus(ticket.order or 0, None, self._place(ticket) + 1, len(self._lines[ticket.group]))
+        return TicketStatus(ticket.order or 0, None, self._place(ticket) + 1, len(self._queues[ticket.group]))
 
 
 def _count_down(counter: Counter[str], name: str) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
 from gateway.base.worker_spec import WorkerSpec
-from gateway.links.base import Backend, LinkError
+from gateway.links.base import LinkError, WorkerEndpoint
 from gateway.pool.store import RENEW_S, Group, Listing, Store, StoreError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Pool:
         store: Store,
         specs: Sequence[WorkerSpec],
         settings: Settings,
-        backend_for: Callable[[str], Backend],
+        endpoint_for: Callable[[str], WorkerEndpoint],
     ) -> None:
         self.groups: dict[str, Group] = {}
         self.store_reachable = True
@@ -40,7 +40,7 @@ class Pool:
         self.typical_call_s: float | None = None
         self.unnamed_model = "default"
         self._specs = specs
-        self._backend_for = backend_for
+        self._endpoint_for = endpoint_for
         self._targets = {spec.identity: spec.target for spec in specs}
         self._leases: dict[str, Lease] = {}
         # Those who wait for the store together share one request, or a slow store would make them queue.
@@ -61,13 +61,13 @@ class Pool:
 
     @property
     def loading_progress(self) -> str:
-        told = (self.backend_for(spec.target).loading_progress() for spec in self._specs)
+        told = (self.endpoint_for(spec.target).loading_progress() for spec in self._specs)
         return next(filter(None, told), "")
 
-    def backend_for(self, worker: str) -> Backend:
-        return self._backend_for(self._targets.get(worker, worker))
+    def endpoint_for(self, worker: str) -> WorkerEndpoint:
+        return self._endpoint_for(self._targets.get(worker, worker))
 
-    def has_line(self, group: str) -> bool:
+    def has_queue(self, group: str) -> bool:
         return self.groups.get(group, Group()).waiting > 0
 
     def group_for(self, model: str | None) -> str:
@@ -77,7 +77,7 @@ class Pool:
         if "" in groups:
             return ""
         if model and len(groups) > 1:
-            raise Refusal(
+            raise CallError(
                 "model_not_found", f"there is no model {model!r}; choose from {', '.join(groups)}", "model"
             )
         return groups[0]
@@ -104,7 +104,9 @@ class Pool:
         if self.let_go(lease):
             self._leaving.add(lease.ticket.id)
             await self._flush(lease)
-            if lease.ticket.worker:  # A free slot cannot wait for the next poll. A free place in line can.
+            if (
+                lease.ticket.worker
+            ):  # A free slot cannot wait for the next poll. A free place in the queue can.
                 self._changed.set()
 
     def let_go(self, lease: "Lease") -> bool:
@@ -150,12 +152,12 @@ class Pool:
 
     async def _watch(self, spec: WorkerSpec) -> None:
         """Check a worker's health, which takes no slot, and list it in the store while it is well."""
-        backend = self.backend_for(spec.target)
+        endpoint = self.endpoint_for(spec.target)
         was_up: bool | None = None
         while True:
             with suppress(StoreError):
                 try:
-                    capabilities = await backend.probe()
+                    capabilities = await endpoint.probe()
                     await self.store.register_workers(
                         [
                             Listing(
@@ -168,15 +170,15 @@ class Pool:
                     )
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
-                        log.info("worker %s is ready: %s", backend.name, backend.describe(capabilities))
+                        log.info("worker %s is ready: %s", endpoint.name, endpoint.describe(capabilities))
                         self._changed.set()
                     was_up = True
                 except LinkError as error:
-                    if error.is_resting and was_up:  # It is draining, or finishing with a call.
+                    if error.is_draining and was_up:  # It is draining, or finishing with a call.
                         await self.store.withdraw(spec.identity)
                         await asyncio.sleep(PROBE_S)
                         continue
-                    if was_up or (was_up is None and not backend.starts_late):
+                    if was_up or (was_up is None and not endpoint.starts_late):
                         log.warning("%s. Check --worker and that it is running. Retrying.", error)
                         await self.store.withdraw(spec.identity)
                         self._changed.set()

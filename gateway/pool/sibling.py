@@ -42,7 +42,7 @@ class SiblingStore:
         manager: Any = _Manager(address)
         manager.connect()
         self._ledger = manager.ledger()
-        # A thread of its own, so that a claim on a slot never waits behind picture work.
+        # A thread of its own, so that a claim on a slot never waits behind image work.
         self._thread = ThreadPoolExecutor(1, "store")
 
     async def register_workers(self, listings: Sequence[Listing]) -> None:

@@ -1,4 +1,4 @@
-"""What a pool asks of wherever its slots and waiting lines are kept."""
+"""What a pool asks of wherever its slots and queues are kept."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -14,7 +14,7 @@ Use = Literal["first", "again", "unknown"]
 
 
 class Listing(Struct, frozen=True):
-    """A worker that can serve. Workers that name the same model form a group, with one line."""
+    """A worker that can serve. Workers that name the same model form a group, with one queue."""
 
     url: str
     group: str
@@ -26,7 +26,7 @@ class Listing(Struct, frozen=True):
 class Ticket(Struct, frozen=True):
     """A call's claim on a slot.
 
-    It has its place in line and its worker, so a restarted store can learn them.
+    It has its place in the queue and its worker, so a restarted store can learn them.
     """
 
     id: str
@@ -44,7 +44,7 @@ class Ticket(Struct, frozen=True):
 
     @property
     def rank(self) -> int:
-        """The lowest is at the head of the line."""
+        """The lowest is at the head of the queue."""
         return (self.order or 0) - self.priority * 10**12
 
 
@@ -78,7 +78,7 @@ class Store(Protocol):
         """Place no more calls on this worker. Those it has keep their slots."""
 
     async def sync(self, tickets: Sequence[Ticket]) -> list[TicketStatus]:
-        """Enter or renew each ticket, fill free slots from the lines' heads, and say where each stands."""
+        """Enter or renew each ticket, fill free slots from the queues' heads, and say where each stands."""
 
     async def release(self, *ticket_ids: str) -> None: ...
 

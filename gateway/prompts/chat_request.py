@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from duplex import Persona, Turn
 from duplex.contract import CHARACTERS_PER_TOKEN, TOOL_MODES
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.history import fitting
 from duplex.timeline import RATE
 from gateway.prompts import chat_history
 from gateway.prompts.chat_history import Message, text_part
 from gateway.prompts.minicpm import plain_word
 from gateway.prompts.turn_images import COMPOSITE_NOTE
-from gateway.protocols.chat_completions import HttpRefusal
+from gateway.protocols.chat_completions import HttpError
 from gateway.protocols.inline import data_url
 
 ASSUMED_CONTEXT_TOKENS = 32_768
@@ -36,8 +36,8 @@ _TOO_LONG = r"context (length|size|window)|maximum context|too many tokens|too l
 _SIGNS = {
     "max_tokens": r"max_completion_tokens",
     "thinking": r"reasoning_effort|chat_template_kwargs|think",
-    "several pictures": r"at most \d+ image|(only|more than) one image",
-    "pictures": r"image|vision|multimodal",
+    "several images": r"at most \d+ image|(only|more than) one image",
+    "images": r"image|vision|multimodal",
     "audio_url": r"audio_url|content\S*type|invalid message format",
     "plain voice": r"audio\.voice|(unknown|unrecognized) .{0,40}voice",
     "voice": r"speaker|voice",
@@ -45,8 +45,8 @@ _SIGNS = {
 }
 _WARNINGS = {
     "tools": "The model server refuses the tools, so the model goes on without them.",
-    "pictures": "The model takes no pictures, so it gets none.",
-    "several pictures": "The model takes one picture at a time, so it gets only the newest.",
+    "images": "The model takes no images, so it gets none.",
+    "several images": "The model takes one image at a time, so it gets only the newest.",
     "voice": "The model server does not have that voice, so it uses its own.",
     "length": "The conversation has outgrown the model's context, so its oldest turns are left out.",
 }
@@ -79,13 +79,13 @@ class ChatRequest:
         chat: Chat,
         turns: Sequence[Turn],
         persona: Persona,
-        sounds: Mapping[str, bytes] | None = None,
+        clips: Mapping[str, bytes] | None = None,
         speaks: bool | None = None,
         thinks: bool = True,
     ) -> None:
-        """`sounds` has WAV files by their turns' ids. `speaks` is for a server that can."""
+        """`clips` has WAV files by their turns' ids. `speaks` is for a server that can."""
         self._chat = chat
-        self._turns, self._persona, self._sounds = turns, persona, sounds or {}
+        self._turns, self._persona, self._clips = turns, persona, clips or {}
         self._speaks, self._thinks = speaks, thinks
         self._values = {"tools": persona.tools, "voice": persona.voice}
         again = (name for name, value in chat.refused.copy().items() if value == self._values.get(name))
@@ -105,7 +105,7 @@ class ChatRequest:
             named = {"type": "function", "function": {"name": persona.tool_choice}}
             optional["tool_choice"] = persona.tool_choice if is_mode else named
         if any(isinstance(value, str) for value in (persona.sampling or {}).values()):
-            raise Refusal("invalid_value", "every sampling setting must be a number")
+            raise CallError("invalid_value", "every sampling setting must be a number")
         optional |= (persona.sampling or {}) | self._speech()
         return {
             "model": self._chat.server.model,
@@ -116,7 +116,7 @@ class ChatRequest:
             **({} if self._thinks or "thinking" in refused else _NO_THINKING),
         }
 
-    def adapt(self, refusal: HttpRefusal) -> None:
+    def adapt(self, refusal: HttpError) -> None:
         """Raises the refusal if neither another try nor leaving something out can help."""
         if refusal.status == 500 and not self._server_has_failed:
             # It may pass. llama.cpp also answers 500 to what its model lacks, and then does so again.
@@ -140,11 +140,11 @@ class ChatRequest:
         if not self._server_has_failed:
             chat.refused |= {name: self._values.get(name) for name in self.refused}
             chat.most_tokens = self._room
-        pictures = sum(len(turn.images) for turn in turns)
+        images = sum(len(turn.images) for turn in turns)
         had = {
             "tools": self._persona.tools,
-            "pictures": pictures,
-            "several pictures": pictures > 1,
+            "images": images,
+            "several images": images > 1,
             "voice": True,
         }
         lost = [name for name in had if had[name] and name in self.refused]
@@ -161,7 +161,7 @@ class ChatRequest:
 
     def _usable(self) -> list[Turn]:
         turns = [turn for turn in self._turns if not (turn.tool_call and "tools" in self.refused)]
-        room = 0 if "pictures" in self.refused else 1 if "several pictures" in self.refused else None
+        room = 0 if "images" in self.refused else 1 if "several images" in self.refused else None
         for place, turn in reversed(list(enumerate(turns))) if room is not None else ():
             kept = turn.images[-1:] if room else ()
             turns[place] = replace(turn, images=kept, text=turn.text.removeprefix(COMPOSITE_NOTE).lstrip())
@@ -176,7 +176,7 @@ class ChatRequest:
         return told + fitting(turns[len(told) :], room, self._tokens)
 
     def _tokens(self, turn: Turn) -> float:
-        seconds = len(self._sounds.get(turn.id, b"")) / 2 / RATE
+        seconds = len(self._clips.get(turn.id, b"")) / 2 / RATE
         text = len(turn.text) + len(turn.tool_call.arguments if turn.tool_call else "")
         return text / CHARACTERS_PER_TOKEN + seconds * TOKENS_PER_S + len(turn.images) * TOKENS_PER_IMAGE
 
@@ -185,10 +185,10 @@ class ChatRequest:
             {"type": "image_url", "image_url": {"url": data_url("image/jpeg", image)}}
             for image in turn.images
         ]
-        if (sound := self._sounds.get(turn.id)) and "audio_url" in self.refused:
-            data = data_url("audio/wav", sound).partition(",")[2]
+        if (audio := self._clips.get(turn.id)) and "audio_url" in self.refused:
+            data = data_url("audio/wav", audio).partition(",")[2]
             parts.append({"type": "input_audio", "input_audio": {"data": data, "format": "wav"}})
-        elif sound:
-            parts.append({"type": "audio_url", "audio_url": {"url": data_url("audio/wav", sound)}})
+        elif audio:
+            parts.append({"type": "audio_url", "audio_url": {"url": data_url("audio/wav", audio)}})
         text = turn.text or ("(an earlier message)" if turn.role == "user" and not parts else "")
         return parts + [text_part(text)] * bool(text)

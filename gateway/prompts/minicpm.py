@@ -3,7 +3,7 @@
 import re
 
 from duplex.contract import Feature, Open, Persona
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.history import clipped
 
 MINICPM_FEATURES: frozenset[Feature] = frozenset(
@@ -34,7 +34,7 @@ SAMPLING_KEYS = frozenset({*SAMPLING_DEFAULTS, "listen_top_k"} - {"temperature"}
 def plain_word(value: str, what: str) -> str:
     """A server might take anything else for a path or a URL, and open it."""
     if not _PLAIN_WORD.fullmatch(value):
-        raise Refusal("invalid_value", f"{what} must be a plain name")
+        raise CallError("invalid_value", f"{what} must be a plain name")
     return value
 
 

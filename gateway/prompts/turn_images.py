@@ -1,4 +1,4 @@
-"""Which of a turn's pictures a turn-based model is shown, and what it is told about them."""
+"""Which of a turn's images a turn-based model is shown, and what it is told about them."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from duplex import Turn, Unit
 from duplex_codecs.change import differs, shows_more
 
-MAX_PICTURES = 4
+MAX_IMAGES = 4
 COMPOSITE_NOTE = (
     "(The pictures are from the user's camera, oldest first. One that is a grid holds several moments of one "
     "second: read it left to right, then top to bottom.)"
 )
 
 
-def with_pictures(turn: Turn, units: Sequence[Unit]) -> Turn:
+def with_images(turn: Turn, units: Sequence[Unit]) -> Turn:
     """With the base frames and composites in which something changed, spread evenly."""
     pictures: list[bytes] = []
     composites, last_base = set(), None
@@ -26,7 +26,7 @@ def with_pictures(turn: Turn, units: Sequence[Unit]) -> Turn:
         if unit.composite and shows_more(unit.composite, unit.base):
             pictures.append(unit.composite)
             composites.add(unit.composite)
-    places = np.linspace(len(pictures) - 1, 0, min(len(pictures), MAX_PICTURES)).round().astype(int)
+    places = np.linspace(len(pictures) - 1, 0, min(len(pictures), MAX_IMAGES)).round().astype(int)
     chosen = tuple(pictures[place] for place in reversed(places))
     text = turn.text if composites.isdisjoint(chosen) else f"{COMPOSITE_NOTE}\n{turn.text}".strip()
     return replace(turn, text=text, images=chosen)

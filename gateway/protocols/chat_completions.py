@@ -10,7 +10,7 @@ import msgspec
 import pybase64
 
 from duplex import ToolCall
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(55, connect=3)
@@ -29,13 +29,13 @@ class _ToolCall(msgspec.Struct):
     extra_content: Any = None
 
 
-class _Sound(msgspec.Struct):
+class _Audio(msgspec.Struct):
     data: bytes = b""
     transcript: str = ""
 
 
 class _Delta(msgspec.Struct):
-    audio: _Sound | None = None
+    audio: _Audio | None = None
     content: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -125,15 +125,15 @@ class StreamReader:
                 continue
             chunk = msgspec.json.decode(line[5:], type=_Chunk)
             if chunk.error:
-                raise Refusal("upstream_refused", f"the model server said: {str(chunk.error)[:300]}")
+                raise CallError("upstream_refused", f"the model server said: {str(chunk.error)[:300]}")
             for choice in chunk.choices:
                 self._finished |= bool(choice.finish_reason)
                 content = (choice.delta and choice.delta.content) or ""
                 if chunk.modality == "audio":  # vLLM-Omni puts audio in the same field as text.
                     rate = choice.audio_metadata.sample_rate_hz if choice.audio_metadata else None
                     yield Piece(audio=pybase64.b64decode(content, validate=True), rate=rate)
-                elif sound := choice.delta and choice.delta.audio:
-                    yield Piece(sound.transcript, sound.data)
+                elif clip := choice.delta and choice.delta.audio:
+                    yield Piece(clip.transcript, clip.data)
                 else:
                     yield Piece(content)
                 yield from map(self._tool_call, (choice.delta and choice.delta.tool_calls) or ())
@@ -164,7 +164,7 @@ def models(response: httpx.Response) -> list[ServedModel]:
     return msgspec.json.decode(response.content, type=_Models).data or []
 
 
-class HttpRefusal(Refusal):
+class HttpError(CallError):
     def __init__(self, status: int, body: bytes) -> None:
         code = "worker_busy" if status in (429, 503) else "upstream_refused"
         said = body[:600].decode(errors="replace")
@@ -177,10 +177,10 @@ def named_failures() -> Iterator[None]:
     try:
         yield
     except httpx.TimeoutException as error:
-        raise Refusal("upstream_timeout", "the model server did not answer in time") from error
+        raise CallError("upstream_timeout", "the model server did not answer in time") from error
     except httpx.HTTPError as error:
-        raise Refusal(
+        raise CallError(
             "upstream_unreachable", f"the model server was lost ({type(error).__name__})"
         ) from error
     except (ValueError, RecursionError) as error:
-        raise Refusal("upstream_malformed", f"the model server's reply is malformed: {error}") from error
+        raise CallError("upstream_malformed", f"the model server's reply is malformed: {error}") from error

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pybase64
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE
 from duplex_codecs import MediaError, pcm
-from duplex_codecs.files import decode_sound
+from duplex_codecs.files import decode_audio
 from duplex_codecs.stream import AudioDecoder
 
 MAX_REFERENCE_S = 60
@@ -24,17 +24,17 @@ def inline_bytes(text: str, param: str) -> bytes:
     if text.startswith("data:"):
         text = text.partition(",")[2]
     elif ":" in text[:16]:
-        raise Refusal(
+        raise CallError(
             "invalid_value", f"{param} must be base64 or a data URL; the gateway opens no URLs", param
         )
     try:
         # Line breaks, as the base64 command writes them, are the only thing let through.
         return pybase64.b64decode("".join(text.split()) if "\n" in text else text, validate=True)
     except ValueError as error:
-        raise Refusal("invalid_base64", f"{param} is not valid base64", param) from error
+        raise CallError("invalid_base64", f"{param} is not valid base64", param) from error
 
 
-class Sound(NamedTuple):
+class AudioChunk(NamedTuple):
     """A client's bare samples, not yet decoded."""
 
     data: bytes
@@ -45,34 +45,34 @@ class Sound(NamedTuple):
         return len(self.data) / pcm.SAMPLE_BYTES[self.format.encoding] / self.format.rate
 
 
-def decode_sounds(sounds: Iterable[Sound]) -> bytes:
-    """Ready-made sounds, one after another, as PCM16 at 16 kHz."""
+def decode_chunks(clips: Iterable[AudioChunk]) -> bytes:
+    """Ready-made clips, one after another, as PCM16 at 16 kHz."""
     try:
-        return b"".join(AudioDecoder(sound.format, RATE).feed(sound.data) for sound in sounds)
+        return b"".join(AudioDecoder(audio.format, RATE).feed(audio.data) for audio in clips)
     except MediaError as error:
-        raise Refusal("invalid_audio", str(error), "item.content") from error
+        raise CallError("invalid_audio", str(error), "item.content") from error
 
 
-class SoundFile(NamedTuple):
+class AudioFile(NamedTuple):
     """A client's reference voice, not yet decoded."""
 
     data: bytes
     is_bare_float32: bool = False
 
 
-def decode_reference(file: SoundFile) -> bytes:
+def decode_reference(file: AudioFile) -> bytes:
     try:
         if not file.is_bare_float32:
-            return decode_sound(file.data, RATE, MAX_REFERENCE_S)
+            return decode_audio(file.data, RATE, MAX_REFERENCE_S)
         if len(file.data) % 4 or len(file.data) > 4 * RATE * MAX_REFERENCE_S:
             raise MediaError(f"it must be a WAV, or float32 at 16 kHz, of at most {MAX_REFERENCE_S} s")
         return pcm.decode(file.data, "float32")
     except MediaError as error:
-        raise Refusal("invalid_audio", f"reference audio: {error}", "reference_audio") from error
+        raise CallError("invalid_audio", f"reference audio: {error}", "reference_audio") from error
 
 
 def read_reference(file: Path | None) -> bytes | None:
     try:
-        return decode_sound(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
+        return decode_audio(file.read_bytes(), RATE, MAX_REFERENCE_S) if file else None
     except MediaError as error:
         raise MediaError(f"--reference-audio {file}: {error}") from error

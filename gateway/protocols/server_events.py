@@ -6,7 +6,7 @@ import msgspec
 import pybase64
 from msgspec import Meta, Struct, field
 
-# The beta generation's names for events, in today's words.
+# The beta generation's names for events, mapped to today's.
 _RENAMED = {
     "response.audio.delta": "response.output_audio.delta",
     "response.audio_transcript.delta": "response.output_audio_transcript.delta",

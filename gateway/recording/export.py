@@ -1,4 +1,4 @@
-"""A recording as an MP4: the camera, both voices, and captions under the picture."""
+"""A recording as an MP4: the camera, both voices, and captions under the image."""
 
 import textwrap
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from duplex_codecs import EncodedPicture, MediaError
 from gateway.base.errors import UserError
 from gateway.recording.reader import read_recording
 from gateway.recording.records import InputFrame
-from gateway.recording.timeline import SOUND_RATE, Caption, Timeline
+from gateway.recording.timeline import AUDIO_RATE, Caption, Timeline
 
 FPS = 10
 CAMERA = (960, 540)
@@ -39,12 +39,12 @@ def export(path: Path, out: Path, font_file: Path | None = None) -> float:
     timeline = Timeline(path)
     with out.open("wb") as file, av.open(file, "w", "mp4") as container:
         video = container.add_stream("libx264", FPS, {"preset": "veryfast"}, width=SIZE[0], height=SIZE[1])
-        audio = container.add_stream("aac", SOUND_RATE, layout="mono")
+        audio = container.add_stream("aac", AUDIO_RATE, layout="mono")
         for tick, picture in enumerate(_pictures(path, timeline, font)):
             frame = av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]
             frame.pts = tick
             container.mux(video.encode(frame))
-            container.mux(audio.encode(_sound(timeline, tick)))
+            container.mux(audio.encode(_audio(timeline, tick)))
         container.mux([*video.encode(), *audio.encode()])
     return timeline.duration_s
 
@@ -56,14 +56,14 @@ def _system_font() -> Font:
     return ImageFont.load_default(FONT_SIZE)
 
 
-def _sound(timeline: Timeline, tick: int) -> av.AudioFrame:
-    length = SOUND_RATE // FPS
+def _audio(timeline: Timeline, tick: int) -> av.AudioFrame:
+    length = AUDIO_RATE // FPS
     mix = np.zeros(length, np.int32)
     for voice in (timeline.user, timeline.model):
         part = np.frombuffer(voice.pcm[2 * tick * length : 2 * (tick + 1) * length], "<i2")
         mix[: len(part)] += part
     frame = av.AudioFrame.from_ndarray(mix.clip(-32768, 32767).astype("<i2")[None], "s16", "mono")
-    frame.sample_rate, frame.pts = SOUND_RATE, tick * length
+    frame.sample_rate, frame.pts = AUDIO_RATE, tick * length
     return frame
 
 

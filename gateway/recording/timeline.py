@@ -11,7 +11,7 @@ from duplex_codecs.stream import AudioEncoder
 from gateway.recording.reader import read_recording
 from gateway.recording.records import Control, Event, InputAudio, InputFrame, OutputSpeech
 
-SOUND_RATE = 24_000
+AUDIO_RATE = 24_000
 # A shorter hold-up is the network's doing, not a pause of the microphone.
 PAUSE_S = 0.5
 CAPTION_CHARACTERS = 300
@@ -30,13 +30,13 @@ class Voice:
 
     @property
     def end_s(self) -> float:
-        return len(self.pcm) / 2 / SOUND_RATE
+        return len(self.pcm) / 2 / AUDIO_RATE
 
     def wait_until(self, time_s: float) -> None:
-        self.pcm += bytes(2 * max(0, round((time_s - self.end_s) * SOUND_RATE)))
+        self.pcm += bytes(2 * max(0, round((time_s - self.end_s) * AUDIO_RATE)))
 
     def cut(self, time_s: float) -> None:
-        del self.pcm[2 * round(time_s * SOUND_RATE) :]
+        del self.pcm[2 * round(time_s * AUDIO_RATE) :]
         self.captions = [c._replace(end_s=min(c.end_s, time_s)) for c in self.captions if c.start_s < time_s]
 
 
@@ -44,8 +44,8 @@ class Timeline:
     def __init__(self, path: Path) -> None:
         self.user, self.model = Voice(), Voice()
         self.frame_times_s: list[float] = []
-        self._microphone = Resampler(RATE, SOUND_RATE)
-        self._loudspeaker = AudioEncoder(AudioFormat("pcm16", SOUND_RATE))
+        self._microphone = Resampler(RATE, AUDIO_RATE)
+        self._loudspeaker = AudioEncoder(AudioFormat("pcm16", AUDIO_RATE))
         self._position = 0
         self._speech_starts: dict[str, float] = {}
         self._reply, self._reply_text = "", ""

@@ -163,7 +163,7 @@ def take_frames(
 ) -> Callable[[bool], None]:
     """Give each whole video frame's codec, data and timestamp to `take`, on the event loop.
 
-    Tell the result whether each gave a picture. After one that did not, or when packets bring none for a
+    Tell the result whether each gave an image. After one that did not, or when packets bring none for a
     while, the sender is asked for a keyframe.
     """
     original = receiver._handle_rtp_packet
@@ -182,7 +182,7 @@ def take_frames(
 
     def feedback(decoded: bool) -> None:
         nonlocal needed_at
-        # One good picture after a bad one does not mend the stream.
+        # One good image after a bad one does not mend the stream.
         needed_at = None if decoded and needed_at != 0 else 0
 
     receiver._handle_rtp_packet = handle  # type: ignore[method-assign]

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from aiortc import RTCConfiguration, RTCIceServer, RTCPeerConnection
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.errors import UserError
 from gateway.base.network import own_addresses
 from gateway.rtc import hooks, sdp
@@ -90,7 +90,7 @@ class Ice:
                     continue
                 opened.pop_all()
                 return sockets
-        raise Refusal("no_free_port", "every UDP port of --ice-port-range is in use")
+        raise CallError("no_free_port", "every UDP port of --ice-port-range is in use")
 
 
 def _bound(opened: ExitStack, address: str, port: int) -> socket.socket:

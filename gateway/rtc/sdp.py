@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiortc import RTCIceCandidate
 from aiortc.sdp import candidate_from_sdp
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 MAX_SDP_BYTES = 64 << 10
 MAX_CANDIDATES = 64
@@ -17,17 +17,17 @@ VIDEO_KBITS = 600
 
 def checked_offer(sdp: str) -> str:
     if len(sdp) > MAX_SDP_BYTES:
-        raise Refusal("body_too_large", f"an offer may hold at most {MAX_SDP_BYTES} bytes")
+        raise CallError("body_too_large", f"an offer may hold at most {MAX_SDP_BYTES} bytes")
     lines = [line.strip() for line in sdp.splitlines() if line.strip()]
     kinds = [line[2:].partition(" ")[0] for line in lines if line.startswith("m=")]
     if not lines or lines[0] != "v=0":
-        raise Refusal("invalid_offer", "the body is not an SDP offer")
+        raise CallError("invalid_offer", "the body is not an SDP offer")
     if "audio" not in kinds or "opus/48000" not in sdp.lower():
-        raise Refusal("invalid_offer", "the offer needs an audio section with Opus")
+        raise CallError("invalid_offer", "the offer needs an audio section with Opus")
     if len(kinds) > MAX_MEDIA_SECTIONS or len(set(kinds)) < len(kinds):
-        raise Refusal("invalid_offer", "the offer may have one audio, one video and one data section")
+        raise CallError("invalid_offer", "the offer may have one audio, one video and one data section")
     if len({line for line in lines if line.startswith("a=candidate:")}) > MAX_CANDIDATES * len(kinds):
-        raise Refusal(
+        raise CallError(
             "too_many_candidates", f"an offer may have at most {MAX_CANDIDATES} candidates per section"
         )
     offer = "\r\n".join([*lines, ""])
@@ -83,7 +83,7 @@ def _candidate(line: str) -> RTCIceCandidate:
     try:
         candidate = candidate_from_sdp(line.removeprefix("a=candidate:"))
     except (AssertionError, ValueError, IndexError) as error:
-        raise Refusal("invalid_candidate", f"cannot read the candidate {line[:200]!r}") from error
+        raise CallError("invalid_candidate", f"cannot read the candidate {line[:200]!r}") from error
     if not 0 <= candidate.port < 65536:
-        raise Refusal("invalid_candidate", f"{candidate.port} is not a port")
+        raise CallError("invalid_candidate", f"{candidate.port} is not a port")
     return candidate

@@ -10,7 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.http import refusal_response
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
@@ -32,7 +32,9 @@ class Gateway:
             allow_headers=["*"],
             expose_headers=["Location"],
         )
-        self.app = Starlette(lifespan=self.lifespan, middleware=[cors], exception_handlers={Refusal: _refuse})
+        self.app = Starlette(
+            lifespan=self.lifespan, middleware=[cors], exception_handlers={CallError: _refuse}
+        )
         self.app.router.default = self._route
 
     @asynccontextmanager
@@ -69,5 +71,5 @@ class Gateway:
 
 
 async def _refuse(request: HTTPConnection, refusal: Exception) -> Response:
-    assert isinstance(refusal, Refusal)
+    assert isinstance(refusal, CallError)
     return refusal_response(refusal)

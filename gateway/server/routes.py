@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms
 from gateway.access.keys import Access
 from gateway.base.http import path_not_found, read_body, refusal_response
@@ -80,7 +80,7 @@ class Routes:
     async def _websocket(self, socket: WebSocket) -> None:
         try:
             permit = self._access.admit(socket, returning=choice.may_resume(socket))
-        except Refusal as refusal:
+        except CallError as refusal:
             await socket.send_denial_response(refusal_response(refusal))
             return
         await self._websockets.serve(socket, permit)
@@ -97,11 +97,11 @@ class Routes:
         tenant, registry = self._access.admit(request, key_only=True).tenant, self._registry
         if not registry.tenants.are_required:  # An id is all that it takes to join a call then.
             message = "calls are listed only for a key; start the gateway with --api-key or --tenants"
-            raise Refusal("invalid_api_key", message, "missing")
+            raise CallError("invalid_api_key", message, "missing")
         try:
             listed = map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id))
         except StoreError as error:
-            raise Refusal(
+            raise CallError(
                 "store_unavailable", "the store that knows of all calls is down; try again"
             ) from error
         # The store may be a second behind what this process knows of its own calls.
@@ -126,7 +126,7 @@ class Routes:
                 await read_body(request, MAX_SECRET_REQUEST_BYTES) or b"{}", type=_SecretRequest
             )
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal("invalid_value", f"cannot read the request: {error}") from error
+            raise CallError("invalid_value", f"cannot read the request: {error}") from error
         session = asked.session or {}
         choice.check_session(session)  # A bad session is refused now, not when a browser uses it.
         expires_at = int(time.time()) + (asked.expires_after or _Expiry()).seconds

@@ -13,7 +13,7 @@ from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
 from gateway.links.base import LinkOptions
-from gateway.links.schemes import make_backend
+from gateway.links.schemes import make_endpoint
 from gateway.pool.choice import open_store
 from gateway.pool.pool import Pool
 from gateway.pool.valkey import ValkeyStore
@@ -29,11 +29,11 @@ from gateway.worker.children import children
 async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
     tenants, metrics = Tenants(settings), Metrics()
     options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
-    backend_for = lru_cache(maxsize=4096)(partial(make_backend, options=options))
+    endpoint_for = lru_cache(maxsize=4096)(partial(make_endpoint, options=options))
     specs = [parse_spec(text) for text in settings.workers]
     for spec in specs:
         if not spec.is_child:
-            backend_for(spec.target)  # A malformed URL is an error now, not at the first call.
+            endpoint_for(spec.target)  # A malformed URL is an error now, not at the first call.
     async with AsyncExitStack() as stack:
         stack.push_async_callback(options.aclose)
         store = await stack.enter_async_context(aclosing(open_store(settings.store)))
@@ -41,7 +41,7 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         if settings.record:
             archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
             stack.push_async_callback(asyncio.to_thread, archive.close)
-        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, backend_for)
+        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, endpoint_for)
         if traces := open_provider():
             stack.push_async_callback(asyncio.to_thread, traces.shutdown)
         tracer = traces.get_tracer("duplex-gateway") if traces else None

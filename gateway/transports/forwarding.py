@@ -14,7 +14,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import token_of
 from gateway.base.tasks import race
 from gateway.calls.registry import CallRegistry
@@ -45,7 +45,7 @@ class Forwarder:
         try:
             owner = await self._pool.store.owner(call_id[:100])
         except StoreError as error:
-            raise Refusal("store_unavailable", "the gateway cannot look the call up; try again") from error
+            raise CallError("store_unavailable", "the gateway cannot look the call up; try again") from error
         return None if owner == self._pool.own_url else owner
 
     async def request(self, owner: str, request: Request, body: bytes) -> Response:
@@ -55,9 +55,9 @@ class Forwarder:
                     request.method, _url(owner, request), content=body, headers=_headers(request)
                 )
         except httpx.HTTPError as error:
-            raise Refusal("call_not_found", "the gateway that had this call is gone") from error
+            raise CallError("call_not_found", "the gateway that had this call is gone") from error
         if answer.status_code == 401:  # A key that the owner does not know has no call there.
-            raise Refusal("call_not_found", "there is no such call")
+            raise CallError("call_not_found", "there is no such call")
         passed = {
             name: answer.headers[name] for name in ("content-type", "location") if name in answer.headers
         }
@@ -81,9 +81,9 @@ class Forwarder:
                 proxy=None,
             )
         except InvalidStatus as error:
-            raise Refusal("call_not_found", "there is no such call") from error
+            raise CallError("call_not_found", "there is no such call") from error
         except (OSError, WebSocketException) as error:
-            raise Refusal("session_resume_expired", "the gateway that had this call is gone") from error
+            raise CallError("session_resume_expired", "the gateway that had this call is gone") from error
         controls(near).admit()
         self._registry.forwarded += 1
         try:
@@ -110,7 +110,7 @@ async def _outward(far: ClientConnection, near: WebSocket) -> None:
         while True:
             await send(near, [await far.recv(decode=True)])
     if far.close_code == 1006:
-        raise Refusal(GATEWAY_LOST, "the gateway that had this call has stopped or cannot be reached")
+        raise CallError(GATEWAY_LOST, "the gateway that had this call has stopped or cannot be reached")
     code = far.close_code if far.close_code in (1000, 1008, 1012, 1013) else 1011
     await send(near, [], (code, far.close_reason or ""))
 

@@ -6,11 +6,11 @@ import time
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Origin
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.settings import MAX_MESSAGE_BYTES
 from gateway.calls.call import Call
 from gateway.dialects.base import Acknowledged, Dialect, Translated
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.transports.websocket.journal import Journal
 
 # These limits count seconds of the wall clock plus seconds of audio, so a fast replay stays within them.
@@ -36,7 +36,7 @@ def count_values(text: str | bytes) -> int:
 def check_size(text: str | bytes, values: int) -> None:
     if len(text) > MAX_MESSAGE_BYTES or values > MAX_VALUES:
         message = f"a message may hold at most {MAX_MESSAGE_BYTES} bytes and {MAX_VALUES} commas"
-        raise Refusal("event_too_large", message)
+        raise CallError("event_too_large", message)
 
 
 class _TokenBucket:
@@ -70,15 +70,15 @@ class MessageReader:
         self._audio_s = 0.0
 
     def absorb(self, text: bytes) -> bool:
-        """Take the message if it is only sound that the session has no use for yet."""
-        sound = self._dialect.only_sound(text)
-        if not (sound and self._call.intake.absorb(sound)):
+        """Take the message if it is only audio that the session has no use for yet."""
+        audio = self._dialect.only_audio(text)
+        if not (audio and self._call.intake.absorb(audio)):
             return False
-        self._audio_s += sound.duration_s
+        self._audio_s += audio.duration_s
         self._call.stats.transferred("from_client", len(text))
         return True
 
-    async def take(self, text: str | bytes) -> None:
+    async def on_message(self, text: str | bytes) -> None:
         call = self._call
         call.stats.transferred("from_client", len(text))
         values = count_values(text)
@@ -87,7 +87,7 @@ class MessageReader:
         await self._wait_for(self._events)
         try:
             check_size(text, values)
-        except Refusal as refusal:
+        except CallError as refusal:
             call.notify(fx.Problem(refusal.code, refusal.message))
             return
         for event, event_id in self._dialect.decode(text):
@@ -101,7 +101,7 @@ class MessageReader:
         elif isinstance(event, fx.ClientUpdate):
             self._call.notify(event)
         elif not isinstance(event, ev.Frame) or self._within(self._frames):
-            self._audio_s += event.duration_s if isinstance(event, Sound) else 0
+            self._audio_s += event.duration_s if isinstance(event, AudioChunk) else 0
             await self._call.submit(event, event_id, origin)
 
     async def _wait_for(self, bucket: _TokenBucket, amount: int = 1) -> None:
@@ -120,5 +120,5 @@ class MessageReader:
         try:
             if self._journal:
                 self._journal.acknowledge(seq)
-        except Refusal as refusal:
+        except CallError as refusal:
             self._call.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))

@@ -1,6 +1,6 @@
 """The calls of this process to which a client may return, over either transport."""
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.credentials import Permit
 from gateway.calls.call import Call
 from gateway.calls.registry import CallRegistry
@@ -17,7 +17,7 @@ class Resumables:
     def hold(self, call: Call, dialect: Dialect, journal: Journal | None = None) -> ResumableSocket:
         registry = self._registry
         held = ResumableSocket(
-            call, dialect, lambda: registry.pool.has_line(call.lease.ticket.group), journal
+            call, dialect, lambda: registry.pool.has_queue(call.lease.ticket.group), journal
         )
         if held.journal:
             self.by_id[call.id] = held
@@ -34,7 +34,7 @@ class Resumables:
         if held is None or held.journal is None or held.send_to_peer:  # A peer that is there keeps its call.
             return None
         if held.call.tenant.id != permit.tenant.id or not held.journal.honours(token):
-            raise Refusal("invalid_resume_token", "the resume token is wrong")
+            raise CallError("invalid_resume_token", "the resume token is wrong")
         return held
 
     async def _forget(self, held: ResumableSocket) -> None:

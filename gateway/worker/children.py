@@ -13,7 +13,7 @@ from gateway.base.errors import AlreadyPrinted, UserError
 from gateway.base.tasks import in_background, race
 from gateway.base.worker_spec import WorkerSpec
 from gateway.links.base import LinkError, LinkOptions
-from gateway.links.native import CHILD_SCHEME, NativeBackend
+from gateway.links.native import CHILD_SCHEME, NativeEndpoint
 from gateway.worker.loading import check_installed
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
 
 
 async def _until_frozen(socket: Path) -> None:
-    backend, failures = NativeBackend(f"{CHILD_SCHEME}{socket}", LinkOptions()), 0
+    backend, failures = NativeEndpoint(f"{CHILD_SCHEME}{socket}", LinkOptions()), 0
     while failures < FROZEN_CHECKS:
         await asyncio.sleep(CHECK_S)
         try:

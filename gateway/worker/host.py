@@ -24,7 +24,7 @@ from duplex.contract import (
     Transcript,
     Unit,
 )
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.model import Model
 from gateway.base.errors import first_cause
 from gateway.worker.envelope import Normaliser
@@ -132,7 +132,7 @@ class Host:
         prompt = replace(prompt, history=history)
         try:
             await self._relay(self._replying, self._model.respond, prompt, Normaliser(self._capabilities))
-        except Refusal as refusal:
+        except CallError as refusal:
             await self._answer(Failure(refusal.code, refusal.message, prompt.epoch))
         else:
             await self._answer(Output(prompt.epoch, end_of_turn=True))
@@ -176,7 +176,7 @@ class Host:
 
 
 def _failure(error: BaseException) -> Failure:
-    if isinstance(error, Refusal):
+    if isinstance(error, CallError):
         return Failure(error.code, error.message)
     if isinstance(error, EnvelopeError):
         log.error("the model yielded a bad envelope: %s", error)

@@ -1,4 +1,4 @@
-"""Audio, pictures and actions as models hand them over. Torch is recognised, never imported."""
+"""Audio, images and actions as models hand them over. Torch is recognised, never imported."""
 
 import math
 from typing import Any

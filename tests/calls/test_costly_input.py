@@ -23,7 +23,7 @@ from tests.support.servers import gateway_for, until
 
 async def test_a_voice_and_an_unusual_header_are_read_off_the_event_loop(monkeypatch):
     threads, comments, voice = [], awkward.many_comments(), b64(awkward.long_mp3())
-    for module, name in ((inline, "decode_sound"), (pictures, "read_header")):
+    for module, name in ((inline, "decode_audio"), (pictures, "read_header")):
         real = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *given, real=real: threads.append(threading.current_thread()) or real(*given)
@@ -93,8 +93,8 @@ def test_a_caller_in_line_holds_only_its_last_voice():
 async def test_a_model_is_not_opened_without_a_voice_that_is_still_being_read(monkeypatch):
     monkeypatch.setattr("gateway.calls.call.TICK_S", 0.01)
     monkeypatch.setattr("duplex.session.OPEN_WITHIN_S", 0.5)
-    real = inline.decode_sound
-    monkeypatch.setattr(inline, "decode_sound", lambda *given: time.sleep(1) or real(*given))
+    real = inline.decode_audio
+    monkeypatch.setattr(inline, "decode_audio", lambda *given: time.sleep(1) or real(*given))
     update = {
         "type": "session.update",
         "session": {"gateway": {"reference_audio": b64(awkward.wav_at(16_000))}},

@@ -74,7 +74,7 @@ async def test_a_server_that_does_not_keep_up_fails_and_the_first_line_says_so(t
     verdict = json.loads((tmp_path / "r").read_text())["verdict"]
     assert result.returncode == 1 and result.stdout.startswith(verdict)
     assert verdict in (tmp_path / "page").read_text().replace("&#x27;", "'")
-    assert verdict.startswith("Not held: the server did not keep up") and "went to the worker" in verdict
+    assert verdict.startswith("Failed: the server did not keep up") and "went to the worker" in verdict
 
 
 class Faulty(Echo):

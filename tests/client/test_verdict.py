@@ -26,7 +26,9 @@ def judged(events=(), late=0, **seconds):
 async def test_callers_who_were_served_in_turn_were_not_all_held():
     async with gateway_for(Echo(), slots=1) as server:
         report = await replay(server, "--sessions", 3, "--duration", 1)
-    assert report["verdict"].startswith("Served in turn: 2 of 3 sessions had to wait for a slot, for up to")
+    assert report["verdict"].startswith(
+        "Passed, with queueing: 2 of 3 sessions had to wait for a slot, for up to"
+    )
     assert "the line" in report["verdict"] and report["status"] == 0
 
 
@@ -34,7 +36,7 @@ def test_a_slow_worker_comes_before_the_tests_own_small_lag_but_not_before_a_lar
     slow = judged(late=10, worker=1.5, queue=2, gateway=0.12, own_lag=0.12)["verdict"]
     assert slow.index("went to the worker") < slow.index("load test itself")
     assert judged(late=10, gateway=1.5, own_lag=1.4)["verdict"].startswith(
-        "Not held: the time went to the load"
+        "Failed: the time went to the load"
     )
 
 

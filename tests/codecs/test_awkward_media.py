@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from duplex_codecs import EncodedPicture, MediaError, fit
-from duplex_codecs.files import Sight, Sound, decode_sound, read_media
+from duplex_codecs.files import TimedAudio, TimedFrame, decode_audio, read_media
 from duplex_codecs.headers import MAX_JPEG_SCANS
 from duplex_codecs.opus import OpusDecoder, OpusEncoder
 from duplex_codecs.work import may_go_on
@@ -70,17 +70,17 @@ def test_every_orientation_comes_out_upright_as_a_frame_and_as_a_file(orientatio
     (exif := Image.Exif())[0x0112] = orientation
     data = encoded(awkward.quadrants().transpose(Image.Transpose[UNDO[orientation]]), exif=exif)
     (tmp_path / "photo.jpg").write_bytes(data)
-    assert is_clean(EncodedPicture(data)) and is_clean(read(tmp_path / "photo.jpg", Sight)[0].picture)
+    assert is_clean(EncodedPicture(data)) and is_clean(read(tmp_path / "photo.jpg", TimedFrame)[0].picture)
 
 
 def test_joined_transport_streams_keep_all_their_pictures(tmp_path):
     sound = [samples(tone(2, 48_000))]
     parts = [awkward.sound_file("mpegts", "mp2", sound, greys=[grey] * 50) for grey in (60, 200)]
     (tmp_path / "joined.ts").write_bytes(b"".join(parts))
-    sights = read(tmp_path / "joined.ts", Sight)
+    sights = read(tmp_path / "joined.ts", TimedFrame)
     assert np.diff([sight.time_s for sight in sights]) == pytest.approx(0.04, abs=0.001) and len(sights) > 97
     assert near(sights[-1].picture.pixels((1, 1))[0, 0], (200,) * 3)
-    assert sum(len(sound.pcm) for sound in read(tmp_path / "joined.ts", Sound)) == pytest.approx(
+    assert sum(len(sound.pcm) for sound in read(tmp_path / "joined.ts", TimedAudio)) == pytest.approx(
         128_000, rel=0.03
     )
 
@@ -88,7 +88,7 @@ def test_joined_transport_streams_keep_all_their_pictures(tmp_path):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_stereo_is_as_loud_in_and_out_of_phase(sign):
     left = samples(tone(1, 48_000))
-    pcm = decode_sound(awkward.sound_file("wav", "pcm_s16le", [left, sign * left]), 16_000, 60)
+    pcm = decode_audio(awkward.sound_file("wav", "pcm_s16le", [left, sign * left]), 16_000, 60)
     assert rms(pcm) == pytest.approx(rms(tone(1)), rel=0.01)
 
 
@@ -104,13 +104,13 @@ def test_hdr_video_keeps_its_colour(curve, signal, tmp_path):
         frame = av.VideoFrame.from_ndarray(rgb, "rgb48le").reformat(format="yuv420p10le", dst_colorspace=9)
         frame.color_trc, frame.color_primaries = curve, 9
         file.mux(stream.encode(frame) + stream.encode())
-    red, green, blue = read(tmp_path / "hdr.mkv", Sight)[0].picture.pixels((8, 8))[4, 4].tolist()
+    red, green, blue = read(tmp_path / "hdr.mkv", TimedFrame)[0].picture.pixels((8, 8))[4, 4].tolist()
     assert red > green > blue and red - blue > 1.25 * 255 * (signal[0] - signal[2])
 
 
 def test_an_absurd_sample_rate_is_refused():
     with pytest.raises(MediaError, match="50000001 Hz"):
-        decode_sound(awkward.wav_at(50_000_001), 16_000, 60)
+        decode_audio(awkward.wav_at(50_000_001), 16_000, 60)
 
 
 def test_decoding_stops_at_the_next_step_once_it_is_not_wanted():
@@ -118,7 +118,7 @@ def test_decoding_stops_at_the_next_step_once_it_is_not_wanted():
     token = may_go_on.set(lambda: next(steps, False))
     try:
         with pytest.raises(MediaError, match="too long"):
-            decode_sound(awkward.wav_at(16_000), 16_000, 60)
+            decode_audio(awkward.wav_at(16_000), 16_000, 60)
     finally:
         may_go_on.reset(token)
 
@@ -161,7 +161,7 @@ def test_no_damaged_wav_header_gives_more_than_the_limit(damage):
     for place, value in damage:
         data[place] = value
     with suppress(MediaError):
-        assert len(decode_sound(bytes(data), 16_000, 1)) <= 32_000
+        assert len(decode_audio(bytes(data), 16_000, 1)) <= 32_000
 
 
 def test_a_lost_opus_packet_is_restored_from_the_next_or_else_guessed():

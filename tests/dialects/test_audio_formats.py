@@ -48,5 +48,5 @@ def test_an_append_takes_the_fast_path_only_if_it_is_nothing_but_audio(name, fie
     dialect = DIALECTS[name].for_request("call_test", {})
     list(dialect.decode('{"type":"session.update","session":{}}'))
     append = {"type": "input_audio_buffer.append", "audio": b64(level(7, 0.06)), **fields}
-    sound = dialect.only_sound(json.dumps(append).encode())
+    sound = dialect.only_audio(json.dumps(append).encode())
     assert sound == ((level(7, 0.06), dialect.input_format) if absorbed else None)

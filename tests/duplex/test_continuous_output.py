@@ -1,4 +1,4 @@
-"""Sound at the speed of playback, with silence between replies."""
+"""AudioChunk at the speed of playback, with silence between replies."""
 
 from itertools import pairwise
 

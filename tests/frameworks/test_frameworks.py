@@ -38,7 +38,7 @@ async def test_a_wait_in_line_a_camera_a_tool_call_and_an_interrupt(name, dialec
         async with framework(
             name, server.address, "key", dialect, tmp_path, MODEL=asked, **trust
         ) as converse:
-            await until(lambda: server.registry.pool.has_line(""), 90)
+            await until(lambda: server.registry.pool.has_queue(""), 90)
             await asyncio.sleep(2)
             await ahead.finish()
             await until(lambda: any(call.admitted for call in server.registry.calls.values()))

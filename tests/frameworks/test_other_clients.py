@@ -114,8 +114,8 @@ def running(command):
             process.kill()
 
 
-@pytest.mark.parametrize("has_sound", [True, False])
-async def test_call_lets_a_model_watch_an_rtsp_camera(tmp_path, has_sound):
+@pytest.mark.parametrize("has_audio", [True, False])
+async def test_call_lets_a_model_watch_an_rtsp_camera(tmp_path, has_audio):
     port, api = free_port(), free_port()
     settings = dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False) | {"paths": {"all_others": None}}
     settings |= {
@@ -131,10 +131,10 @@ async def test_call_lets_a_model_watch_an_rtsp_camera(tmp_path, has_sound):
         wait_for_port(api)
         missing = run("call", f"rtsp://me:hunter2@127.0.0.1:{port}/none")
         assert missing.returncode and "404" in missing.stderr and "hunter2" not in missing.stderr
-        with running(ffmpeg(f"{CAMERA} {MICROPHONE * has_sound} {H264} -f rtsp -rtsp_transport tcp {url}")):
+        with running(ffmpeg(f"{CAMERA} {MICROPHONE * has_audio} {H264} -f rtsp -rtsp_transport tcp {url}")):
             await until(lambda: httpx.get(f"http://127.0.0.1:{api}/v3/paths/get/door").json().get("ready"))
             async with gateway_for(model := Witness()) as server:
                 flags = ["--url", server.url, "--duration", 4, "--text", "Watch."]
                 result = await asyncio.to_thread(run, "call", url, *flags)
     assert result.returncode == 0 and "You wrote: Watch." in result.stdout, result.stderr
-    assert has_red(model) and (rms(model.units[2].pcm) > 1000) == has_sound and 4 <= len(model.units) < 8
+    assert has_red(model) and (rms(model.units[2].pcm) > 1000) == has_audio and 4 <= len(model.units) < 8

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.base.errors import UserError
 from gateway.links.base import LinkOptions
-from gateway.links.schemes import make_backend
+from gateway.links.schemes import make_endpoint
 from gateway.links.websocket import upstream
 from gateway.models.echo import Echo
 from tests.support import stand_ins
@@ -129,4 +129,4 @@ async def test_composites_can_be_turned_off_for_a_native_worker_too():
 @pytest.mark.parametrize("query", ["context=many", "context=12", "window=5", "composites=perhaps"])
 def test_a_bad_key_in_a_workers_url_is_named(query):
     with pytest.raises(UserError, match=query.partition("=")[0]):
-        make_backend(f"vllm-omni+ws://127.0.0.1:1?{query}", LinkOptions())
+        make_endpoint(f"vllm-omni+ws://127.0.0.1:1?{query}", LinkOptions())

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from gateway.links.base import LinkError, LinkOptions
-from gateway.links.schemes import make_backend
+from gateway.links.schemes import make_endpoint
 from gateway.links.websocket import upstream
 from tests.support.clients import client, microphone, run_tools, sdk_client
 from tests.support.media import rms, shape, silence, solid, speech
@@ -162,7 +162,7 @@ async def test_a_server_of_another_protocol_is_named_as_that():
             ("sglang-omni", vllm, "no realtime capabilities"),
             ("moshi", vllm, "403"),
         ):
-            backend = make_backend(f"{scheme}+ws://127.0.0.1:{peer.port}", LinkOptions())
+            backend = make_endpoint(f"{scheme}+ws://127.0.0.1:{peer.port}", LinkOptions())
             with pytest.raises(LinkError, match=words):
                 await backend.probe()
         checked = await asyncio.to_thread(run, "check", f"realtime+ws://127.0.0.1:{sglang.port}")

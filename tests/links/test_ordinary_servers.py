@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.protocols import chat_completions
 from tests.support import stand_ins
 from tests.support.clients import b64, client, run_tools, said, spoken_turn
@@ -238,7 +238,7 @@ def test_a_stream_of_empty_deltas_times_out(monkeypatch):
     reader = chat_completions.StreamReader()
     list(reader.feed(empty))
     now = 85
-    with pytest.raises(Refusal) as refusal, chat_completions.named_failures():
+    with pytest.raises(CallError) as refusal, chat_completions.named_failures():
         list(reader.feed(empty))
     assert refusal.value.code == "upstream_timeout"
 

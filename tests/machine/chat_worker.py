@@ -12,7 +12,7 @@ from duplex import Prompt
 from duplex.contract import Failure, Output
 from gateway.base.tasks import in_background
 from gateway.links.base import LinkOptions
-from gateway.links.chat import ChatBackend
+from gateway.links.chat import ChatEndpoint
 from tests.machine.judge import tokens
 from tests.machine.models import Link, Worker
 from tests.machine.neighbour import BAD_TOOL
@@ -23,7 +23,7 @@ class ChatWorker(Worker):
         super().__init__(capabilities, judge)
         options = LinkOptions()
         options.http = httpx.AsyncClient(transport=httpx.MockTransport(self._serve))
-        self._real = ChatBackend("chat+http://server/v1", options)
+        self._real = ChatEndpoint("chat+http://server/v1", options)
 
     async def probe(self):
         return await self._real.probe()

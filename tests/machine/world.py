@@ -35,7 +35,7 @@ METRICS = Metrics()
 # Small enough for a short run to reach them.
 LIMITS = {
     "duplex.conversation.MAX_ITEMS": 6,
-    "duplex.replies.playback.MAX_UNTAKEN_S": 3,
+    "duplex.replies.playback.MAX_QUEUED_S": 3,
     "gateway.calls.outbox.MAX_BYTES": 500_000,
 }
 
@@ -112,7 +112,7 @@ class Socket:
 
 
 class World:
-    def __init__(self, backend_for, on_effects):
+    def __init__(self, endpoint_for, on_effects):
         self.session, self._on_effects = None, on_effects  # The first call's.
         self._stack = stack = ExitStack()
         self._loop = stack.enter_context(stepped_runner()).get_loop()
@@ -121,7 +121,7 @@ class World:
         stack.enter_context(mock.patch("gateway.calls.registry.packaged_model", lambda: None))
         stack.enter_context(mock.patch("gateway.calls.registry.Session", self._new_session))
         self._stop, self._sockets = asyncio.Event(), []
-        self._running = self._loop.create_task(self._run(backend_for))
+        self._running = self._loop.create_task(self._run(endpoint_for))
         self.wait()
 
     @property
@@ -186,9 +186,9 @@ class World:
         self.session.on_effects = self._on_effects
         return self.session
 
-    async def _run(self, backend_for):
+    async def _run(self, endpoint_for):
         pool = Pool(
-            MemoryStore(time.monotonic), list(map(parse_spec, SETTINGS.workers)), SETTINGS, backend_for
+            MemoryStore(time.monotonic), list(map(parse_spec, SETTINGS.workers)), SETTINGS, endpoint_for
         )
         async with in_background(pool.run()), asyncio.TaskGroup() as tasks:
             self.registry = CallRegistry(SETTINGS, pool, METRICS, None, tasks, Tenants(SETTINGS))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench import utterances
-from duplex_codecs.files import decode_sound
+from duplex_codecs.files import decode_audio
 from duplex_codecs.resample import resample
 from tests.support.clients import client, said
 from tests.support.frameworks import framework
@@ -152,7 +152,7 @@ async def test_the_language_is_detected_and_a_missing_voice_is_reported(cascade)
     command = ["espeak-ng", "-v", "de", "-s", "140", "--stdout", question]
     async with client(cascade) as call:
         await call.configure(turn_detection=None, max_output_tokens=5)
-        await call.append(decode_sound(subprocess.check_output(command), 16_000, 10))
+        await call.append(decode_audio(subprocess.check_output(command), 16_000, 10))
         await call.send("input_audio_buffer.commit")
         await call.send("response.create")
         await reply(call)

@@ -151,7 +151,7 @@ def adapted(url, request):
     """The request after the server has refused it once."""
     response = httpx.post(f"{url}/chat/completions", json=request.body(), timeout=60)
     assert response.is_error
-    request.adapt(chat_completions.HttpRefusal(response.status_code, response.content))
+    request.adapt(chat_completions.HttpError(response.status_code, response.content))
     return request.body()
 
 

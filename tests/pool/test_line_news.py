@@ -8,7 +8,7 @@ from itertools import pairwise
 from duplex.effects import Queued
 from gateway import Settings
 from gateway.base.tasks import in_background
-from gateway.pool.lease import PLACE_NEWS_S, Lease
+from gateway.pool.lease import POSITION_UPDATE_S, Lease
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
 from tests.support.virtual_time import run_stepped
@@ -23,7 +23,7 @@ def test_a_caller_hears_only_of_their_own_place_and_at_a_bounded_rate():
                 news[number].append((time.monotonic(), update.position))
 
         await asyncio.sleep(number / 100)
-        await lease.backend(note)
+        await lease.endpoint(note)
 
     async def line():
         pool = Pool(MemoryStore(time.monotonic), [], Settings(max_waiting=1000), None)
@@ -41,5 +41,7 @@ def test_a_caller_hears_only_of_their_own_place_and_at_a_bounded_rate():
     run_stepped(line())
     assert [news[number][-1][1] for number in range(300, 1000)] == [*range(1, 701)]
     assert all(
-        later[0] - earlier[0] >= PLACE_NEWS_S for each in news.values() for earlier, later in pairwise(each)
+        later[0] - earlier[0] >= POSITION_UPDATE_S
+        for each in news.values()
+        for earlier, later in pairwise(each)
     )

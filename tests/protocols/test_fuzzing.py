@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Done, Failure, Open, Output, Prompt, Transcript, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.dialects.choice import DIALECTS
 from gateway.links.minicpm import MiniCpmLink
 from gateway.links.moshi import MoshiLink
@@ -21,7 +21,7 @@ from gateway.links.vllm_omni.frames import NemotronLink
 from gateway.links.vllm_omni.minicpm import MiniCpmPluginLink
 from gateway.links.vllm_omni.turn_based import WatcherLink
 from gateway.protocols import native as wire
-from gateway.protocols.inline import Sound, decode_sounds
+from gateway.protocols.inline import AudioChunk, decode_chunks
 from tests.support.clients import b64
 from tests.support.media import level, solid
 from tests.support.stepped import DUPLEX, TURN_BASED, Stepped
@@ -139,10 +139,10 @@ def test_a_dialect_and_its_session_survive_anything(name, capabilities, messages
     dialect, call = DIALECTS[name].for_request("call_test", {}), Stepped(capabilities)
     for text in ['{"type":"session.init"}', *messages]:
         for event, _ in dialect.decode(text):
-            with suppress(Refusal):
-                event = ev.Audio(decode_sounds([event])) if isinstance(event, Sound) else event
-                event = ev.AudioItem(decode_sounds(event.pcm)) if isinstance(event, ev.AudioItem) else event
-            assert isinstance(event, ev.ClientEvent | fx.ClientUpdate | Sound)
+            with suppress(CallError):
+                event = ev.Audio(decode_chunks([event])) if isinstance(event, AudioChunk) else event
+                event = ev.AudioItem(decode_chunks(event.pcm)) if isinstance(event, ev.AudioItem) else event
+            assert isinstance(event, ev.ClientEvent | fx.ClientUpdate | AudioChunk)
             call.effects.append(event) if isinstance(event, fx.ClientUpdate) else call(event)
         call.acknowledge()
     told = [message for news in call.all(fx.ClientUpdate) for message in dialect.encode(news)]
@@ -195,7 +195,7 @@ def test_the_native_link_gives_typed_errors_or_messages_that_a_session_can_take(
 def test_a_model_servers_messages_raise_only_what_its_link_names(kind, text):
     link = kind(SimpleNamespace(name="server", capabilities=DUPLEX))
     with suppress(ValueError, RecursionError):  # `receive` turns these into upstream_malformed.
-        link.take(text, 0)
+        link.on_message(text, 0)
     assert all(isinstance(answer, Output | Failure | Done) for answer in link._answers)
 
 

@@ -9,7 +9,7 @@ from duplex_codecs import EncodedPicture, composite
 from gateway.models.cascade import watching
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.speakable import Speakable
-from gateway.prompts.turn_images import COMPOSITE_NOTE, with_pictures
+from gateway.prompts.turn_images import COMPOSITE_NOTE, with_images
 from tests.support.media import encoded, pieces, shape, shape_image, with_stop_sign
 
 WRITTEN = (
@@ -61,9 +61,9 @@ def test_a_turn_gets_only_the_pictures_in_which_something_changed(cell_count):
 
     still, glimpse = tiled(shape("red")), tiled(encoded(with_stop_sign(shape_image("red"))))
     units = [Unit(0, 0, b"", shape("red"), each) for each in (still, glimpse, still)]
-    shown = with_pictures(Turn("", "user", "What was that?"), [*units, Unit(0, 0, b"", shape("blue"))])
+    shown = with_images(Turn("", "user", "What was that?"), [*units, Unit(0, 0, b"", shape("blue"))])
     assert shown.images == (shape("red"), glimpse, shape("blue")) and shown.text.startswith(COMPOSITE_NOTE)
-    assert with_pictures(Turn("", "user", "?"), units[::2]) == Turn("", "user", "?", (shape("red"),))
+    assert with_images(Turn("", "user", "?"), units[::2]) == Turn("", "user", "?", (shape("red"),))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from duplex.contract import Capabilities, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE
 from gateway.calls.images import render
 from gateway.client.check.scripted_call import ScriptedCall, Timing, scripted_call
 from gateway.client.script import media_slices
-from gateway.links.base import Backend, LinkError
+from gateway.links.base import LinkError, WorkerEndpoint
 
 # "What colour is the shape?", with a camera.
 SAMPLE = Path(__file__).with_name("question.mp4")
@@ -43,13 +43,15 @@ class Finding(NamedTuple):
     advice: str = ""
 
 
-async def check_worker(backend: Backend, capabilities: Capabilities, slots: int) -> AsyncIterator[Finding]:
+async def check_worker(
+    backend: WorkerEndpoint, capabilities: Capabilities, slots: int
+) -> AsyncIterator[Finding]:
     units = _sample_units(capabilities)
     findings: list[Finding] = []
     try:
         async with scripted_call(backend) as call:
             findings += await _converse(call, units)
-    except (LinkError, Refusal) as error:
+    except (LinkError, CallError) as error:
         advice = _ADVICE.get(getattr(error, "code", ""), "See the server's log.")
         yield Finding("failed", f"The call failed: {getattr(error, 'cause', error)}.", advice)
         return
@@ -120,7 +122,7 @@ def _speed(timings: list[Timing], capabilities: Capabilities) -> Iterator[Findin
         advice = "Add composites=0 to the worker's URL, or use a faster GPU." if can_lighten else _TOO_SLOW
 
 
-async def _slots_free(backend: Backend, slots: int, unit: Unit) -> Finding:
+async def _slots_free(backend: WorkerEndpoint, slots: int, unit: Unit) -> Finding:
     """With every slot taken at once, one that the first call still held would be missed."""
     opened = 0
     try:
@@ -128,7 +130,7 @@ async def _slots_free(backend: Backend, slots: int, unit: Unit) -> Finding:
             while opened < slots:
                 await (await calls.enter_async_context(scripted_call(backend))).play(unit)
                 opened += 1
-    except (LinkError, Refusal) as error:
+    except (LinkError, CallError) as error:
         text = f"After the call, {opened} of {slots} slots were free: {getattr(error, 'cause', error)}."
         fewer = f"Set slots={opened} in the worker's URL, or let the server take more sessions. " * bool(
             opened

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from duplex.contract import Answer, Cue, Done, Failure, Open, Output, Persona, Prompt, Stop, Turn, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.loudness import AUDIBLE, loudness
 from duplex.replies.speech_finder import SpeechFinder
 from duplex.timeline import to_samples
 from gateway.base.tasks import in_background
-from gateway.links.base import Backend, Link
+from gateway.links.base import Link, WorkerEndpoint
 
 # The first unit of a freshly loaded model can take many times as long as the rest.
 ANSWER_TIMEOUT_S = 30
@@ -51,9 +51,9 @@ class ScriptedCall:
         for at in range(0, len(pcm) - size + 1, size):
             index, start = self._units, self._units * size // 2
             step = Unit(index, start, pcm[at : at + size], epoch=self._epoch, force_listen=self._force_listen)
-            has_pictures = at + 2 * size > len(pcm) and self.capabilities.pictures
+            has_images = at + 2 * size > len(pcm) and self.capabilities.pictures
             await self._link.send(
-                replace(step, base=unit.base, composite=unit.composite) if has_pictures else step
+                replace(step, base=unit.base, composite=unit.composite) if has_images else step
             )
             self._units, self._force_listen = index + 1, False
         self._spare = pcm[len(pcm) - len(pcm) % size :]
@@ -96,7 +96,7 @@ class ScriptedCall:
         while True:
             answer = await self._link.receive()
             if isinstance(answer, Failure):
-                raise Refusal(answer.code, answer.message)
+                raise CallError(answer.code, answer.message)
             if self._finder and isinstance(answer, Output):
                 for found in self._finder.feed(answer):
                     await self._answers.put(replace(found, epoch=self._epoch))
@@ -119,11 +119,11 @@ class ScriptedCall:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
                 yield
         except TimeoutError:
-            raise Refusal("upstream_timeout", f"it did not answer {what} in {ANSWER_TIMEOUT_S} s") from None
+            raise CallError("upstream_timeout", f"it did not answer {what} in {ANSWER_TIMEOUT_S} s") from None
 
 
 @asynccontextmanager
-async def scripted_call(backend: Backend) -> AsyncIterator[ScriptedCall]:
+async def scripted_call(backend: WorkerEndpoint) -> AsyncIterator[ScriptedCall]:
     async with backend.connect() as link:
         call = ScriptedCall(link)
         async with in_background(call.read()):

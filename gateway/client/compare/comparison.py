@@ -17,7 +17,7 @@ from gateway.recording.reader import is_recording
 
 PERCENTILES = (50, 95)
 FIGURES = ("changed_answers", "changed_tools", *(f"slower.p{each}" for each in PERCENTILES))
-# A new prompt is meant to change the words, but seldom what the model does.
+# A new prompt is meant to change the wording, but seldom what the model does.
 DEFAULT_THRESHOLDS = {"changed_tools": 0.0}
 
 
@@ -80,7 +80,7 @@ class Comparison:
             if lone := [call.source for key, call in one.calls.items() if key not in other.calls]:
                 raise UserError(
                     f"these are not of the same calls: {one.name} has {', '.join(lone[:5])}, and "
-                    f"{other.name} has no call with the same sound and text. "
+                    f"{other.name} has no call with the same audio and text. "
                     "Replay the same files, with the same --duration"
                 )
         self.pairs = [

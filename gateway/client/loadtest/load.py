@@ -114,7 +114,7 @@ class _Session:
 
     async def _open(self, transport: Transport, due_at: float) -> None:
         dialect, queued_at, kind = self._plan.dialect, None, None
-        # A MiniCPM-o backend has no waiting line, so its client speaks first.
+        # A MiniCPM-o backend has no queue, so its client speaks first.
         greeting = None if self._is_minicpm_backend else dialect.greeting
         with suppress(TimeoutError):
             async with asyncio.timeout(READY_TIMEOUT_S):

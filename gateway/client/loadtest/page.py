@@ -12,8 +12,8 @@ from gateway.client.loadtest.tally import STAGES, Tally
 
 MOST_POINTS = 120
 WORDS = {
-    "Unit": "One second of a call's sound and pictures, as the model gets it.",
-    "Late unit": "One whose answer came more than a second after its last sound was sent.",
+    "Unit": "One second of a call's audio and images, as the model gets it.",
+    "Late unit": "One whose answer came more than a second after its last audio was sent.",
     "Underrun": "A gap in a reply that a player with a 200 ms buffer would have had.",
     "Shed frame": "A camera frame that the gateway left out because the model was behind.",
     "p50, p95, p99": "The time within which 50, 95 and 99 of every 100 were done.",
@@ -48,7 +48,7 @@ def render_page(report: Report, tally: Tally, title: str) -> str:
 {table(["Milliseconds", "p50", "p95", "p99", "n"], latency_rows(report))}
 {table(["Count", ""], count_rows(report))}
 {"".join(plots)}
-</div><h2>Words</h2><dl>{words}</dl>"""
+</div><h2>Terms</h2><dl>{words}</dl>"""
     return document(f"Load test: {report['sessions']} sessions for {report['duration_s']:.0f} s", body)
 
 

@@ -8,12 +8,12 @@ from gateway.client.loadtest.transcript import CallTurns
 
 STAGES = {
     "connect": "Connect",
-    "waiting": "Waiting in line",
+    "waiting": "Waiting in the queue",
     "round_trip": "Unit round trip",
     "gateway": "of it, gateway and network",
     "queue": "of it, queued for the worker",
     "worker": "of it, worker",
-    "reply": "Start of a reply to its first words",
+    "reply": "Start of a reply to its first text",
     "first_audio": "End of speech to first audio",
     "interrupt": "Interrupt to silence",
 }

@@ -32,7 +32,7 @@ class Turn(Struct):
 
 
 class CallTurns(Struct):
-    """`input` is the same for every call that was sent the same sound and typed text."""
+    """`input` is the same for every call that was sent the same audio and typed text."""
 
     source: str
     input: str
@@ -69,7 +69,7 @@ class Dialogue:
             self.turns[-1].answer += " " * bool(self.turns[-1].answer)
         return self._by_id.get(reply_id, self.turns[-1])
 
-    def words(self, reply_id: str | None, text: str) -> None:
+    def add_text(self, reply_id: str | None, text: str) -> None:
         turn = self.answering(reply_id)
         turn.answer = (turn.answer + text)[:MAX_CHARACTERS]
 
@@ -91,7 +91,7 @@ class Dialogue:
             case "conversation.item.input_audio_transcription.completed":
                 self.user(event["item_id"], event["transcript"])
             case "response.audio_transcript.delta" | "response.text.delta":
-                self.words(event.get("response_id"), event.get("delta") or "")
+                self.add_text(event.get("response_id"), event.get("delta") or "")
             case "response.item.done" if event["item"].get("type") == "function_call":
                 self.tool(event["item"]["name"], event["item"]["arguments"])
 
@@ -113,7 +113,7 @@ def recorded_turns(path: Path) -> CallTurns:
                 dialogue.user(str(number), text)
                 asked_at = time_s
             case OutputSpeech(reply, pcm, _, text):
-                dialogue.words(reply, text)
+                dialogue.add_text(reply, text)
                 if pcm and asked_at is not None:
                     dialogue.first_audio(time_s - asked_at)
                     asked_at = None

@@ -1,4 +1,4 @@
-"""The line that opens a report: whether the server held, what broke first, and where the time went."""
+"""The line that opens a report: whether the server passed, what broke first, and where the time went."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from gateway.client.loadtest.tally import STAGES, Tally
 
 _CAUSES = {
-    "waiting": "the line for a slot",
+    "waiting": "the queue for a slot",
     "worker_lost": "a worker that was lost",
     "reply": "the model's replies",
     "worker": "the worker",
@@ -35,24 +35,24 @@ def verdict(report: dict[str, Any], tally: Tally, broken: dict[str, str]) -> str
         advice = "Give it a core of its own, or fewer sessions."
         lag = f"woke {report['own_lag_ms']['p99']:.0f} ms late (p99). {advice}"
         if most == "own_lag" or not (broken and is_known):
-            outcome = "Not held" if broken else "No verdict"
+            outcome = "Failed" if broken else "No verdict"
             return f"{outcome}: the time went to the load test itself, as it {lag}"
         where += f" The load test itself also {lag}"
     if broken:
         first = min(broken, key=lambda name: tally.first_seen_s.get(name, np.inf))
         fault = _FAULTS[first].format(**report) if first in _FAULTS and report[first] else broken[first]
         seen_s = tally.first_seen_s.get(first)
-        return f"Not held: {fault}{'' if seen_s is None else f', from {seen_s:.0f} s into the run'}.{where}"
+        return f"Failed: {fault}{'' if seen_s is None else f', from {seen_s:.0f} s into the run'}.{where}"
     if report["stopped_early"]:
         return "No verdict: the run was stopped early."
     if report["sessions_queued"]:
         longest_s = max(tally.timings["waiting"][1::2], default=0) / 1000
         waited = _FAULTS["sessions_queued"].format(**report)
-        return f"Served in turn: {waited}, for up to {longest_s:.1f} s.{where}"
+        return f"Passed, with queueing: {waited}, for up to {longest_s:.1f} s.{where}"
     if report["late_units"] is None:
-        return "Held, as far as can be known: this server does not say whether it keeps up."
+        return "Passed, as far as can be known: this server does not say whether it keeps up."
     sessions = "1 session" if report["sessions"] == 1 else f"{report['sessions']} sessions"
-    return f"Held: {sessions}, with {report['late_units']} of {report['units']} units late.{where}"
+    return f"Passed: {sessions}, with {report['late_units']} of {report['units']} units late.{where}"
 
 
 def _spent_ms(report: dict[str, Any], tally: Tally) -> dict[str, float]:

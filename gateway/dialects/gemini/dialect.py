@@ -7,7 +7,7 @@ import msgspec
 
 from duplex import events as ev
 from duplex.contract import ToolCall, Turn
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
 from gateway.base.reasons import POLICY_VIOLATION, reason_for
@@ -17,7 +17,7 @@ from gateway.dialects.gemini.handle import Handle
 from gateway.dialects.gemini.server_messages import MessageWriter
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai.session import preset
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.protocols.openai import MAX_RESULT_LENGTH, MAX_TEXT_LENGTH
 
 MAX_CLOSE_REASON_BYTES = 123
@@ -39,10 +39,10 @@ class Gemini(MessageWriter):
         try:
             given = wire.parse(self.decoder.decode(text)).setup
             if given is None:
-                raise Refusal("invalid_event", "the first message must be setup")
-            list(setup.settings(given))  # A bad setup is refused before it takes a place in line.
+                raise CallError("invalid_event", "the first message must be setup")
+            list(setup.settings(given))  # A bad setup is refused before it takes a place in the queue.
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal("invalid_json", "the first message is not a JSON object") from error
+            raise CallError("invalid_json", "the first message is not a JSON object") from error
         self.options, self.resumable = setup.Options.of(given), given.session_resumption is not None
         self.model = self.model or setup.model_name(given)
         handle = _handle(given)
@@ -69,7 +69,7 @@ class Gemini(MessageWriter):
         elif message.gateway_close is not None:
             yield ev.Close()
         else:
-            raise Refusal("unknown_event", "the message has no key that Gemini Live knows")
+            raise CallError("unknown_event", "the message has no key that Gemini Live knows")
 
     def close_frame(self, code: str, refused: bool = False) -> tuple[int, str]:
         """The reason is all that these clients can show. 1007 is never used: LiveKit reads a full context."""
@@ -81,7 +81,7 @@ class Gemini(MessageWriter):
     def _set_up(self, given: wire.Setup) -> Decoded:
         handle = _handle(given)
         if not self.awaits_setup:
-            raise Refusal("invalid_event", "setup may be sent only once")
+            raise CallError("invalid_event", "setup may be sent only once")
         self.options, self.awaits_setup = setup.Options.of(given), False
         self._takes_history = given.history_config.initial_history_in_client_content and not handle.call_id
         is_resumed = handle.call_id == self.call_id
@@ -102,7 +102,7 @@ class Gemini(MessageWriter):
         for blob in filter(None, (given.video, *given.media_chunks, given.audio)):
             if blob is given.audio or blob.mime_type.startswith("audio/"):
                 self.input_format = _format(blob.mime_type)
-                yield Sound(blob.content, self.input_format)
+                yield AudioChunk(blob.content, self.input_format)
             else:
                 yield frame_of(blob.content)
         if given.text is not None:
@@ -112,10 +112,10 @@ class Gemini(MessageWriter):
 
     def _typed(self, text: str) -> Decoded:
         """To have a history answered, Pipecat sends a blank and ADK a dot, even if it has already asked."""
-        if has_words := text.strip() not in ("", "."):
+        if has_text := text.strip() not in ("", "."):
             yield from self._barge_in()
             yield ev.AddItem(Turn("", "user", text))
-        yield ev.Respond(waits=True, only_for_news=not has_words)
+        yield ev.Respond(waits=True, only_for_new_input=not has_text)
 
     def _client_content(self, given: wire.ClientContent) -> Decoded:
         if given.turn_complete:
@@ -129,16 +129,16 @@ class Gemini(MessageWriter):
     def _items(self, content: wire.Content) -> Decoded:
         text = "\n".join(part.text for part in content.parts if part.text)
         if len(text) > MAX_TEXT_LENGTH:
-            raise Refusal("invalid_value", f"a turn may have at most {MAX_TEXT_LENGTH} characters of text")
+            raise CallError("invalid_value", f"a turn may have at most {MAX_TEXT_LENGTH} characters of text")
         blobs = [part.inline_data for part in content.parts if part.inline_data]
-        sounds = [blob for blob in blobs if blob.mime_type.startswith("audio/")]
-        images = tuple(blob.content for blob in blobs if blob not in sounds)
+        clips = [blob for blob in blobs if blob.mime_type.startswith("audio/")]
+        images = tuple(blob.content for blob in blobs if blob not in clips)
         if content.role in ("model", "system") and text:
             yield ev.AddItem(Turn("", "assistant" if content.role == "model" else "system", text))
         elif text or images:
             yield ev.AddItem(Turn("", "user", text, images))
-        if sounds and content.role != "model":
-            yield ev.AudioItem([Sound(blob.content, _format(blob.mime_type)) for blob in sounds])
+        if clips and content.role != "model":
+            yield ev.AudioItem([AudioChunk(blob.content, _format(blob.mime_type)) for blob in clips])
         for part in content.parts:
             if call := part.function_call:
                 made = ToolCall(call.id or call.name, call.name, _json(call.args or {}))
@@ -158,7 +158,7 @@ def _handle(given: wire.Setup) -> Handle:
 def _format(mime_type: str) -> AudioFormat:
     named = re.fullmatch(r"(?:audio/pcm(?:; ?rate=(\d{1,6}))?(?:;.*)?)?", mime_type.lower())
     if not named or not 8000 <= (rate := int(named[1] or RATE)) <= 192_000:
-        raise Refusal("invalid_audio", "audio must be audio/pcm, at a rate of 8,000 to 192,000")
+        raise CallError("invalid_audio", "audio must be audio/pcm, at a rate of 8,000 to 192,000")
     return AudioFormat("pcm16", rate)
 
 
@@ -172,5 +172,5 @@ def _result(given: wire.FunctionResponse, call_id: str) -> Turn:
 
 def _json(value: object) -> str:
     if len(text := msgspec.json.encode(value).decode()) > MAX_RESULT_LENGTH:
-        raise Refusal("invalid_value", f"a tool's data may have at most {MAX_RESULT_LENGTH} characters")
+        raise CallError("invalid_value", f"a tool's data may have at most {MAX_RESULT_LENGTH} characters")
     return text

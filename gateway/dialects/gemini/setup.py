@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 from duplex.config import AutoTools, TurnDetection, VoiceDetection
 from duplex.contract import Tool
 from duplex.effects import Unsupported
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Configure
 from gateway.dialects.gemini import wire
 from gateway.protocols.openai import MAX_TEXT_LENGTH, MAX_TOOLS
@@ -49,7 +49,7 @@ def settings(setup: wire.Setup) -> Iterator[Unsupported | Configure]:
     declared = [each for tool in setup.tools for each in tool.function_declarations or ()]
     if len(instructions or "") > MAX_TEXT_LENGTH or len(declared) > MAX_TOOLS:
         message = f"a setup may have {MAX_TEXT_LENGTH} characters of instructions and {MAX_TOOLS} functions"
-        raise Refusal("invalid_value", message)
+        raise CallError("invalid_value", message)
     sampling = {"top_p": config.top_p, "top_k": config.top_k and int(config.top_k), "seed": config.seed}
     persona = {
         "instructions": instructions,

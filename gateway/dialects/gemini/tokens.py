@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Configure
 from gateway.dialects.gemini import setup, wire
 
@@ -22,16 +22,16 @@ class _Asked(msgspec.Struct):
 class TokenRequest(NamedTuple):
     expires_at: float
     is_for_one_call: bool
-    session: dict[str, Any]  # In OpenAI's words, as every secret has it.
+    session: dict[str, Any]  # In OpenAI's format, as every secret has it.
 
     @classmethod
     def parse(cls, body: bytes) -> "TokenRequest":
         try:
             asked = wire.convert(msgspec.json.decode(body or b"{}"), _Asked)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal("invalid_json", f"cannot read the request: {error}") from error
+            raise CallError("invalid_json", f"cannot read the request: {error}") from error
         if asked.uses not in (0, 1):
-            raise Refusal("invalid_value", "a token is for one call, or with 0 uses for any number", "uses")
+            raise CallError("invalid_value", "a token is for one call, or with 0 uses for any number", "uses")
         until, given = asked.new_session_expire_time, asked.bidi_generate_content_setup
         expires_at = until.timestamp() if until else time.time() + USUAL_LIFETIME_S
         return cls(expires_at, asked.uses == 1, _session(given) if given else {})

@@ -9,7 +9,7 @@ import pybase64
 from msgspec import Meta, Struct, field
 
 from duplex.config import UnitReports
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.protocols.openai import MAX_TOOLS, Name, Temperature, Text, Whole
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Blob(Struct):
         try:
             return pybase64.b64decode(text, validate=True)
         except ValueError as error:
-            raise Refusal("invalid_base64", "the data is not valid base64") from error
+            raise CallError("invalid_base64", "the data is not valid base64") from error
 
 
 class FunctionCall(Struct):
@@ -164,7 +164,7 @@ def convert(fields: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(_normalised(fields), kind, strict=False)
     except msgspec.ValidationError as error:
-        raise Refusal("invalid_value", str(error).replace("$.", "")) from error
+        raise CallError("invalid_value", str(error).replace("$.", "")) from error
 
 
 def _normalised(value: Any) -> Any:

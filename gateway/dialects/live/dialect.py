@@ -8,7 +8,7 @@ import msgspec
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.contract import Turn
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import Decoded, Message
 from gateway.dialects.live import session as sessions
@@ -16,7 +16,7 @@ from gateway.dialects.live import wire
 from gateway.dialects.live.server_events import EventWriter
 from gateway.dialects.openai import client_events
 from gateway.dialects.openai.session import preset
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.protocols.openai import FrameAppend, SessionClose
 
 # It stays in the history, so it must not read as a standing rule.
@@ -33,17 +33,17 @@ class Live(EventWriter):
         return preset(self, session)
 
     def inspect_first(self, text: str | bytes) -> None:
-        """A bad start is refused before it takes a place in line."""
+        """A bad start is refused before it takes a place in the queue."""
         for event, _ in self.decode(text):
             if isinstance(event, fx.Problem):
-                raise Refusal(event.code, event.message, event.param)
+                raise CallError(event.code, event.message, event.param)
         self._awaits_start = True
 
     def unwrap_offer(self, body: bytes) -> tuple[str, bytes]:
         try:
             offer = msgspec.json.decode(body, type=wire.Offer)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal("invalid_value", f"send JSON with a session and a transport: {error}") from error
+            raise CallError("invalid_value", f"send JSON with a session and a transport: {error}") from error
         unknown = {"wake_policy": offer.transport.wake_policy} if offer.transport.wake_policy else {}
         self.inspect_first(first := msgspec.json.encode(wire.Start(offer.session | unknown)))
         return offer.transport.sdp, first
@@ -56,10 +56,10 @@ class Live(EventWriter):
 
     def events(self, event: Any) -> Decoded:
         if self._awaits_start != isinstance(event, wire.Start):
-            raise Refusal("invalid_event", "session.start must be the first event, and is sent only once")
+            raise CallError("invalid_event", "session.start must be the first event, and is sent only once")
         match event:
             case wire.Append():
-                yield Sound(event.audio, self.input_format)
+                yield AudioChunk(event.audio, self.input_format)
             case wire.Start():
                 given, opening = sessions.start(event.session)
                 self.input_format = sessions.audio_format(given)

@@ -44,7 +44,7 @@ class EventWriter(Dialect):
 
     @property
     def delegates(self) -> bool | None:
-        """Whether the delegation's type is `responses`. None while the call is in line."""
+        """Whether the delegation's type is `responses`. None while the call is in the queue."""
         return bool(self._config.delegate) if self._is_started else None
 
     def encode(self, update: fx.ClientUpdate) -> Iterator[Message]:
@@ -59,7 +59,7 @@ class EventWriter(Dialect):
         match update:
             case fx.Silence():
                 rate = self.encoder.target.rate
-                yield from self._sound(
+                yield from self._audio(
                     update, self.encoder.feed(bytes(2 * round(update.duration_s * rate)), rate)
                 )
             case fx.Speech() if not update.reply.is_background:
@@ -88,12 +88,12 @@ class EventWriter(Dialect):
                 yield from self._news(update)
 
     def _speech(self, speech: fx.Speech) -> Iterator[Message]:
-        yield from self._sound(speech, self.encoder.feed(speech.pcm, speech.rate))
+        yield from self._audio(speech, self.encoder.feed(speech.pcm, speech.rate))
         if speech.text:
             text = self._spaced("output", speech.reply.id, speech.text)
             yield {"type": "session.output_transcript.delta", "delta": text, **_span(speech)}
 
-    def _sound(self, piece: fx.Speech | fx.Silence, audio: bytes) -> Iterator[Message]:
+    def _audio(self, piece: fx.Speech | fx.Silence, audio: bytes) -> Iterator[Message]:
         self._now_s = piece.at_s
         if audio:
             more = _span(piece) if self.is_sideband else {}
@@ -116,7 +116,7 @@ class EventWriter(Dialect):
         elif isinstance(update, fx.ReplyEnded):
             tail = self.encoder.finish()  # A resampler holds back about a millisecond.
             if update.status != "cancelled" and not self.is_sideband:
-                yield from self._sound(fx.Speech(update.reply, b"", RATE, at_s=self._now_s), tail)
+                yield from self._audio(fx.Speech(update.reply, b"", RATE, at_s=self._now_s), tail)
             if self.is_extended:
                 yield {"type": "response.done", "response": {"id": update.reply.id, "status": update.status}}
             if self._is_delegated:  # Even if it was interrupted, because speech cancels no tool call.
@@ -160,7 +160,7 @@ class EventWriter(Dialect):
         if isinstance(update, fx.Updated) or self.is_sideband:
             kind, self._is_started = "session.updated" if self._is_started else "session.started", True
             yield {"type": kind, "session": self._described()}
-            yield from self._lacks("transcription", "the user's words get no transcript")
+            yield from self._lacks("transcription", "the user's speech gets no transcript")
 
     def _described(self) -> Message:
         known = {"id": self.call_id, "expires_at": self._expires_at, "status": "active"}
@@ -182,7 +182,9 @@ class EventWriter(Dialect):
             case fx.Queued() if self.is_extended:
                 yield self.queue_message(update)
             case fx.Queued():
-                yield _info("queued", f"The call is number {update.position} of {update.length} in line.")
+                yield _info(
+                    "queued", f"The call is number {update.position} of {update.length} in the queue."
+                )
             case fx.Notice():
                 yield _info(update.code, update.message)
             case fx.WorkerBack():

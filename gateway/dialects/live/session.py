@@ -9,7 +9,7 @@ from msgspec import UNSET
 from duplex.config import SessionConfig
 from duplex.contract import Turn
 from duplex.effects import Unsupported
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import AddItem, Configure
 from duplex_codecs.pcm import AudioFormat
 from gateway.dialects.base import Message
@@ -45,10 +45,12 @@ def update(fields: dict[str, Any], delegates: bool | None) -> Iterator[Unsupport
     given = realtime.parsed(fields, wire.Changes, "session")
     if fixed := fields.keys() - set(given.__struct_fields__):
         name = min(fixed)[:64]
-        raise Refusal("invalid_value", f"{name} cannot change once a session has started", f"session.{name}")
+        raise CallError(
+            "invalid_value", f"{name} cannot change once a session has started", f"session.{name}"
+        )
     persona, delegate = _delegation(given)
     if given.delegation and delegates not in (None, delegate is not UNSET):
-        raise Refusal("invalid_value", "the delegation's type cannot change", "session.delegation.type")
+        raise CallError("invalid_value", "the delegation's type cannot change", "session.delegation.type")
     yield from _left_out(fields, given)
     yield Configure(persona, delegate=delegate)
 
@@ -56,15 +58,17 @@ def update(fields: dict[str, Any], delegates: bool | None) -> Iterator[Unsupport
 def audio_format(given: wire.Session) -> AudioFormat:
     named = (given.audio and given.audio.format) or wire.Format()
     if named.rate and (named.rate == 8000) == (named.type == "audio/pcm"):
-        raise Refusal("invalid_value", "PCM is at 16000 or 24000, and G.711 at 8000", "session.audio.format")
+        raise CallError(
+            "invalid_value", "PCM is at 16000 or 24000, and G.711 at 8000", "session.audio.format"
+        )
     return realtime.audio_format(Format(named.type, named.rate))
 
 
-def describe(config: SessionConfig, sound: AudioFormat) -> Message:
+def describe(config: SessionConfig, audio: AudioFormat) -> Message:
     persona, detection = config.persona, config.turn_detection
     delegation: Message = {"type": "client"}
     if config.delegate:
-        known = realtime.describe(config, sound, sound)
+        known = realtime.describe(config, audio, audio)
         responses = {name: known[name] for name in ("tools", "tool_choice")}
         responses |= msgspec.structs.asdict(config.delegate) | {
             "max_output_tokens": persona.max_output_tokens
@@ -73,7 +77,7 @@ def describe(config: SessionConfig, sound: AudioFormat) -> Message:
     return {
         "instructions": persona.instructions,
         "audio": {
-            "format": realtime.describe_format(sound) | {"rate": sound.rate},
+            "format": realtime.describe_format(audio) | {"rate": audio.rate},
             "output": {"voice": persona.voice},
         },
         "speech_eagerness": detection and detection.eagerness,
@@ -115,5 +119,5 @@ def _left_out(fields: dict[str, Any], given: wire.Changes) -> Iterator[Unsupport
     return realtime.left_out(asked)
 
 
-def _refused(name: str) -> Refusal:
-    return Refusal("unsupported_feature", f"this gateway does not support {name}", f"session.{name}")
+def _refused(name: str) -> CallError:
+    return CallError("unsupported_feature", f"this gateway does not support {name}", f"session.{name}")

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
@@ -22,7 +22,7 @@ from gateway.dialects.base import (
 )
 from gateway.dialects.media import attached_frames
 from gateway.dialects.openai.session import preset
-from gateway.protocols.inline import Sound, SoundFile
+from gateway.protocols.inline import AudioChunk, AudioFile
 from gateway.protocols.openai import Name, SessionClose, Text, Whole, Wire, error_fields
 
 Frames = Annotated[list[str], Meta(max_length=30)]
@@ -97,7 +97,7 @@ class MiniCpm(Dialect):
             case SessionClose():
                 yield ev.Close()
             case _ if self._earlier is None:
-                raise Refusal("not_ready", "send session.init first")
+                raise CallError("not_ready", "send session.init first")
             case Append():
                 yield from self._append(event.input)
             case EarlierAppend():
@@ -121,11 +121,11 @@ class MiniCpm(Dialect):
                 share = 4 * -(-len(given.audio) // 4 // len(given.video_frames))
                 for place, frame in enumerate(given.video_frames):
                     yield from attached_frames([frame])
-                    yield Sound(given.audio[place * share : (place + 1) * share], self.input_format)
-                yield Sound(given.audio[len(given.video_frames) * share :], self.input_format)
+                    yield AudioChunk(given.audio[place * share : (place + 1) * share], self.input_format)
+                yield AudioChunk(given.audio[len(given.video_frames) * share :], self.input_format)
                 return
             yield from attached_frames(given.video_frames)
-        yield Sound(given.audio, self.input_format)
+        yield AudioChunk(given.audio, self.input_format)
 
     def _warn_once(self, feature: str, message: str) -> Decoded:
         if feature not in self._warned:
@@ -204,7 +204,7 @@ class MiniCpm(Dialect):
 
 def _configure(opening: Opening) -> ev.Configure:
     if opening.mode != "full_duplex":
-        raise Refusal(
+        raise CallError(
             "unsupported_feature", f"this gateway does not support the mode {opening.mode!r}", "mode"
         )
     voice = opening.voice or Voice(opening.ref_audio, opening.tts_ref_audio)
@@ -212,11 +212,11 @@ def _configure(opening: Opening) -> ev.Configure:
     sampling = {name: value for name, value in (opening.config or {}).items() if value is not None}
     temperature = sampling.pop("temperature", None)
     if isinstance(temperature, str) or not 0 <= (temperature or 0) <= 2:
-        raise Refusal("invalid_value", "temperature must be a number from 0 to 2", "config.temperature")
+        raise CallError("invalid_value", "temperature must be a number from 0 to 2", "config.temperature")
     persona = {
         "instructions": opening.system_prompt or opening.instructions,
         # The demo's documents promise a WAV and its code sends bare float32, so clients send either.
-        "reference_audio": SoundFile(reference, not reference.startswith(b"RIFF")) if reference else None,
+        "reference_audio": AudioFile(reference, not reference.startswith(b"RIFF")) if reference else None,
         "temperature": None if temperature is None else float(temperature),
         "sampling": {
             name: int(value) if isinstance(value, bool) else value for name, value in sampling.items()

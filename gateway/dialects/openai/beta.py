@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from duplex import effects as fx
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.dialects.base import Decoded, Message
 from gateway.dialects.openai.dialect import OpenAI
 from gateway.protocols.openai import ResponseCreate
@@ -60,7 +60,7 @@ def _to_ga(fields: dict[str, Any]) -> dict[str, Any]:
         side, field = _NESTED[name]
         if field == "format" and value is not None:
             if not isinstance(value, str) or value not in _FORMATS:
-                raise Refusal("invalid_value", f"{name} must be one of {', '.join(_FORMATS)}", name)
+                raise CallError("invalid_value", f"{name} must be one of {', '.join(_FORMATS)}", name)
             value = {"type": _FORMATS[value]}
         audio[side][field] = value
     return converted

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from duplex import events as ev
 from duplex.contract import ToolCall, Turn
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import to_samples
 from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
-from gateway.protocols.inline import Sound, inline_bytes
+from gateway.protocols.inline import AudioChunk, inline_bytes
 
 
 class _Session(msgspec.Struct):
@@ -94,7 +94,7 @@ def _input(item: wire.Item) -> Turn | str:
     turn, audio = _turn(item)
     if audio:
         message = "audio cannot be given as input; add it to the conversation and send an item_reference"
-        raise Refusal("invalid_value", message, "response.input")
+        raise CallError("invalid_value", message, "response.input")
     return turn
 
 
@@ -103,7 +103,7 @@ def create_item(item: wire.Item, dialect: Dialect, after: str | None = None) -> 
     if turn.text or turn.images or not audio:
         yield ev.AddItem(replace(turn, id="") if audio else turn, after)
     if audio:
-        yield ev.AudioItem([Sound(audio, dialect.input_format)], item.id)
+        yield ev.AudioItem([AudioChunk(audio, dialect.input_format)], item.id)
 
 
 def _turn(item: wire.Item) -> tuple[Turn, bytes]:
@@ -115,9 +115,11 @@ def _turn(item: wire.Item) -> tuple[Turn, bytes]:
     if item.type == "function_call_output" and item.call_id:
         return Turn(item.id or "", "tool", item.output or "", tool_call=ToolCall(item.call_id)), b""
     if item.type.startswith("function_call"):
-        raise Refusal("invalid_value", "the item needs a call_id, and a call also a name", "item.call_id")
+        raise CallError("invalid_value", "the item needs a call_id, and a call also a name", "item.call_id")
     if item.type != "message":
-        raise Refusal("unsupported_feature", f"this gateway does not support {item.type} items", "item.type")
+        raise CallError(
+            "unsupported_feature", f"this gateway does not support {item.type} items", "item.type"
+        )
     texts, images, audio = [], [], b""
     for part in item.content:
         if part.type in ("input_text", "output_text", "text") and part.text is not None:
@@ -130,9 +132,9 @@ def _turn(item: wire.Item) -> tuple[Turn, bytes]:
             texts.append(part.transcript)
         else:
             message = f"cannot use this {part.type} part in a {item.role} message"
-            raise Refusal("invalid_value", message, "item.content")
+            raise CallError("invalid_value", message, "item.content")
     text = "\n".join(texts)
     if len(text) > wire.MAX_TEXT_LENGTH or not (texts or images or audio):
         message = f"an item needs content, with at most {wire.MAX_TEXT_LENGTH} characters of text"
-        raise Refusal("invalid_value", message, "item.content")
+        raise CallError("invalid_value", message, "item.content")
     return Turn(item.id or "", item.role, text, tuple(images)), audio

@@ -17,7 +17,7 @@ from gateway.dialects.base import (
 from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as wire
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 
 # Server events that OpenAI does not have. A client that validates events takes each for an error.
 EXTENSIONS = frozenset(
@@ -56,7 +56,7 @@ class OpenAI(server_events.EventWriter):
 
     def events(self, event: Any) -> Decoded:
         if isinstance(event, wire.Append):
-            yield Sound(event.audio, self.input_format)
+            yield AudioChunk(event.audio, self.input_format)
         elif isinstance(event, wire.SessionUpdate):
             yield from self.update(event.session)
         else:

@@ -9,12 +9,12 @@ from msgspec import UNSET
 from duplex.config import SessionConfig, VoiceDetection
 from duplex.contract import TOOL_MODES, Tool
 from duplex.effects import Opened, Unsupported
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.events import Configure
 from duplex_codecs.pcm import AudioFormat, Encoding
 from gateway.dialects.base import Dialect, Message
 from gateway.protocols import openai as wire
-from gateway.protocols.inline import SoundFile, inline_bytes
+from gateway.protocols.inline import AudioFile, inline_bytes
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def parsed(fields: dict[str, Any], kind: type[T], param: str) -> T:
     except msgspec.ValidationError as error:
         message, _, path = str(error).partition(" - at `$")
         param += path.rstrip("`")
-        raise Refusal("invalid_value", f"{param}: {message}", param) from error
+        raise CallError("invalid_value", f"{param}: {message}", param) from error
 
 
 def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsupported]:
@@ -87,7 +87,7 @@ def persona_changes(fields: wire.Behaviour) -> dict[str, Any]:
 
 def _tool(given: wire.Tool) -> Tool:
     if not given.name:
-        raise Refusal("invalid_value", "every tool needs a name", "tools")
+        raise CallError("invalid_value", "every tool needs a name", "tools")
     return Tool(given.name, given.description or "", given.parameters or {"type": "object", "properties": {}})
 
 
@@ -97,7 +97,7 @@ def to_configure(fields: wire.SessionFields) -> Configure:
         persona["sampling"] = options.sampling
     if options.reference_audio is not UNSET:
         voice = options.reference_audio
-        persona["reference_audio"] = SoundFile(inline_bytes(voice, "reference audio")) if voice else None
+        persona["reference_audio"] = AudioFile(inline_bytes(voice, "reference audio")) if voice else None
     detection = fields.audio.input.turn_detection if fields.audio and fields.audio.input else UNSET
     return Configure(
         persona,
@@ -110,7 +110,7 @@ def to_configure(fields: wire.SessionFields) -> Configure:
 
 
 def preset(dialect: Dialect, session: dict[str, Any] | None) -> Iterator[Configure]:
-    """A client secret's session, for a dialect that has other words for it and its own audio formats."""
+    """A client secret's session, for a dialect that has other names for it and its own audio formats."""
     if session:
         fields = parsed(session, wire.SessionFields, "session")
         dialect.model = dialect.model or fields.model

@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import TurnDetection
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import SAMPLE_BYTES, AudioFormat, to_wav
 from gateway.dialects.base import (
@@ -26,7 +26,7 @@ from gateway.dialects.openai import client_events, server_events
 from gateway.dialects.openai import session as sessions
 from gateway.protocols import openai as openai_wire
 from gateway.protocols import vllm_omni as wire
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 
 _ERROR_CODES = {
     "input_audio_buffer_commit_empty": "input_audio_buffer_empty",
@@ -99,7 +99,7 @@ class VllmOmni(server_events.EventWriter):
                     "turn.signal", f"this gateway does not support the signal {event.event[:64]!r}"
                 )
             case wire.TextAppend():
-                raise Refusal("unsupported_feature", "send text with conversation.item.create")
+                raise CallError("unsupported_feature", "send text with conversation.item.create")
             case openai_wire.OutputClear():
                 yield from client_events.translate(self, event)
                 yield Direct({"type": "output_audio_buffer.cleared"})
@@ -135,18 +135,20 @@ class VllmOmni(server_events.EventWriter):
 
     def _switch_input(self, name: str | wire.Format | None, rate: int | None) -> None:
         if _is_wav(name):
-            raise Refusal("unsupported_audio_format", "audio must come as bare samples, not as wav", "format")
+            raise CallError(
+                "unsupported_audio_format", "audio must come as bare samples, not as wav", "format"
+            )
         self.input_format = _format(name, rate, self.input_format)
 
     def _append(self, event: wire.Append) -> Decoded:
         if not event.audio and event.video_frames:
-            raise Refusal("invalid_input_modality", "frames without audio go in input_video_frame.append")
+            raise CallError("invalid_input_modality", "frames without audio go in input_video_frame.append")
         self._switch_input(event.format, event.sample_rate_hz)
         if event.force_listen or event.force_barge_in:
             yield ev.Interrupt("barge_in")
         if event.video_frames:
             yield from attached_frames(event.video_frames)
-        yield Sound(event.audio, self.input_format)
+        yield AudioChunk(event.audio, self.input_format)
 
     def _extended_session(self, session: Message) -> Message:
         source = self.input_format

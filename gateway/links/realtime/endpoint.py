@@ -17,7 +17,7 @@ from gateway.links.base import FINISH_TIMEOUT_S, LinkError, LinkOptions
 from gateway.links.realtime.link import RESPOND, TurnLink
 from gateway.links.websocket import upstream
 from gateway.links.websocket.connection import link_errors, open_socket
-from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint, UpstreamLink
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 SERVER_RATE = 24_000
@@ -45,13 +45,13 @@ _FEATURES |= {"text_input", "image_input", "tools"}
 
 
 class RealtimeLink(TurnLink):
-    backend: "RealtimeBackend"
+    endpoint: "RealtimeEndpoint"
     _call = Open()
     _is_beta = False
     _persona = Persona()
 
     async def begin(self) -> None:
-        socket, greeting = await self.resources.enter_async_context(self.backend.greeted(FINISH_TIMEOUT_S))
+        socket, greeting = await self.resources.enter_async_context(self.endpoint.greeted(FINISH_TIMEOUT_S))
         self.attach(socket)
         self._is_beta = greeting.session.is_beta
         self.finds_own_turns = greeting.session.only_repeats
@@ -60,7 +60,7 @@ class RealtimeLink(TurnLink):
 
     async def open(self, call: Open) -> None:
         self._call, language = call, call.persona.language
-        model = self.backend.overrides.transcription or (
+        model = self.endpoint.overrides.transcription or (
             "whisper-1" if self._is_beta else "gpt-4o-mini-transcribe"
         )
         transcription = {"model": model} | ({"language": language} if language else {})
@@ -73,22 +73,22 @@ class RealtimeLink(TurnLink):
         """Closing the socket ends the session."""
 
     def speak(self, pcm: bytes) -> None:
-        sound = resample(pcm, RATE, SERVER_RATE)
+        audio = resample(pcm, RATE, SERVER_RATE)
         if self.finds_own_turns:
-            sound += bytes(2 * SERVER_RATE * (OWN_DETECTION_MS + 1000) // 1000)
-        self.sent_ms += 1000 * len(sound) / (2 * SERVER_RATE)
-        for at in range(0, len(sound), APPEND_BYTES):
-            self.tell({"type": "input_audio_buffer.append", "audio": sound[at : at + APPEND_BYTES]})
+            audio += bytes(2 * SERVER_RATE * (OWN_DETECTION_MS + 1000) // 1000)
+        self.sent_ms += 1000 * len(audio) / (2 * SERVER_RATE)
+        for at in range(0, len(audio), APPEND_BYTES):
+            self.send_upstream({"type": "input_audio_buffer.append", "audio": audio[at : at + APPEND_BYTES]})
         if not self.finds_own_turns:
-            self.optional({"type": "input_audio_buffer.commit"})
+            self.send_best_effort({"type": "input_audio_buffer.commit"})
 
     def respond(self, prompt: Prompt) -> None:
         self._set_persona(prompt.persona)
-        self.optional(*self.items.changes(prompt.history, prompt.played_ms))
+        self.send_best_effort(*self.items.changes(prompt.history, prompt.played_ms))
         text_only = (
             {} if prompt.speaks else {"modalities" if self._is_beta else "output_modalities": ["text"]}
         )
-        self.tell({"type": "response.create", "event_id": RESPOND, "response": text_only})
+        self.send_upstream({"type": "response.create", "event_id": RESPOND, "response": text_only})
 
     def take_event(self, event: ServerEvent, now: float) -> None:
         if event.type == "session.updated" and not self.opened.is_set():
@@ -96,7 +96,7 @@ class RealtimeLink(TurnLink):
                 self.finds_own_turns = True
                 self._update(turn_detection=_PASSIVE_DETECTION)
             self._set_persona(self._call.persona)
-            self.optional(*self.items.additions(self._call.history))
+            self.send_best_effort(*self.items.additions(self._call.history))
             self.opened.set()
         elif event.type == "error" and not self.opened.is_set():
             code = "worker_busy" if event.problem.code in _BUSY else "upstream_refused"
@@ -128,10 +128,10 @@ class RealtimeLink(TurnLink):
                 of_side[name.removeprefix(f"{side}_audio_")] = value
             else:
                 session[name] = value
-        self.optional({"type": "session.update", "session": session})
+        self.send_best_effort({"type": "session.update", "session": session})
 
 
-class RealtimeBackend(UpstreamBackend):
+class RealtimeEndpoint(UpstreamEndpoint):
     link_type = RealtimeLink
     _health: tuple[httpx.Response, float] | None = None
 

@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 from duplex.contract import Cue, Done, Output, Prompt, Request, Stop, Transcript, Turn, Unit
 from duplex.input.recent_media import RecentMedia
 from gateway.links.realtime.items import ServerItems
-from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
-from gateway.prompts.turn_images import with_pictures
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint, UpstreamLink
+from gateway.prompts.turn_images import with_images
 from gateway.protocols.server_events import ServerError, ServerEvent, decode_event
 
 # For a server to confirm a commit, to transcribe it, to start a response, or to end one that is cancelled.
@@ -41,8 +41,8 @@ class TurnLink(UpstreamLink):
     # Such a server takes no commit, and would answer before it knows what was said.
     finds_own_turns = False
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self.items, self.media = ServerItems(), RecentMedia()
         self.response: Response | None = None
         self.prompt: Prompt | None = None  # It waits until the server is free for it.
@@ -68,7 +68,7 @@ class TurnLink(UpstreamLink):
                 self.media.add(request)
                 self.answer(Done(request.index, worker_s=0))
             case Cue(kind="started"):
-                self.optional(*self.items.additions(request.history))
+                self.send_best_effort(*self.items.additions(request.history))
             case Cue(kind="committed") if request.item_id in self.items.ids:
                 self.answer(Transcript(request.item_id, ""))  # After a failover, it has the turn as text.
             case Cue(kind="committed"):
@@ -83,24 +83,24 @@ class TurnLink(UpstreamLink):
         self._ask_if_free(now)
 
     async def with_camera(self, prompt: Prompt) -> Prompt:
-        """The camera's pictures are an item of their own, which the next prompt deletes."""
+        """The camera's images are an item of their own, which the next prompt deletes."""
         last = prompt.history[-1] if prompt.history else None
         if not last or last.role != "user" or last.images:
             return prompt
         seen = self.media.seen(self._turn_start if last.spoken else None)
-        shown = await asyncio.to_thread(with_pictures, Turn("", "user"), seen) if seen else None
+        shown = await asyncio.to_thread(with_images, Turn("", "user"), seen) if seen else None
         return replace(prompt, history=(*prompt.history, shown)) if shown else prompt
 
     def cancel(self, now: float) -> None:
         if (response := self.response) and not response.is_cancelled:
             response.is_cancelled, response.due_at = True, now + CONFIRM_S
-            self.optional({"type": "response.cancel"})
+            self.send_best_effort({"type": "response.cancel"})
 
-    def optional(self, *messages: Message) -> None:
+    def send_best_effort(self, *messages: Message) -> None:
         """Not every server has these events. An error names the kind of event that caused it."""
-        self.tell(*(message | {"event_id": message["type"]} for message in messages))
+        self.send_upstream(*(message | {"event_id": message["type"]} for message in messages))
 
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         event = decode_event(message)
         self.take_event(event, now)
         if event.type == "input_audio_buffer.speech_stopped" and event.item_id and event.audio_end_ms:
@@ -131,7 +131,7 @@ class TurnLink(UpstreamLink):
             self._fail_response("upstream_timeout", f"the model server began no reply in {CONFIRM_S} s")
         self._ask_if_free(now)
 
-    def put_out(self, output: Output) -> None:
+    def emit(self, output: Output) -> None:
         self.answer(output)
 
     def _ask_if_free(self, now: float) -> None:
@@ -172,16 +172,16 @@ class TurnLink(UpstreamLink):
             case "response.output_audio.delta" | "response.output_audio_transcript.delta":
                 if event.item_id:
                     self.items.ids.setdefault(response.item_id, event.item_id)
-                is_sound = event.type.endswith("audio.delta")
-                self.put_out(
+                is_audio = event.type.endswith("audio.delta")
+                self.emit(
                     Output(response.epoch, event.pcm, event.sample_rate_hz)
-                    if is_sound
+                    if is_audio
                     else Output(response.epoch, text=event.delta)
                 )
             case "response.output_item.done" if (
                 event.item.type == "function_call" and not response.is_cancelled
             ):
-                self.put_out(Output(response.epoch, tool_calls=(self.items.calls.add(event.item),)))
+                self.emit(Output(response.epoch, tool_calls=(self.items.calls.add(event.item),)))
             case "response.done" if event.response.status == "failed":
                 self._fail_response(
                     "upstream_refused", f"the model server's reply failed: {event.response.status_details}"
@@ -189,7 +189,7 @@ class TurnLink(UpstreamLink):
             case "response.done":
                 usage, self.response = event.response.usage, None
                 counts = {name: count for name, count in asdict(usage).items() if count} if usage else {}
-                self.put_out(Output(response.epoch, end_of_turn=True, metadata={"usage": counts}))
+                self.emit(Output(response.epoch, end_of_turn=True, metadata={"usage": counts}))
 
     def _error(self, error: ServerError) -> None:
         message = f"the model server said {error.code}: {error.message}"

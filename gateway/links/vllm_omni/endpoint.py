@@ -17,7 +17,7 @@ from gateway.links.vllm_omni.minicpm import MiniCpmPluginLink
 from gateway.links.vllm_omni.turn_based import QwenLink, WatcherLink
 from gateway.links.websocket import upstream
 from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
-from gateway.links.websocket.upstream import UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import UpstreamEndpoint, UpstreamLink
 from gateway.prompts import personaplex
 from gateway.prompts.minicpm import MINICPM_CONTEXT_TOKENS, MINICPM_WINDOW_TOKENS
 from gateway.protocols import chat_completions
@@ -49,7 +49,7 @@ _PLUGINS: dict[Plugin, tuple[type[UpstreamLink], Capabilities]] = {
 }
 
 
-class VllmOmniBackend(UpstreamBackend):
+class VllmOmniEndpoint(UpstreamEndpoint):
     @property
     def socket_url(self) -> str:
         # Without autostart=0 the server opens a default session, which MiniCPM-o refuses.

@@ -8,7 +8,7 @@ from duplex_codecs import pcm as samples
 from gateway.links.realtime.items import ServerCalls
 from gateway.links.vllm_omni import wire
 from gateway.links.websocket.frame_link import StreamingLink
-from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint
 from gateway.prompts import personaplex
 from gateway.prompts.minicpm import system_prompt
 from gateway.protocols.server_events import ServerEvent, decode_event
@@ -18,7 +18,7 @@ NEMOTRON_INSTRUCTIONS = "You are a helpful voice assistant."
 
 
 class _FrameLink(StreamingLink):
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         event = decode_event(message)
         if event.type == "response.output_audio.delta":
             self.spoke(now, event.pcm, event.sample_rate_hz)
@@ -36,9 +36,9 @@ class PersonaPlexLink(_FrameLink):
     async def open(self, call: Open) -> None:
         prompts = {"instructions": personaplex.text_prompt(call), "voice": personaplex.voice_file(call)}
         formats = {"input_audio_format": "pcm_f32le", "sample_rate_hz": self.input_rate}
-        self.tell(
+        self.send_upstream(
             wire.session_update(
-                {"auto_response": True}, model=self.backend.served_model, **prompts, **formats
+                {"auto_response": True}, model=self.endpoint.served_model, **prompts, **formats
             )
         )
 
@@ -50,8 +50,8 @@ class PersonaPlexLink(_FrameLink):
 class NemotronLink(_FrameLink):
     input_rate = RATE
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self._calls = ServerCalls()
         self._seen: dict[
             str, str | None
@@ -63,10 +63,10 @@ class NemotronLink(_FrameLink):
             self.answer(Output(0, warning=f"This model takes only the first {MAX_TOOLS} tools."))
         self._seen = {turn.tool_call.id: None for turn in call.history if turn.tool_call}
         told = system_prompt(call, NEMOTRON_INSTRUCTIONS, personaplex.TRANSCRIPT_CHARACTERS)
-        self.tell(
+        self.send_upstream(
             wire.session_update(
                 {"auto_response": True},
-                model=self.backend.served_model,
+                model=self.endpoint.served_model,
                 instructions=told,
                 tools=tools[:MAX_TOOLS] or None,
             )
@@ -89,10 +89,10 @@ class NemotronLink(_FrameLink):
                     None,
                     {"type": "function_call_output", "call_id": call_id, "output": turn.text},
                 )
-                self.tell({"type": "conversation.item.create", "item": item})
+                self.send_upstream({"type": "conversation.item.create", "item": item})
 
     def take_event(self, event: ServerEvent) -> None:
         if event.type == "session.created":
-            self.tell(wire.SPARE_SAMPLE)
+            self.send_upstream(wire.SPARE_SAMPLE)
         elif event.type == "response.output_item.done" and event.item.type == "function_call":
             self.answer(Output(0, tool_calls=(self._calls.add(event.item),)))

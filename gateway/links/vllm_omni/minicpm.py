@@ -21,13 +21,13 @@ class MiniCpmPluginLink(TrackedLink):
 
     async def open(self, call: Open) -> None:
         persona, capabilities = call.persona, self.capabilities
-        reference = persona.reference_audio or self.backend.options.reference_audio
+        reference = persona.reference_audio or self.endpoint.options.reference_audio
         instructions = system_prompt(call, MINICPM_INSTRUCTIONS)
         # The server does not say how full its context is.
         reference_s = len(reference or b"") // (SAMPLE_BYTES * RATE)
         self._count_tokens(len(instructions) // CHARACTERS_PER_TOKEN + reference_s * REFERENCE_TOKENS_PER_S)
         optional = {
-            "model": self.backend.served_model,
+            "model": self.endpoint.served_model,
             "instructions": instructions,
             "ref_audio": reference and data_url("audio/wav", to_wav(reference, RATE)),
             "voice": persona.voice and plain_word(persona.voice, "the voice"),
@@ -36,7 +36,7 @@ class MiniCpmPluginLink(TrackedLink):
             "max_output_tokens": persona.max_output_tokens,
         }
         window = sliding_window(capabilities.context_tokens if capabilities.sliding_window else None)
-        self.tell(wire.session_update({"auto_response": True, **window}, **optional))
+        self.send_upstream(wire.session_update({"auto_response": True, **window}, **optional))
 
     def appends(self, unit: Unit) -> list[Message]:
         self._count_tokens(self.capabilities.tokens_for(len(unit.images)))
@@ -66,7 +66,7 @@ class MiniCpmPluginLink(TrackedLink):
                 self.settle()
             case "session.created":
                 if event.session.capabilities.supports_core_resumable_request:
-                    self.tell(wire.SPARE_SAMPLE)
+                    self.send_upstream(wire.SPARE_SAMPLE)
                 self.opened.set()
         wire.take_common(self, event)
 
@@ -85,7 +85,9 @@ class MiniCpmPluginLink(TrackedLink):
         # The server stores only audio that was acknowledged.
         if event.response_id and self._spoken_s:
             played_ms = int(1000 * self._spoken_s)
-            self.tell({"type": "playback.ack", "response_id": event.response_id, "played_ms": played_ms})
+            self.send_upstream(
+                {"type": "playback.ack", "response_id": event.response_id, "played_ms": played_ms}
+            )
         self._spoken_s = 0.0
         self.finished_speaking()
         if self.tracker.listens_hidden:

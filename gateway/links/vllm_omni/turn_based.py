@@ -9,7 +9,7 @@ from duplex.timeline import RATE
 from duplex_codecs.pictures import blank_jpeg
 from gateway.links.realtime.link import CONFIRM_S, RESPOND, Response, TurnLink
 from gateway.links.vllm_omni import wire
-from gateway.links.websocket.upstream import Message, UpstreamBackend
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint
 from gateway.prompts.minicpm import plain_word, system_prompt
 from gateway.protocols.server_events import ServerEvent
 
@@ -25,10 +25,12 @@ class QwenLink(TurnLink):
 
     async def open(self, call: Open) -> None:
         self._persona = call.persona
-        self.tell(
-            wire.session_update(self.extra_body(call), model=self.backend.served_model, **self.settings(call))
+        self.send_upstream(
+            wire.session_update(
+                self.extra_body(call), model=self.endpoint.served_model, **self.settings(call)
+            )
         )
-        self.optional(
+        self.send_best_effort(
             *self.items.additions(call.history if "text_input" in self.capabilities.features else ())
         )
 
@@ -49,31 +51,33 @@ class QwenLink(TurnLink):
         }
 
     def speak(self, pcm: bytes) -> None:
-        self.tell(*(self.append(pcm[at : at + APPEND_BYTES]) for at in range(0, len(pcm), APPEND_BYTES)))
-        self.optional({"type": "input_audio_buffer.commit", "response_create": False})
+        self.send_upstream(
+            *(self.append(pcm[at : at + APPEND_BYTES]) for at in range(0, len(pcm), APPEND_BYTES))
+        )
+        self.send_best_effort({"type": "input_audio_buffer.commit", "response_create": False})
 
     def append(self, pcm: bytes) -> Message:
         return wire.append(pcm)
 
     def respond(self, prompt: Prompt) -> None:
         self.prepare(prompt)
-        self.tell({"type": "response.create", "event_id": RESPOND})
+        self.send_upstream({"type": "response.create", "event_id": RESPOND})
 
     def prepare(self, prompt: Prompt) -> None:
         if prompt.persona != self._persona:
             self._persona, settings = prompt.persona, self.settings(Open(prompt.persona))
-            self.optional(
+            self.send_best_effort(
                 {"type": "session.update", "session": {k: v for k, v in settings.items() if v is not None}}
             )
-        self.optional(*self.items.changes(prompt.history, prompt.played_ms))
+        self.send_best_effort(*self.items.changes(prompt.history, prompt.played_ms))
 
     def take_event(self, event: ServerEvent, now: float) -> None:
         if event.type == "response.output_audio.delta":
             self._spoken_s += len(event.delta) * 3 / 8 / event.sample_rate_hz
         elif event.type == "response.done" and self._spoken_s:
-            # Until its sound is acknowledged, a response counts as active. A truncate corrects this later.
+            # Until its audio is acknowledged, a response counts as active. A truncate corrects this later.
             played = {"response_id": event.response.id, "played_ms": int(1000 * self._spoken_s)}
-            self.tell({"type": "playback.ack", **played})
+            self.send_upstream({"type": "playback.ack", **played})
             self._spoken_s = 0
         wire.take_common(self, event, fails_on_error=not self.opened.is_set())
         if event.type == "session.created":
@@ -81,10 +85,10 @@ class QwenLink(TurnLink):
 
 
 class WatcherLink(QwenLink):
-    """JoyAI and AURA also get each new picture between turns, and may remark on it."""
+    """JoyAI and AURA also get each new image between turns, and may remark on it."""
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self._frames: list[bytes] = []
         self._user_speaks = False
         self._speech = b""  # It waits for its prompt, because JoyAI fails on two commits before a response.
@@ -125,7 +129,7 @@ class WatcherLink(QwenLink):
         return prompt
 
     def append(self, pcm: bytes) -> Message:
-        # AURA refuses an append with no picture.
+        # AURA refuses an append with no image.
         return wire.append(
             pcm, video_frames=self._frames if self.media.seen() else [blank_jpeg()], is_speech=bool(pcm)
         )
@@ -140,7 +144,7 @@ class WatcherLink(QwenLink):
         if event.type == "session.created":
             self._hears = "audio" in event.session.capabilities.optional_input_modalities
 
-    def put_out(self, output: Output) -> None:
+    def emit(self, output: Output) -> None:
         if output.epoch != WATCHING:
             self.answer(output)
         elif output.has_content and sum(len(each.pcm) for each in self._held) < MAX_HELD_BYTES:
@@ -159,5 +163,9 @@ class WatcherLink(QwenLink):
 
     def _commit(self) -> None:
         pcm, self._speech = self._speech, b""
-        self.tell(*(self.append(pcm[at : at + APPEND_BYTES]) for at in range(0, len(pcm) or 1, APPEND_BYTES)))
-        self.tell({"type": "input_audio_buffer.commit", "response_create": True, "event_id": RESPOND})
+        self.send_upstream(
+            *(self.append(pcm[at : at + APPEND_BYTES]) for at in range(0, len(pcm) or 1, APPEND_BYTES))
+        )
+        self.send_upstream(
+            {"type": "input_audio_buffer.commit", "response_create": True, "event_id": RESPOND}
+        )

@@ -37,9 +37,9 @@ SPARE_SAMPLE = append(bytes(2))
 
 def take_common(link: UpstreamLink, event: ServerEvent, fails_on_error: bool = True) -> None:
     if event.type in ("session.closed", "session.expired"):
-        raise LinkError(link.backend.name, f"it ended the session ({(event.reason or '')[:100]})")
+        raise LinkError(link.endpoint.name, f"it ended the session ({(event.reason or '')[:100]})")
     if event.server_event_seq and event.type in _ACKNOWLEDGED:
-        link.tell({"type": "session.event_ack", "server_event_seq": event.server_event_seq})
+        link.send_upstream({"type": "session.event_ack", "server_event_seq": event.server_event_seq})
     if (
         event.type == "error"
         and fails_on_error

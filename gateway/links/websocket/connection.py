@@ -8,36 +8,36 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
 
-from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, Backend, LinkError
+from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, LinkError, WorkerEndpoint
 from gateway.protocols.native import MAX_MESSAGE_BYTES
 
 
 @contextmanager
-def link_errors(backend: Backend) -> Iterator[None]:
+def link_errors(endpoint: WorkerEndpoint) -> Iterator[None]:
     try:
         yield
     except InvalidStatus as error:
         status = error.response.status_code
-        hint = {401: backend.key_hint, 403: backend.key_hint, 404: "; check the URL's scheme and path"}.get(
+        hint = {401: endpoint.key_hint, 403: endpoint.key_hint, 404: "; check the URL's scheme and path"}.get(
             status, ""
         )
-        raise LinkError(backend.name, f"it refused the connection with HTTP {status}{hint}") from error
+        raise LinkError(endpoint.name, f"it refused the connection with HTTP {status}{hint}") from error
     except TimeoutError as error:
-        raise LinkError(backend.name, "it did not answer in time") from error
+        raise LinkError(endpoint.name, "it did not answer in time") from error
     except ConnectionClosed as error:
-        raise LinkError(backend.name, "the connection was lost") from error
+        raise LinkError(endpoint.name, "the connection was lost") from error
     except InvalidMessage as error:
-        raise LinkError(backend.name, "what answers there is no WebSocket server") from error
+        raise LinkError(endpoint.name, "what answers there is no WebSocket server") from error
     except (OSError, WebSocketException) as error:
-        raise LinkError(backend.name, f"it cannot be reached ({type(error).__name__})") from error
+        raise LinkError(endpoint.name, f"it cannot be reached ({type(error).__name__})") from error
 
 
 @asynccontextmanager
-async def open_socket(backend: Backend, url: str, **options: Any) -> AsyncIterator[ClientConnection]:
-    with link_errors(backend):
+async def open_socket(endpoint: WorkerEndpoint, url: str, **options: Any) -> AsyncIterator[ClientConnection]:
+    with link_errors(endpoint):
         socket = await connect(
             url,
-            additional_headers=backend.headers,
+            additional_headers=endpoint.headers,
             compression=None,
             max_size=MAX_MESSAGE_BYTES,
             open_timeout=CONNECT_TIMEOUT_S,

@@ -1,4 +1,4 @@
-"""A link to a model that gives a frame of sound for each that it hears, so that samples can be counted."""
+"""A link to a model that gives a frame of audio for each that it hears, so that samples can be counted."""
 
 import math
 from abc import abstractmethod
@@ -7,9 +7,9 @@ from duplex.contract import Output, Request, Unit
 from duplex.timeline import RATE
 from duplex_codecs.resample import LiveResampler
 from gateway.links.websocket.pending_units import PendingUnits
-from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint, UpstreamLink
 
-# A model's sound trails what it has heard by a few frames. That shows when its sound stops with its input.
+# A model's audio trails what it has heard by a few frames. That shows when its audio stops with its input.
 LONGEST_TRAIL_S = 0.33
 STOPPED_S = 0.5
 
@@ -19,8 +19,8 @@ class StreamingLink(UpstreamLink):
 
     input_rate = 24_000
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self._resampler = LiveResampler(RATE, self.input_rate)
         self._spare = b""
         self._pending = PendingUnits()
@@ -38,7 +38,7 @@ class StreamingLink(UpstreamLink):
             2 * self.input_rate * self.capabilities.step_ms // 1000,
         )
         whole = len(pcm) - len(pcm) % size
-        self.tell(*(self.frame(pcm[at : at + size]) for at in range(0, whole, size)))
+        self.send_upstream(*(self.frame(pcm[at : at + size]) for at in range(0, whole, size)))
         self._spare, self._sent_s = pcm[whole:], self._sent_s + whole / 2 / self.input_rate
         self._pending.add(request, self._sent_s, now)
 

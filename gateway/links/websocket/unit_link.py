@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from duplex.contract import Output, Request, Unit
 from gateway.links.websocket.unit_tracker import SentUnit, UnitTracker
-from gateway.links.websocket.upstream import Message, UpstreamBackend, UpstreamLink
+from gateway.links.websocket.upstream import Message, UpstreamEndpoint, UpstreamLink
 
 # A unit's speech comes as several events in a row. It is reported done after the last, or after this long.
 SETTLE_S = 0.1
@@ -19,8 +19,8 @@ class TrackedLink(UpstreamLink):
     Speech carries the epoch of the unit that it answers, so the session drops what an interrupt outdated.
     """
 
-    def __init__(self, backend: UpstreamBackend) -> None:
-        super().__init__(backend)
+    def __init__(self, endpoint: UpstreamEndpoint) -> None:
+        super().__init__(endpoint)
         self.tracker = UnitTracker()
         self.context_tokens: int | None = None
         self._speaking_epoch: int | None = None
@@ -36,9 +36,9 @@ class TrackedLink(UpstreamLink):
     async def request(self, request: Request, now: float) -> None:
         if isinstance(request, Unit):
             self.tracker.sent(request, now)
-            self.tell(*self.appends(request))
+            self.send_upstream(*self.appends(request))
 
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         self._heard_at = now
         self.take_event(message, now)
 

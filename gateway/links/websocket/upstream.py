@@ -15,8 +15,8 @@ import msgspec
 from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Open, Request
-from duplex.errors import Refusal
-from gateway.links.base import Backend, LinkError
+from duplex.errors import CallError
+from gateway.links.base import LinkError, WorkerEndpoint
 from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
 
 Message = dict[str, Any]
@@ -29,9 +29,9 @@ PINGS = {"ping_interval": 5, "ping_timeout": 15}
 class UpstreamLink:
     """A subclass translates both ways with `tell` and `answer`, and this class does the waiting."""
 
-    def __init__(self, backend: "UpstreamBackend") -> None:
-        self.backend = backend
-        self.capabilities = backend.capabilities
+    def __init__(self, endpoint: "UpstreamEndpoint") -> None:
+        self.endpoint = endpoint
+        self.capabilities = endpoint.capabilities
         self.opened = asyncio.Event()
         self.resources = AsyncExitStack()
         self.socket: ClientConnection | None = None
@@ -49,7 +49,7 @@ class UpstreamLink:
         """Any request but `Open`."""
 
     @abstractmethod
-    def take(self, message: str | bytes, now: float) -> None:
+    def on_message(self, message: str | bytes, now: float) -> None:
         """A message from the server. A malformed one raises `ValueError`."""
 
     @property
@@ -60,24 +60,24 @@ class UpstreamLink:
     def expire(self, now: float) -> None: ...
 
     async def begin(self) -> None:
-        await self.connect(self.backend.socket_url, **PINGS)
+        await self.connect(self.endpoint.socket_url, **PINGS)
 
     async def finish(self) -> None:
         """End the session, and wait until its slot is free."""
         if self.socket:
             await say_farewell(self.socket, '{"type":"session.close","event_id":"close"}')
 
-    def not_opened(self) -> Refusal:
-        return Refusal("upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s")
+    def not_opened(self) -> CallError:
+        return CallError("upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s")
 
     async def connect(self, url: str, **options: Any) -> None:
-        self.attach(await self.resources.enter_async_context(open_socket(self.backend, url, **options)))
+        self.attach(await self.resources.enter_async_context(open_socket(self.endpoint, url, **options)))
 
     def attach(self, socket: ClientConnection) -> None:
         self.socket = socket
         self._connected.set()
 
-    def tell(self, *messages: Message | bytes) -> None:
+    def send_upstream(self, *messages: Message | bytes) -> None:
         self._outgoing += messages
 
     def answer(self, *answers: Answer) -> None:
@@ -104,7 +104,7 @@ class UpstreamLink:
             message, now = await self._read_until_due(), time.monotonic()
             try:
                 if message is not None:
-                    self.take(message, now)
+                    self.on_message(message, now)
                 elif now >= self.due_at:
                     self.expire(now)
             except (ValueError, RecursionError) as error:  # Bad JSON, base64 or samples.
@@ -121,7 +121,7 @@ class UpstreamLink:
         assert self.socket
         try:
             async with asyncio.timeout_at(self._deadline()) as self._timer:
-                with link_errors(self.backend):
+                with link_errors(self.endpoint):
                     return await self.socket.recv()
         except TimeoutError:
             return None
@@ -131,14 +131,14 @@ class UpstreamLink:
     async def _flush(self) -> None:
         while self._outgoing and self.socket:
             message = self._outgoing.popleft()
-            with link_errors(self.backend):
+            with link_errors(self.endpoint):
                 await self.socket.send(
                     message if isinstance(message, bytes) else msgspec.json.encode(message),
                     text=isinstance(message, dict),
                 )
 
 
-class UpstreamBackend(Backend):
+class UpstreamEndpoint(WorkerEndpoint):
     link_type: type[UpstreamLink]
     capabilities: Capabilities
     _identified = False

@@ -1,4 +1,4 @@
-"""One call's picture work, on a thread of its own, so that a slow model makes only its reports late."""
+"""One call's image work, on a thread of its own, so that a slow model makes only its reports late."""
 
 import logging
 import threading
@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from duplex import Turn, Unit
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex_codecs.change import SuddenChanges, differs
 from gateway.models.cascade.stages import Chat
 
 log = logging.getLogger(__name__)
 
 # The newest is searched first. Beyond this many, the oldest is skipped.
-MAX_WAITING_PICTURES = 30
+MAX_WAITING_FRAMES = 30
 
 
-class Eyes:
+class CameraWatcher:
     def __init__(self, chat: Chat) -> None:
         self.watched: str | None = None
         self._chat = chat
@@ -26,18 +26,18 @@ class Eyes:
         self._lock = threading.Lock()
         self._is_working = False
         self._to_prepare: Sequence[Turn] | None = None
-        self._to_search: deque[bytes] = deque(maxlen=MAX_WAITING_PICTURES)
+        self._to_search: deque[bytes] = deque(maxlen=MAX_WAITING_FRAMES)
         self._last_base: bytes | None = None
         self._changes = SuddenChanges()
         self._scene: bytes | None = None  # The newest whole frame, for what has come into view slowly.
         self._rests = 0
         self._is_closed = False
         self._found: str | None = None
-        self.evidence = b""  # The picture in which the thing was last found.
+        self.evidence = b""  # The image in which the thing was last found.
 
     @property
     def is_busy(self) -> bool:
-        """Whether something may still come of the pictures that it has been given."""
+        """Whether something may still come of the images that it has been given."""
         return bool(self.watched and (self._is_working or self._found or self._to_search or self._scene))
 
     def prepare(self, turns: Sequence[Turn] | None) -> None:
@@ -67,8 +67,8 @@ class Eyes:
         self._wake()
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
-        """No work on a picture is begun meanwhile, because the user is waiting for words."""
+    def paused(self) -> Iterator[None]:
+        """No work on an image is begun meanwhile, because the user is waiting for a reply."""
         with self._lock:
             self._rests += 1
         try:
@@ -109,7 +109,7 @@ class Eyes:
                     self.evidence, self._found = picture, thing
                     self._to_search.clear()
                     self._scene = None
-            except Refusal as refusal:
-                log.warning("a picture was skipped: %s", refusal.message)
+            except CallError as refusal:
+                log.warning("an image was skipped: %s", refusal.message)
             except Exception:
-                log.exception("the language model failed on a picture")
+                log.exception("the language model failed on an image")

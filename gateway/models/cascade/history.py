@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from duplex import Turn
 
-# Earlier questions keep their pictures: shown only the newest, a small model repeats its last answer.
+# Earlier questions keep their images: shown only the newest, a small model repeats its last answer.
 ILLUSTRATED_TURNS = 3
 
 
 def as_shown(
     history: Sequence[Turn], instructions: str | None, camera: Mapping[str, bytes], joins_texts: bool = True
 ) -> list[Turn]:
-    """Alternating turns. One with no picture of its own gets what `camera` saw, by the turn's id.
+    """Alternating turns. One with no image of its own gets what `camera` saw, by the turn's id.
 
     A server's request joins texts itself, after it has left out those that do not fit its context.
     """

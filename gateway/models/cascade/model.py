@@ -1,6 +1,6 @@
 """The default model: Whisper, a vision-language model and Piper, overlapped with the user's speech.
 
-The picture is encoded while the user speaks, the words are transcribed during the silence that ends the
+The image is encoded while the user speaks, the words are transcribed during the silence that ends the
 turn, and the first clause is spoken while the rest is being written.
 """
 
@@ -15,17 +15,17 @@ from msgspec.structs import replace
 
 from duplex import Capabilities, Cue, Model, Open, Prompt, Turn, Unit
 from duplex.contract import Feature
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.change import differs
 from gateway.models.cascade import loading, watch_tool, watching
-from gateway.models.cascade.camera_watcher import Eyes
+from gateway.models.cascade.camera_watcher import CameraWatcher
 from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown, without_cut_replies
 from gateway.models.cascade.speaking import speak
-from gateway.models.cascade.stages import Words
-from gateway.prompts.turn_images import with_pictures
+from gateway.models.cascade.stages import Recognition
+from gateway.prompts.turn_images import with_images
 from gateway.protocols.chat_completions import Piece
 
 FEATURES: frozenset[Feature] = frozenset(
@@ -43,7 +43,7 @@ FEATURES: frozenset[Feature] = frozenset(
 )
 # Transcribing at every pause of a longer turn would fall behind the speaker.
 LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
-# In a moving scene, the question's picture is encoded anew at most this often.
+# In a moving scene, the question's image is encoded anew at most this often.
 REFRESH_SAMPLES = 3 * RATE
 _STOP = "stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?|hold on|be quiet|shut up|never mind"
 _PLEASE = r"(\W*please)?"
@@ -51,7 +51,7 @@ _PLEASE = r"(\W*please)?"
 STOP_PHRASE = re.compile(rf"{_PLEASE}(\W*\b({_STOP})\b{_PLEASE})+\W*", re.IGNORECASE)
 SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
 # Without it, a model answers a question about the camera with an invented scene.
-NO_PICTURE = "There is no picture."
+NO_IMAGE = "There is no picture."
 
 
 class Cascade(Model):
@@ -75,7 +75,7 @@ class Cascade(Model):
             self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
             self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
         self._language = language
-        self._eyes: Eyes | None = None
+        self._watcher: CameraWatcher | None = None
         self.capabilities = Capabilities(
             name="cascade",
             slots=2,
@@ -90,35 +90,35 @@ class Cascade(Model):
     def open(self, call: Open) -> None:
         self._language = call.persona.language or self._language
         if self._language and self._language not in (self.capabilities.languages or [self._language]):
-            raise Refusal("invalid_value", f"Whisper does not know the language {self._language!r}")
+            raise CallError("invalid_value", f"Whisper does not know the language {self._language!r}")
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
         self._synthesiser = self._synthesiser.for_call()
-        self._eyes = Eyes(self._chat)
-        self._eyes.watch(call.memo or None)
+        self._watcher = CameraWatcher(self._chat)
+        self._watcher.watch(call.memo or None)
         self._media = RecentMedia()
-        self._camera: dict[str, bytes] = {}  # By its turn's id, the picture that a question was about.
+        self._camera: dict[str, bytes] = {}  # By its turn's id, the image that a question was about.
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
         self._turn_start = 0
         self._prepared: Unit | None = None
-        self._heard: tuple[tuple[int, int], Words] = (0, 0), Words("", self._language)
+        self._heard: tuple[tuple[int, int], Recognition] = (0, 0), Recognition("", self._language)
         self._stt_s = 0.0
 
     def listen(self, unit: Unit) -> Iterator[Envelope]:
-        assert self._eyes
+        assert self._watcher
         self._media.add(unit)
-        self._eyes.look(unit)
-        if found := self._eyes.take_found():
+        self._watcher.look(unit)
+        if found := self._watcher.take_found():
             yield {"speak_up": watching.report(found), "memo": ""}
         yield self._watch_state()
         seen = self._media.seen(self._turn_start) if self._history is not None else []
         if seen and (picture := seen[-1].base) and self._needs_preparing(seen[-1]):
             self._prepared, turns = seen[-1], [*(self._history or ()), Turn("", "user")]
-            self._eyes.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
+            self._watcher.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
 
     def cue(self, cue: Cue) -> Iterator[Envelope]:
-        assert self._eyes
-        with self._eyes.resting():
+        assert self._watcher
+        with self._watcher.paused():
             yield from self._follow(cue)
 
     def _follow(self, cue: Cue) -> Iterator[Envelope]:
@@ -136,29 +136,29 @@ class Cascade(Model):
             yield heard
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
-        assert self._eyes
-        self._eyes.prepare(None)
+        assert self._watcher
+        self._watcher.prepare(None)
         language = self._heard[1].language
         if language and not self._synthesiser.speaks(language):
             yield {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
         stages = {"transcription": self._stt_s if prompt.history and prompt.history[-1].spoken else 0.0}
         most = self._language_model.max_sentences
-        if prompt.note and self._eyes.evidence:
-            yield {"image": self._eyes.evidence}
+        if prompt.note and self._watcher.evidence:
+            yield {"image": self._watcher.evidence}
         with (
-            self._eyes.resting(),
+            self._watcher.paused(),
             closing(speak(self._pieces(prompt), prompt, self._synthesiser, language, most, stages)) as spoken,
         ):
             yield from spoken
         yield self._watch_state()
 
     def close(self) -> None:
-        if self._eyes:
-            self._eyes.close()
+        if self._watcher:
+            self._watcher.close()
 
     def _watch_state(self) -> Envelope:
-        assert self._eyes
-        return {"busy": self._eyes.is_busy, "memo": self._eyes.watched or ""}
+        assert self._watcher
+        return {"busy": self._watcher.is_busy, "memo": self._watcher.watched or ""}
 
     def _needs_preparing(self, unit: Unit) -> bool:
         last = self._prepared
@@ -174,13 +174,13 @@ class Cascade(Model):
         # A user who went on before hearing any answer has several turns in a row.
         asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
         if prompt.note and model.is_large:
-            shown = self._shown([*history, watching.news_of(prompt.note)], seen, prompt)
+            shown = self._shown([*history, watching.report_turn(prompt.note)], seen, prompt)
             yield from self._chat.reply(shown, replace(prompt.persona, tools=None))
         elif prompt.note:
             yield Piece(prompt.note)
         elif asked and asked[-1].spoken and not any(turn.text for turn in asked):
             return  # It was only a noise.
-        elif model.takes_tools and (seen or (self._eyes and self._eyes.watched)):
+        elif model.takes_tools and (seen or (self._watcher and self._watcher.watched)):
             yield from watch_tool.reply(
                 self._chat, self._shown(history, seen, prompt), prompt.persona, partial(self._watch, seen)
             )
@@ -190,22 +190,24 @@ class Cascade(Model):
             yield from self._chat.reply(self._shown(history, seen, prompt), prompt.persona)
 
     def _watch(self, seen: list[Unit], thing: str | None) -> None:
-        assert self._eyes
-        self._eyes.watch(thing)
+        assert self._watcher
+        self._watcher.watch(thing)
         for unit in seen:  # On a slow machine, the thing may have come and gone since the user asked.
-            self._eyes.look(unit)
+            self._watcher.look(unit)
 
     def _fixed_answer(self, asked: list[Turn], seen: list[Unit]) -> str | None:
         """What is said for a model that cannot call a tool. An empty answer is silence."""
         text, last = " ".join(turn.text for turn in asked).strip(), asked[-1]
-        if self._eyes and self._eyes.watched and watching.cancels(last.text):
+        if self._watcher and self._watcher.watched and watching.cancels(last.text):
             self._watch([], None)
             return watching.STOPPED
         if thing := watching.requested(last.text) or watching.requested(text):
             self._watch(seen, thing)
             return watching.acknowledgement(thing)
-        is_lost_on_it = last.spoken and not self._language_model.is_large and STOP_PHRASE.fullmatch(last.text)
-        return "" if is_lost_on_it else None
+        ignore_stop_phrase = (
+            last.spoken and not self._language_model.is_large and STOP_PHRASE.fullmatch(last.text)
+        )
+        return "" if ignore_stop_phrase else None
 
     def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
         last, is_large = history[-1], self._language_model.is_large
@@ -214,17 +216,17 @@ class Cascade(Model):
             stops = [turn.id for turn in history if turn.spoken and STOP_PHRASE.fullmatch(turn.text)]
             history = without_cut_replies(history, {*prompt.played_ms, *stops})
         if not seen:
-            self._camera = {}  # Shown an earlier picture, a model would take it for the present.
+            self._camera = {}  # Shown an earlier image, a model would take it for the present.
         elif last.role == "user" and (picture := ((last.spoken and prepared) or seen[-1]).base):
             self._camera = dict([*self._camera.items(), (last.id, picture)][-ILLUSTRATED_TURNS:])
             if is_large and not last.images:
-                history = [*history[:-1], with_pictures(last, seen)]
+                history = [*history[:-1], with_images(last, seen)]
         told = [prompt.persona.instructions or SPOKEN_STYLE * is_large]
         if not seen and not any(turn.images for turn in history):
             if is_large:
-                told.append(f"The camera is off. {NO_PICTURE}")
+                told.append(f"The camera is off. {NO_IMAGE}")
             else:  # A small model heeds only what stands right before the question.
-                history = [*history[:-1], replace(last, text=f"{NO_PICTURE} {last.text}")]
+                history = [*history[:-1], replace(last, text=f"{NO_IMAGE} {last.text}")]
         return as_shown(history, " ".join(told).strip(), self._camera, joins_texts=not is_large)
 
     def _transcript(self, cue: Cue) -> Envelope:
@@ -233,7 +235,7 @@ class Cascade(Model):
             try:
                 pcm = self._media.audio(cue)
                 words = self._transcriber.transcribe(pcm, self._language, last_language)
-            except Refusal as refusal:  # A server's hiccup costs this turn, and not the call.
+            except CallError as refusal:  # A server's hiccup costs this turn, and not the call.
                 return {"transcript": "", "warning": f"The turn could not be transcribed: {refusal.message}"}
             self._heard, self._stt_s = ((cue.start, cue.end), words), time.monotonic() - started
         return {"transcript": self._heard[1].text}

@@ -12,14 +12,14 @@ import httpx
 import msgspec
 
 from duplex import Persona, Turn
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from duplex.timeline import RATE
-from duplex_codecs.files import decode_sound
+from duplex_codecs.files import decode_audio
 from duplex_codecs.pcm import to_wav
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
 from gateway.models.cascade.speakable import Speakable
-from gateway.models.cascade.stages import Speech, Words, question_about
+from gateway.models.cascade.stages import Recognition, Speech, question_about
 from gateway.models.cascade.watching import WATCH
 from gateway.prompts.chat_request import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
 from gateway.protocols import chat_completions
@@ -56,7 +56,7 @@ class _Server(ABC):
             try:
                 self.model = served
                 return self._try()
-            except Refusal as refusal:
+            except CallError as refusal:
                 failures.append(f"with {served.id!r}, {refusal.message}" if served.id else refusal.message)
         choices = ", ".join(each.id for each in listed[:20])
         advice = f"give --{self.stage}-model" + (f", one of {choices}" if choices else "")
@@ -64,12 +64,12 @@ class _Server(ABC):
 
     @abstractmethod
     def _try(self) -> None:
-        """Raises `Refusal` if `model` does not do this stage's work."""
+        """Raises `CallError` if `model` does not do this stage's work."""
 
     def _post(self, path: str, **request: Any) -> bytes:
         response = self._http.post(path, **request)
         if response.is_error:
-            raise chat_completions.HttpRefusal(response.status_code, response.content)
+            raise chat_completions.HttpError(response.status_code, response.content)
         return response.content
 
 
@@ -110,11 +110,11 @@ class RemoteChat:
         persona = Persona(temperature=0, max_output_tokens=LOOKING_TOKENS)
         request = ChatRequest(self._chat, asked, persona, thinks=False)
         with closing(_stream(self._http, request)) as pieces:
-            while "pictures" not in request.refused and (piece := next(pieces, None)):
+            while "images" not in request.refused and (piece := next(pieces, None)):
                 if re.search(r"\b(yes|no)\W", said := said + words.feed(piece.text).lower()):
                     break
         answer = re.search(r"\b(yes|no)\b", said + words.flush().lower())
-        return bool(answer and answer[0] == "yes" and "pictures" not in request.refused)
+        return bool(answer and answer[0] == "yes" and "images" not in request.refused)
 
     def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
         return _stream(self._http, ChatRequest(self._chat, turns, persona))
@@ -131,7 +131,7 @@ def _stream(http: httpx.Client, request: ChatRequest) -> Generator[Piece, None, 
                         yield from reader.feed(data)
                     return reader.finish()
                 said = next(response.iter_bytes(), b"")
-            request.adapt(chat_completions.HttpRefusal(response.status_code, said))
+            request.adapt(chat_completions.HttpError(response.status_code, said))
 
 
 class _Transcription(msgspec.Struct):
@@ -142,7 +142,7 @@ class RemoteTranscriber(_Server):
     stage, task = "stt", "automatic-speech-recognition"
     languages: frozenset[str] | None = None
 
-    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Recognition:
         url, fields = "audio/transcriptions", {"model": self.model.id, "language": language}
         if (own := str(self._http.base_url).rstrip("/")).endswith("/inference"):
             url, fields = own, {"language": language or "auto"}  # whisper.cpp would otherwise hear English.
@@ -151,7 +151,7 @@ class RemoteTranscriber(_Server):
             answer = self._post(
                 url, data={name: value for name, value in fields.items() if value}, files=files
             )
-            return Words(msgspec.json.decode(answer, type=_Transcription).text.strip(), language)
+            return Recognition(msgspec.json.decode(answer, type=_Transcription).text.strip(), language)
 
     def _try(self) -> None:
         self.transcribe(bytes(2 * RATE), None)
@@ -180,7 +180,7 @@ class RemoteSynthesiser(_Server):
         try:
             if voice != self._refused_voice and _VOICE.fullmatch(voice):
                 return Speech(self._say(text, voice, persona.speed), SPEECH_RATE)
-        except chat_completions.HttpRefusal as refusal:
+        except chat_completions.HttpError as refusal:
             if refusal.code != "upstream_refused":
                 raise
             is_passing = refusal.status >= 500
@@ -191,7 +191,7 @@ class RemoteSynthesiser(_Server):
     def _try(self) -> None:
         try:
             self._say("Ready.", self._own_voice, None)
-        except Refusal:
+        except CallError:
             if not (listed := next(self._listed_voices(), None)):
                 raise
             self._say("Ready.", listed, None)
@@ -208,4 +208,4 @@ class RemoteSynthesiser(_Server):
         body = {"model": self.model.id, "input": text, "voice": voice, "response_format": "wav"}
         with chat_completions.named_failures():
             answer = self._post("audio/speech", json=body | {"speed": speed or 1})
-            return decode_sound(answer, SPEECH_RATE, LONGEST_CLAUSE_S)
+            return decode_audio(answer, SPEECH_RATE, LONGEST_CLAUSE_S)

@@ -31,7 +31,7 @@ _ENDINGS = ("?", ".", "!", "\n", "<end_of_utterance>")
 LIKELY_YES = 0.3
 _ANSWERS = (" Yes", " yes"), (" No", " no")
 
-# A token, or one position of a picture.
+# A token, or one position of an image.
 Symbol = int | tuple[bytes, int]
 
 

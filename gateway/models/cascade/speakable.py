@@ -6,7 +6,7 @@ import unicodedata
 _TAGS = "think|thinking|thought|thoughts|reasoning|reflection|analysis|scratchpad"
 _THOUGHT = re.compile(rf"<({_TAGS})>.*?</\1>", re.DOTALL | re.IGNORECASE)
 _OPEN_THOUGHT = re.compile(rf"<(?:({_TAGS})>.*|[a-z]{{0,10}})\Z", re.DOTALL | re.IGNORECASE)
-# A picture, a link whose words are kept, a bare address, or a tag.
+# An image, a link whose text is kept, a bare address, or a tag.
 _LINK = re.compile(
     r"!\[[^][]{0,200}\]\([^)]{0,500}\)"
     r"|\[([^][]{0,200})\]\([^)\s]{0,500}\)"

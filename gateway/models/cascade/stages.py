@@ -13,7 +13,7 @@ def question_about(thing: str) -> str:
     return f"Is there {thing} in the picture? Answer yes or no."
 
 
-class Words(NamedTuple):
+class Recognition(NamedTuple):
     text: str
     language: str | None = None
 
@@ -27,7 +27,7 @@ class Speech(NamedTuple):
 class Transcriber(Protocol):
     languages: frozenset[str] | None
 
-    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Recognition:
         """With no `language`, it is detected, and in doubt it is the `likely` one."""
 
 
@@ -47,7 +47,7 @@ class Chat(Protocol):
 class LanguageModel(Protocol):
     # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
     max_sentences: int | None
-    is_large: bool  # It can make sense of several pictures, of composites, and of what it is told.
+    is_large: bool  # It can make sense of several images, of composites, and of what it is told.
 
     @property
     def takes_tools(self) -> bool: ...

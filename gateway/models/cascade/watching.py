@@ -51,7 +51,7 @@ def thing_in(arguments: str) -> str | None:
     return thing.strip()[:LONGEST_THING] or None
 
 
-def news_of(report: str) -> Turn:
+def report_turn(report: str) -> Turn:
     """For a model that is to give the report in its own words, and in the call's language."""
     return Turn("", "system", f"What you were watching for has appeared. Tell the user now: {report}")
 

@@ -13,7 +13,7 @@ from duplex.timeline import RATE
 from duplex_codecs.pcm import to_floats
 from gateway.models import hub
 from gateway.models.cascade.hardware import Hardware
-from gateway.models.cascade.stages import Words, fetching
+from gateway.models.cascade.stages import Recognition, fetching
 from gateway.models.silero import Silero, packaged_model
 
 # Whisper's cost is set by its window, not by the speech in it. Below 15 s it starts to repeat itself,
@@ -51,15 +51,17 @@ class Whisper:
         self.languages: frozenset[str] | None = frozenset(self._language_tokens)
         self.read(np.zeros(RATE, np.float32), None)  # The first run is several times slower.
 
-    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Words:
+    def transcribe(self, pcm: bytes, language: str | None, likely: str | None = None) -> Recognition:
         samples, texts = to_floats(self._voiced_part(pcm)), []
         for at in range(0, len(samples), FULL_WINDOW_S * RATE):
             text, language = self.read(samples[at : at + FULL_WINDOW_S * RATE], language, likely)
             texts.append(text)
-        return Words(" ".join(texts).strip(), language or likely)
+        return Recognition(" ".join(texts).strip(), language or likely)
 
     @torch.inference_mode()
-    def read(self, samples: np.ndarray[Any, Any], language: str | None, likely: str | None = None) -> Words:
+    def read(
+        self, samples: np.ndarray[Any, Any], language: str | None, likely: str | None = None
+    ) -> Recognition:
         seconds = len(samples) / RATE
         window_s = (
             SHORT_WINDOW_S if seconds <= SHORT_SPEECH_S and self._encoders[SHORT_WINDOW_S] else FULL_WINDOW_S
@@ -77,7 +79,7 @@ class Whisper:
         )
         text = str(self._processor.batch_decode(tokens, skip_special_tokens=True)[0]).strip()
         # Small language models answer worse to a lower-case start.
-        return Words(text[:1].upper() + text[1:], language)
+        return Recognition(text[:1].upper() + text[1:], language)
 
     def _detect(self, encoded: Any, likely: str, seconds: float) -> str:
         start = torch.tensor(

@@ -18,7 +18,7 @@ from gateway.rtc import hooks
 CLOCK_RATE = 90_000
 # Frames that come faster than this are decoded together, which is much the cheaper.
 BATCH_S = 0.09
-# Beyond this, frames are dropped and the picture returns with the next keyframe.
+# Beyond this, frames are dropped and the image returns with the next keyframe.
 MAX_UNDECODED = 30
 
 

@@ -10,7 +10,7 @@ from aiortc import RTCDataChannel, RTCSessionDescription
 from msgspec.structs import replace
 
 from duplex import effects as fx
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.base.logs import current_call
 from gateway.base.tasks import in_background, race
 from gateway.dialects.base import Playout
@@ -62,7 +62,7 @@ class Peer:
             await connection.setRemoteDescription(RTCSessionDescription(usable, "offer"))
             answer = await connection.createAnswer()
         except Exception as error:  # aiortc's SDP parser fails with whatever it happens to hit.
-            raise Refusal(
+            raise CallError(
                 "invalid_offer", f"cannot use the offer: {error or type(error).__name__}"
             ) from error
         videos = [each.receiver for each in connection.getTransceivers() if each.kind == "video"]
@@ -77,17 +77,17 @@ class Peer:
 
     async def trickle(self, fragment: str) -> None:
         if sdp.ice_names(fragment) - sdp.ice_names(self._connection.remoteDescription.sdp):
-            raise Refusal("ice_restart_unsupported", "this gateway cannot restart ICE; make a new call")
+            raise CallError("ice_restart_unsupported", "this gateway cannot restart ICE; make a new call")
         candidates = sdp.candidates(fragment)
         self._candidates += len(candidates)
         if self._candidates > sdp.MAX_CANDIDATES:
-            raise Refusal("too_many_candidates", f"at most {sdp.MAX_CANDIDATES} candidates may be trickled")
+            raise CallError("too_many_candidates", f"at most {sdp.MAX_CANDIDATES} candidates may be trickled")
         for candidate in candidates:
             if self._ice.can_reach(candidate.ip):
                 await self._connection.addIceCandidate(candidate)
 
     def deliver(self, update: fx.ClientUpdate) -> None:
-        """Sound goes on the track, and all else on the data channel."""
+        """AudioChunk goes on the track, and all else on the data channel."""
         self._outbound.take(update)
         if isinstance(update, fx.Speech):
             update = replace(update, pcm=b"")

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.admission import start_call
 from gateway.access.credentials import Permit
 from gateway.base.http import read_body
@@ -67,7 +67,7 @@ class Signalling:
         if held is None and (owner := await self._forwarder.owner(request, call_id)):
             return await self._forwarder.request(owner, request, body)
         if held is None or held.has_client:
-            raise Refusal("session_resume_expired", "there is no such call to resume")
+            raise CallError("session_resume_expired", "there is no such call to resume")
         offer = sdp.checked_offer(body.decode(errors="replace"))
         peer = Peer(held, self._registry.ice)
         peer.deliver(held.hand_to_peer(token, peer.deliver))
@@ -105,10 +105,10 @@ class Signalling:
             or call.tenant.id != permit.tenant.id
             or permit.secret_id not in (None, call.state.rights.secret_id)
         ):
-            raise Refusal("call_not_found", "there is no such call")
+            raise CallError("call_not_found", "there is no such call")
         if request.method == "PATCH":
             if peer is None:
-                raise Refusal("call_not_found", "the call does not use WebRTC")
+                raise CallError("call_not_found", "the call does not use WebRTC")
             await peer.trickle(body.decode(errors="replace"))
             return Response(status_code=204)
         call.end("hung_up")
@@ -152,5 +152,5 @@ async def _offer_and_session(request: Request) -> tuple[str, dict[str, object]]:
         check_size(text := parts.get("session", b"{}"), count_values(text))
         session = msgspec.json.decode(text, type=dict[str, object])
     except (HTTPException, FormParserError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refusal("invalid_value", f"cannot read the form: {error}") from error
+        raise CallError("invalid_value", f"cannot read the form: {error}") from error
     return parts.get("sdp", b"").decode(errors="replace"), session

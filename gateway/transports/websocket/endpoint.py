@@ -6,7 +6,7 @@ import time
 from starlette.websockets import WebSocket
 
 from duplex import effects as fx
-from duplex.errors import Refusal
+from duplex.errors import CallError
 from gateway.access.admission import start_call
 from gateway.access.credentials import Permit
 from gateway.base.tasks import in_background
@@ -43,7 +43,7 @@ class WebSocketEndpoint:
                 return
             elif not await self._resumed(socket, dialect.inspect_first(first), permit, first):
                 await self._begin(socket, dialect, permit, first)
-        except Refusal as refusal:
+        except CallError as refusal:
             problem = fx.Problem(refusal.code, refusal.message, refusal.param)
             await send_last(
                 socket, list(dialect.encode(problem)), dialect.close_frame(refusal.code, refused=True)
@@ -66,7 +66,7 @@ class WebSocketEndpoint:
             return False
         try:
             await self._resume(socket, request, permit, first)
-        except Refusal as refusal:
+        except CallError as refusal:
             if request.is_also_opening and refusal.code != GATEWAY_LOST:
                 return False
             raise
@@ -81,9 +81,9 @@ class WebSocketEndpoint:
             await self._forwarder.socket(owner, socket, first)
             return
         if resumable is None or resumable.journal is None:
-            raise Refusal("session_resume_expired", "there is no such call to resume")
+            raise CallError("session_resume_expired", "there is no such call to resume")
         if not 0 <= request.last_seq <= resumable.journal.last_seq:
-            raise Refusal(
+            raise CallError(
                 "invalid_session_resume", "last_received_server_event_seq names no event of this call"
             )
         async with in_background(self._warn_again(resumable.call)):
@@ -98,13 +98,13 @@ class WebSocketEndpoint:
     async def _join(self, socket: WebSocket, call_id: str, permit: Permit) -> None:
         # Every browser has a secret of the same key, so a secret would open other people's calls.
         if permit.secret_id:
-            raise Refusal("invalid_api_key", "a side channel needs the API key itself, not a client secret")
+            raise CallError("invalid_api_key", "a side channel needs the API key itself, not a client secret")
         controls(socket).claim()
         call = await self._registry.settled(call_id)
         if call is None and (owner := await self._forwarder.owner(socket, call_id)):
             await self._forwarder.socket(owner, socket, None)
         elif call is None or call.tenant.id != permit.tenant.id:
-            raise Refusal("call_not_found", "there is no such call")
+            raise CallError("call_not_found", "there is no such call")
         else:
             await serve_side_channel(socket, call, side_channel_dialect(socket, call_id))
 
@@ -114,6 +114,6 @@ async def _first_message(socket: WebSocket) -> str | bytes | None:
         async with asyncio.timeout(FIRST_MESSAGE_TIMEOUT_S):
             text = await receive(socket)
     except TimeoutError:
-        raise Refusal("config_timeout", f"no first event came in {FIRST_MESSAGE_TIMEOUT_S} s") from None
+        raise CallError("config_timeout", f"no first event came in {FIRST_MESSAGE_TIMEOUT_S} s") from None
     check_size(text or "", count_values(text or ""))
     return text

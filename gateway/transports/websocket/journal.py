@@ -6,7 +6,7 @@ import time
 
 import msgspec
 
-from duplex.errors import Refusal
+from duplex.errors import CallError
 
 KEEP_S = 60
 MAX_BYTES = 8 << 20
@@ -30,7 +30,7 @@ class Journal(msgspec.Struct):
 
     def acknowledge(self, seq: int) -> None:
         if seq > self.last_seq:
-            raise Refusal("invalid_event_ack", f"no event has the number {seq} yet", "server_event_seq")
+            raise CallError("invalid_event_ack", f"no event has the number {seq} yet", "server_event_seq")
         self.ever_acknowledged = True
         if seq > self._renewed_at:  # That event came after the new token, so the client has both.
             del self._tokens[:-1]

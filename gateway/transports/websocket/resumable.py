@@ -85,7 +85,7 @@ class ResumableSocket:
     async def read_from_peer(self, text: str | bytes) -> None:
         async with self._reading:
             if not self.call.is_moving:
-                await self.reader.take(text)
+                await self.reader.on_message(text)
 
     async def freeze(self) -> bool:
         """Stop the call between two of its client's messages. False if it has ended meanwhile."""
@@ -145,7 +145,9 @@ class ResumableSocket:
         while mine == self._generation and not call.ended.is_set():
             if not self.journal or call.is_closing:
                 grace_s = 0.0
-            elif not call.admitted:  # A place in line is kept only for a client that shows that it resumes.
+            elif (
+                not call.admitted
+            ):  # A place in the queue is kept only for a client that shows that it resumes.
                 grace_s = RESUME_GRACE_S * (self.acknowledges and not said_goodbye)
             elif self.acknowledges or not self._others_wait():
                 grace_s = RESUME_GRACE_S
@@ -170,7 +172,7 @@ class ResumableSocket:
                     if mine != self._generation:
                         return
                     if text is not None:
-                        await self.reader.take(text)
+                        await self.reader.on_message(text)
                 del text  # It may be large, and the next may be long in coming.
                 controls.absorb = self.reader.absorb
                 text = await receive(socket)

@@ -15,7 +15,7 @@ from gateway.calls.call import Call
 from gateway.calls.outbox import Outbox
 from gateway.calls.side_channels import SideChannel
 from gateway.dialects.base import Dialect, Translated
-from gateway.protocols.inline import Sound
+from gateway.protocols.inline import AudioChunk
 from gateway.transports.reader import MessageReader
 from gateway.transports.websocket.sockets import as_text, controls, receive, send
 
@@ -28,7 +28,7 @@ class _SideReader(MessageReader):
         self._channel = channel
 
     async def route(self, event: Translated, event_id: str | None = None, origin: Origin = "backend") -> None:
-        if isinstance(event, Sound):
+        if isinstance(event, AudioChunk):
             event = fx.Problem("invalid_event", "a side channel takes no microphone audio", event_id=event_id)
         if isinstance(event, Configure) and event.unit_reports is not UNSET:
             self._channel.unit_reports, event = event.unit_reports, replace(event, unit_reports=UNSET)
@@ -43,7 +43,7 @@ class _SideReader(MessageReader):
 async def serve_side_channel(socket: WebSocket, call: Call, dialect: Dialect) -> None:
     async def read(reader: MessageReader) -> None:
         while (text := await receive(socket)) is not None:
-            await reader.take(text)
+            await reader.on_message(text)
             del text  # It may be large, and the next may be long in coming.
 
     async def write(outbox: Outbox) -> None:

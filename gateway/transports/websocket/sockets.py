@@ -23,7 +23,7 @@ class Controls:
 
     claim: Callable[[], None] = lambda: None  # The socket has a call, so it may stay open.
     admit: Callable[[], None] = lambda: None  # The call has a slot, so it may use more memory.
-    # Gets each message first, because most only add a little sound to a buffer and need not wake a task.
+    # Gets each message first, because most only add a little audio to a buffer and need not wake a task.
     absorb: Callable[[bytes], bool] | None = None
 
 

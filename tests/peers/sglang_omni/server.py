@@ -62,9 +62,9 @@ class Engine:
         return SessionIdentity(session_id)
 
     async def append_session(self, session, unit, **_):
-        seen, has_pictures = self.sessions[session.id], isinstance(unit.payload, dict)
-        seen["pictures"].append(len(unit.payload["images"]) if has_pictures else 0)
-        heard = np.frombuffer(unit.payload["pcm"] if has_pictures else unit.payload, "<i2").astype(float)
+        seen, has_images = self.sessions[session.id], isinstance(unit.payload, dict)
+        seen["pictures"].append(len(unit.payload["images"]) if has_images else 0)
+        heard = np.frombuffer(unit.payload["pcm"] if has_images else unit.payload, "<i2").astype(float)
         if heard.std() > 600:
             seen["quiet"] = 0
         elif seen["quiet"] is not None:

@@ -11,7 +11,7 @@ function loudness(samples, full) {
   return Math.max(0, 1 + Math.log10(peak / full) / 2.5);
 }
 
-export class Sound {
+export class AudioGraph {
   context = new AudioContext();
   output = new GainNode(this.context);
   meter = new AnalyserNode(this.context);

@@ -44,7 +44,7 @@ def nginx(folder, *upstreams):
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/pid; events {{}} "
+        f"daemon off; master_process off; pid {folder}/pid; events {{ worker_connections 2048; }} "
         f"http {{ {paths} {site.replace('listen 8000', f'listen 127.0.0.1:{port}')} }}"
     )
     program = shutil.which("nginx") or "/usr/sbin/nginx"

@@ -6,7 +6,7 @@ x-shared: &shared
 x-gateway: &gateway
   build: ..
   depends_on: [valkey]
-  stop_grace_period: 70s # Longer than --drain-timeout.
+  stop_grace_period: 80s # For --drain-timeout, and then the last webhooks.
   environment:
     <<: *shared
     DUPLEX_API_KEY: ${DUPLEX_API_KEY:?choose a key for the clients}
@@ -15,7 +15,7 @@ x-gateway: &gateway
 services:
   valkey:
     image: valkey/valkey:8
-    command: [valkey-server, --save, ""]
+    command: [valkey-server, --appendonly, "yes"]
 
   worker:
     build: ..

@@ -29,7 +29,7 @@ async def test_callers_who_were_served_in_turn_were_not_all_held():
     assert report["verdict"].startswith(
         "Passed, with queueing: 2 of 3 sessions had to wait for a slot, for up to"
     )
-    assert "the line" in report["verdict"] and report["status"] == 0
+    assert "the queue" in report["verdict"] and report["status"] == 0
 
 
 def test_a_slow_worker_comes_before_the_tests_own_small_lag_but_not_before_a_large_one():

@@ -162,7 +162,7 @@ navigator.mediaDevices.getUserMedia = (asked) =>
     [
         ({"flags": ["--use-fake-ui-for-media-stream=deny"]}, "microphone is blocked", "Not connected"),
         ({"script": "delete Navigator.prototype.mediaDevices"}, "--self-signed", "Not connected"),
-        ({"script": NO_CAMERA}, "sound only", "Listening|Speaking"),
+        ({"script": NO_CAMERA}, "audio only", "Listening|Speaking"),
     ],
     ids=["denied", "insecure", "no camera"],
 )
@@ -207,7 +207,7 @@ async def test_waiting_in_line_and_then_losing_the_gateway(browser, transport):
     async with gateway_for(Echo(), slots=1) as server, browser(server.http) as page:
         async with client(server):
             await start(page, transport, "Waiting")
-            await expect(page.get_by_role("alert")).to_contain_text("number 1 in line")
+            await expect(page.get_by_role("alert")).to_contain_text("number 1 in the queue")
         await expect(page.get_by_role("alert")).to_be_hidden()
         await server.app.drain(0)
         await expect(page.get_by_role("alert")).to_contain_text("shut down")

@@ -160,7 +160,7 @@ async def test_a_cut_while_in_line_is_noticed_and_the_caller_does_not_queue_behi
         before = set(server.registry.calls)
         relay.go_silent(only=b"Upgrade: websocket")
         await expect(page.locator("#state")).to_contain_text("Reconnecting")
-        await expect(page.get_by_role("alert")).to_contain_text("number 1 in line")
+        await expect(page.get_by_role("alert")).to_contain_text("number 1 in the queue")
         await expect(page.locator("#state")).to_have_text("Waiting")
         assert set(server.registry.calls) == before
 

@@ -106,3 +106,4 @@ class Limits(Struct, frozen=True, kw_only=True):
     close_timeout_s: float = 15
     busy_timeout_s: float = 90  # For a closing call whose model says that it is still busy.
     tool_timeout_s: float = 120
+    transport_plays: bool = False  # It plays the speech out itself, and so can soften and pause it.

@@ -219,6 +219,7 @@ class Transcript(Message, frozen=True):
     text: str
     partial_to: int | None = None  # The turn is not over, and this is its text up to that sample.
     failure: str = ""  # Why there is no text.
+    language: str | None = None  # If the model has detected it.
 
 
 class Done(Message, frozen=True):

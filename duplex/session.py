@@ -374,7 +374,7 @@ class Session:
     def _tick(self, tick: ev.Tick) -> None:
         call = self._call
         now, limits, dispatcher, reply = call.now, call.limits, self._dispatcher, self._playback.active
-        self._turn.check_hold()
+        self._turn.check_deadlines()
         if self._tools.cancel_overdue():
             self._floor.add("result")
         if limit := self.state.deadlines.expired(call):

@@ -23,10 +23,11 @@ class Pause:
     spoken: int = RATE  # The samples of the turn so far.
     awaits_model: bool = True
     transcript: str = ""
+    language: str | None = None
     probability: float | None = None
 
     def wait_ms(self, eagerness: Eagerness) -> float:
-        longest, kind = LONGEST_WAIT_MS[eagerness], ending(self.transcript)
+        longest, kind = LONGEST_WAIT_MS[eagerness], ending(self.transcript, self.language)
         if self.awaits_transcript or self.awaits_model or kind == "open":
             return longest
         if self.probability is not None and self.probability >= SOUNDS_FINISHED:

@@ -48,6 +48,10 @@ class TurnDetector:
         self._voiced = self._silent = 0
 
     @property
+    def silent_samples(self) -> int:
+        return self._silent
+
+    @property
     def pause_end(self) -> int | None:
         """Where the speech ends, if it has paused."""
         is_paused = self._start is not None and self._silent >= PAUSE_SAMPLES

@@ -1,56 +1,59 @@
-"""What a transcript says about whose turn it is. The word lists are English; the punctuation is general."""
+"""What a transcript says about whose turn it is. With no language given, it may be any that has lists."""
 
 import re
+import unicodedata
 from typing import Literal
+
+from duplex.languages import LANGUAGES, Language
 
 Ending = Literal["open", "question", "dictated", "plain"]
 
-# A sentence hardly ever ends with one of these.
-_DANGLING = re.compile(
-    r"\b(a|an|the|my|your|our|their|and|or|but|because|if|whether|than|very|every|u+[hm]+|erm?|i|i'm"
-    r"|of|to|at|with|into|between|as|which)\W*$"
-)
-# A question may end with one of these, or be a single clause that begins so. A statement hardly does.
-_USUALLY_DANGLING = re.compile(
-    r"\b(in|for|from|about|by|is|are|was|were|has|have|would|could|should|can|some|any|what|how|when|where"
-    r"|who|why|we|they)\W*$|^(if|when|because|although)\b[^,.]*\.?$"
-)
-# A number, a letter, a code, or a part of an address.
-_DICTATED = re.compile(
-    r"(\d|\b([a-z]|zero|oh|one|two|three|four|five|six|seven|eight|nine|dot|dash|slash|underscore)|\w[@.]\w+)\W*$"
-)
 _TRAILING_OFF = (",", "...", "\u2026", "-", "\u2014", ":", "\uff0c", "\u3001")
-_NAMED_NOISE = r"[(\[*][^)\]*]*[)\]*]"  # Such as (coughs), [music] or *laughs*.
-_UNNAMED_NOISE = "you|thank you|thanks|ahem|cough"  # What Whisper hears in a noise that it cannot name.
-_ASSENT = (
-    "yeah?|ya|yah|yay|yep|yup|yes|ok|okay|right|all right|alright|sure|i see|got it|cool|nice|great|good|wow"
-    "|really|true|exactly|indeed|interesting"
-)
-_HUM = "b?[aehmou]*h[aehmou]*|him|u?m+|o+|ugh"  # Such as hmm, uh, haha or ooo.
-# Any number of those, with only spaces and punctuation between them.
-_BACKCHANNEL = re.compile(rf"(?:\W*?(?:{_NAMED_NOISE}|\b(?:{_ASSENT}|{_UNNAMED_NOISE}|{_HUM})\b))*+\W*")
-# Whisper mishears a lone "yeah" as any other word, so one word interrupts only if it is one of these.
-_OBJECTION = re.compile(
-    r"\?|\b(stop+|wait|no(pe|w)?|enough|why|what|pardon|sorry|quiet|cancel|wrong|actually|but|hey|hello"
-    r"|louder|slower|repeat|next|skip|(good)?bye|halt|nein|warte|non|arr[eê]tez?|attend(s|ez)|par[ae]"
-    r"|espera|alto|basta|aspetta|não|nee|nie|нет|стоп|хватит)\b|[停等不别待]|やめ|ストップ|그만|잠깐"
-)
-# A word of a script with spaces, or up to three signs of one without.
-_ONE_WORD = re.compile(r"\W*(?:(?:mm+\W+)?[0-9a-z\u00c0-\u052f'-]{1,12}|\w{1,3})\W*")
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+# A number, a single letter, or a part of an address.
+_DICTATED = re.compile(r"(\d|(?<![\w'])[a-z]|\w[@.]\w+)\W*$")
+_NAMED_NOISE = re.compile(r"[(\[*][^)\]*]*[)\]*]")  # Such as (coughs), [music] or *laughs*.
+_HUM = r"(?:h?m+|m+h+m+|u+[hm]+(?:huh)?|huh|a+h+a*|o+h+|oo+|(?:h[ae])+h?)"
+LONGEST_BACKCHANNEL = 200
 
 
-def ending(text: str) -> Ending:
+def ending(text: str, language: str | None = None) -> Ending:
     """Whisper puts a full stop after anything, and a question mark after the mere start of a question."""
     text = text[-100:].strip().lower()
-    if text.endswith(_TRAILING_OFF) or _DANGLING.search(text):
+    # The lists of two languages contradict each other, so only one can apply.
+    lists, bare = LANGUAGES.get(language or "en", Language()), f" {_bare(text)}"
+    space = " " * lists.has_spaces
+
+    def ends_with(entries: str) -> bool:
+        return bare.endswith(tuple(space + each for each in entries.split("|") if each))
+
+    if text.endswith(_TRAILING_OFF) or ends_with(lists.dangling):
         return "open"
-    if text.endswith(("?", "\uff1f")):
+    if text.endswith(QUESTION_MARKS):
         return "question"
-    return "open" if _USUALLY_DANGLING.search(text) else "dictated" if _DICTATED.search(text) else "plain"
+    is_half = bare.startswith(tuple(f" {each}{space}" for each in lists.subordinating.split("|") if each))
+    if ends_with(lists.usually_dangling) or (is_half and not re.search("[,.\uff0c\u3001\u3002]", text[:-1])):
+        return "open"
+    return "dictated" if _DICTATED.search(text) or ends_with(lists.dictated) else "plain"
 
 
-def is_backchannel(text: str) -> bool:
-    """Whether it only shows that the user is listening, or is no speech at all."""
-    if len(text := text.lower()) >= 200:
-        return False
-    return bool(_BACKCHANNEL.fullmatch(text) or (_ONE_WORD.fullmatch(text) and not _OBJECTION.search(text)))
+def is_backchannel(text: str, language: str | None = None) -> bool:
+    """Whether it is known to show only that the user is listening, or to be no speech at all."""
+    known = [LANGUAGES.get(language, Language())] if language else LANGUAGES.values()
+    words = {
+        re.escape(_bare(word)) + (" " if lists.has_spaces else " ?")
+        for lists in known
+        for word in lists.backchannels.split("|")
+        if word
+    }
+    # The longest match is taken and never given back, so no text makes this slow.
+    pattern = "|".join([*sorted(words, key=len, reverse=True), f"{_HUM} "])
+    return len(text) <= LONGEST_BACKCHANNEL and bool(
+        re.fullmatch(f"(?:{pattern})*+ ?", _bare(_NAMED_NOISE.sub(" ", text.lower())) + " ")
+    )
+
+
+def _bare(text: str) -> str:
+    """Without punctuation, and with one space between words. Hindi's vowel signs are not `\\w`."""
+    kept = (each if unicodedata.category(each)[0] in "LMN" or each == "'" else " " for each in text)
+    return " ".join("".join(kept).split())

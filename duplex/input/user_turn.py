@@ -48,7 +48,9 @@ class UserTurn:
     _held_until: float = 0.0
     _pause: Pause | None = None
     _noticed_at: int = 0
+    _resumed_at: int = 0
     _asides: list[Aside] = field(default_factory=list)
+    _ducked: fx.Ducked = field(default_factory=lambda: fx.Ducked(soft=False))
     _words_shown: int = 0
     _transcribed_to: int = 0
     _recent: bytearray = field(default_factory=bytearray)
@@ -143,8 +145,8 @@ class UserTurn:
                 0,
                 [],
             )
-            self._noticed_at = edge.at
-            if options.eagerness and options.interrupts and self._is_over_a_reply:
+            self._noticed_at = self._resumed_at = edge.at
+            if options.eagerness and options.interrupts and self._may_be_an_aside:
                 self._become("undecided")
             else:
                 self._begin(edge.end)
@@ -159,15 +161,13 @@ class UserTurn:
             heard = self._recent[2 * (edge.start - edge.at) : 2 * (edge.end - edge.at)]
             call.emit(fx.JudgeTurn(bytes(heard), edge.end))
         elif edge.kind == "resumed":  # What was known of the pause is stale.
+            self._resumed_at = edge.at
             if self._pause and self._pause.awaits_model:
                 call.emit(fx.DropVerdict())
             self.state, self._pause = "speaking" if self.state == "paused" else self.state, None
         elif self.state == "undecided" and self._pause:
             if self._pause.awaits_transcript:
-                self._asides = [
-                    *self._asides[1 - overlap.MAX_ASIDES :],
-                    Aside(self._item_id, self._start, edge.end),
-                ]
+                self._asides.append(Aside(self._item_id, self._start, edge.end, call.now))
             self.clear()
         else:
             if self.state == "undecided":  # The microphone has stopped in the middle of it.
@@ -175,23 +175,36 @@ class UserTurn:
             self._end(edge.at, edge.end)
 
     def _check_undecided(self) -> None:
-        call = self._call
-        if self.state != "undecided":
-            return
-        length = (self._pause.end - PAUSE_SAMPLES if self._pause else self._user.position) - self._noticed_at
-        # Once the reply is over, even a "yeah" answers it.
-        if length >= overlap.ENDS_REPLY or not self._playback.audible:
-            self._begin(self._user.position)
-            if self._pause:
-                self._weigh(self._pause)
-        elif length >= overlap.PAUSES_REPLY and not self._playback.is_paused:
-            self._playback.set_paused(True)
-            call.emit(fx.Ducked(soft=True, paused=True))
+        length = 0
+        if self.state == "undecided" and self.detector:
+            spoken_to = self._user.position - self.detector.silent_samples
+            spoken_to = self._pause.end - PAUSE_SAMPLES if self._pause else spoken_to
+            length, unbroken = spoken_to - self._noticed_at, spoken_to - self._resumed_at
+            # Once the reply is over, even a "yeah" answers it.
+            if overlap.ends_reply(self._call, length, unbroken) or not self._playback.audible:
+                self._begin(self._user.position)
+                if self._pause:
+                    self._weigh(self._pause)
+        self._duck(pauses=length >= overlap.PAUSES_REPLY)
+
+    def _duck(self, pauses: bool = False) -> None:
+        """The client is told to play softly. In case it does not, no more is sent while a verdict is due."""
+        is_undecided = self.state == "undecided"
+        is_in_doubt = any(self._call.now < each.ended_at + overlap.QUIET_S for each in self._asides)
+        soft = is_undecided or is_in_doubt
+        if (ducked := fx.Ducked(soft, soft and (pauses or self._ducked.paused))) != self._ducked:
+            self._ducked = ducked
+            self._call.emit(ducked)
+        is_in_doubt |= bool(is_undecided and self._pause and self._pause.awaits_transcript)
+        self._playback.set_paused(ducked.paused or is_in_doubt)
 
     def end_speech(self) -> None:
         self._on_edge(self.detector.stop(self._user.position) if self.detector else None)
 
-    def check_hold(self) -> None:
+    def check_deadlines(self) -> None:
+        if self._asides and self._call.now > self._asides[0].ended_at + overlap.TRANSCRIPT_TIMEOUT_S:
+            self._take_up(self._asides[0])
+        self._duck()
         if self.state == "held" and self._call.now > self._held_until:
             self.state = "quiet"
 
@@ -229,22 +242,24 @@ class UserTurn:
     # What the worker and the turn model answer.
 
     def add_partial_transcript(self, transcript: Transcript) -> None:
-        call = self._call
-        if aside := next(
-            (e for e in self._asides if (e.item_id, e.end) == (transcript.item_id, transcript.partial_to)),
-            None,
-        ):
-            self._asides.remove(aside)
-            if not is_backchannel(transcript.text):
-                self._take_up(aside)
-            return
+        call, language = self._call, self._call.config.persona.language or transcript.language
+        is_nothing = not transcript.failure and is_backchannel(transcript.text, language)
+        for aside in self._asides:
+            if (aside.item_id, aside.end) == (transcript.item_id, transcript.partial_to):
+                if is_nothing:
+                    self._asides.remove(aside)
+                    self._duck()
+                else:
+                    self._take_up(aside)
+                return
         if transcript.item_id != self._item_id or not self.is_detected:
             return
         pause = self._pause if self._pause and self._pause.end == transcript.partial_to else None
         if pause:
-            pause.transcript, pause.awaits_transcript = transcript.text, False
+            pause.transcript, pause.language, pause.awaits_transcript = transcript.text, language, False
         if self.state == "undecided":
-            if is_backchannel(transcript.text):
+            if is_nothing:
+                self._duck()
                 return
             self._begin(self._user.position)
         # Only words beyond those already shown are sent, because a delta cannot take any back.
@@ -284,9 +299,15 @@ class UserTurn:
         return self._make_meter()
 
     @property
-    def _is_over_a_reply(self) -> bool:
+    def _may_be_an_aside(self) -> bool:
+        """A duplex model hears it anyway. For any other, only a transcript can show that nothing is lost."""
         playback = self._playback
-        return playback.is_being_heard and not overlap.awaits_answer(playback.audible[-1], self._call.now)
+        return (
+            (self._gets_partial_transcripts or self._call.profile.speaks_by_itself)
+            and len(self._asides) < overlap.MAX_ASIDES
+            and playback.is_being_heard
+            and not overlap.awaits_answer(playback.audible[-1], self._call.now)
+        )
 
     @property
     def _gets_partial_transcripts(self) -> bool:
@@ -297,14 +318,13 @@ class UserTurn:
         return guard is not None and guard.is_echo(window, self._call.now - samples_ago / RATE)
 
     def _become(self, state: State) -> None:
-        if (state == "undecided") != (self.state == "undecided"):
-            self._call.emit(fx.Ducked(soft=state == "undecided"))
-            self._playback.set_paused(False)
         self.state, self._pause = state, None if state == "quiet" else self._pause
+        self._duck()
 
     def _begin(self, end: int) -> None:
         call = self._call
-        self._asides = []
+        # What the user has just said, and is still in doubt, is the start of this turn.
+        self._start, self._asides = min([self._start, *(each.start for each in self._asides)]), []
         call.emit(fx.SpeechStarted(self._item_id, self._start))
         if (
             self.detector
@@ -330,13 +350,13 @@ class UserTurn:
     def _take_up(self, aside: Aside) -> None:
         """It was no backchannel after all. If the user is speaking again, that belongs to the same turn."""
         position, since = self._user.position, self._start
-        self._start = aside.start
+        self._start, end = aside.start, self._asides[-1].end
         if self.state == "undecided":
             self._begin(position)
             return
         self._item_id, self._skipped = aside.item_id, []
-        self._begin(aside.end)
-        self._end(position, aside.end)
+        self._begin(end)
+        self._end(position, end)
         self._start = since
 
     def _cue_pause(self, end: int) -> None:

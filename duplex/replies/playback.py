@@ -28,6 +28,8 @@ ROUNDING_S = 0.005
 LONGEST_DELTA_S, PACED_DELTA_S = 2, 0.2
 # Continuous output is never further ahead than these two together, which is how long an interrupt takes.
 CONTINUOUS_AHEAD_S, CONTINUOUS_DELTA_S = 0.08, 0.1
+# With `semantic_vad`, speech is paced unasked, so that it can be held back from a client that does not duck.
+DUCKING_AHEAD_S = 0.5
 # No more speech is released while the transport has yet to take this much.
 MAX_QUEUED_S = 30
 # About ten minutes of speech. Past an eighth of it, a client that is not reading is no longer read either.
@@ -299,7 +301,13 @@ class Playback:
         config = self._call.config
         if self._call.closing and not self._call.closing.after_playback:
             return 0
-        return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
+        if config.continuous or config.max_ahead_ms:
+            return CONTINUOUS_AHEAD_S if config.continuous else (config.max_ahead_ms or 0) / 1000
+        detection, features = config.turn_detection, self._call.capabilities.features
+        ducks = (
+            detection and detection.eagerness and detection.interrupts and "partial_transcripts" in features
+        )
+        return DUCKING_AHEAD_S if ducks and not self._call.limits.transport_plays else 0
 
     def _next_speech_at(self) -> float:
         queued_s = sum(reply.queued_s for reply in self._replies)

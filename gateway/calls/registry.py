@@ -86,15 +86,23 @@ class CallRegistry:
         return self.drains_at is not None
 
     def start_call(
-        self, account: Account, rights: Rights, model: str | None, tenant: Tenant, longest_s: float | None
+        self,
+        account: Account,
+        rights: Rights,
+        model: str | None,
+        tenant: Tenant,
+        longest_s: float | None,
+        is_webrtc: bool = False,
     ) -> Call:
         limits = self.settings.limits
         shortest_s = min(
             filter(None, (limits.max_duration_s, tenant.max_duration_s, longest_s)), default=None
         )
-        limits = replace(limits, max_duration_s=shortest_s)
+        limits = replace(limits, max_duration_s=shortest_s, transport_plays=is_webrtc)
         account.model = model if model in self.pool.models else None
-        state = CallState(account, SessionState(Context(account.id, limits)), rights)
+        state = CallState(
+            account, SessionState(Context(account.id, limits)), rights, is_connected=not is_webrtc
+        )
         call = self._begin(state, Lease(self.pool, account.id, model, tenant), tenant)
         if self.draining:
             call.fail("server_draining")

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from duplex.contract import MAX_MEMO, Capabilities, Output, ToolCall
+from duplex.contract import MAX_MEMO, Capabilities, Output, ToolCall, Transcript
 from gateway.worker import tensors
 from gateway.worker.metadata import EnvelopeError, public_metadata
 
@@ -15,6 +15,7 @@ _KEYS = (
     "audio",
     "text",
     "transcript",
+    "language",
     "end_of_turn",
     "tool_call",
     "warning",
@@ -48,7 +49,7 @@ class Normaliser:
 
     def normalise(
         self, envelope: object, epoch: int = 0, unit: int | None = None
-    ) -> tuple[Output, str | None]:
+    ) -> tuple[Output, Transcript | None]:
         """The output, and the transcript of the user's turn if the envelope has one."""
         payload, metadata = _unwrap(envelope)
         output = Output(
@@ -73,7 +74,8 @@ class Normaliser:
         )
         if output.end_of_turn:
             self.new_reply()
-        return output, _text(payload, "transcript")
+        text = _text(payload, "transcript")
+        return output, None if text is None else Transcript("", text, language=_text(payload, "language"))
 
     def _tool_call(self, given: object) -> tuple[ToolCall, ...]:
         """A name starts a call. Without one, `arguments` continue the call with that id, or else the last."""

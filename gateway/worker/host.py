@@ -56,7 +56,8 @@ class Host:
         self._context_tokens: int | None = None
         self._transcripts: dict[str, str] = {}
         self._newest_cue: Cue | None = None
-        self._failure = self._memo = ""
+        self._heard: Transcript | None = None  # Of the cue that is being handled.
+        self._memo = ""
 
     async def submit(self, request: Request) -> None:
         """A `Stop` overtakes everything that is waiting."""
@@ -109,20 +110,20 @@ class Host:
                 self._reply = tasks.create_task(self._respond(request))
 
     async def _cue(self, cue: Cue) -> None:
-        earlier, self._failure = self._transcripts.pop(cue.item_id, None), ""
+        self._heard = None
         await self._relay(self._listening, self._model.cue, cue, self._normaliser)
-        text, features = self._transcripts.get(cue.item_id), self._capabilities.features
-        if text is None and earlier is not None:
-            self._transcripts[cue.item_id] = earlier
+        heard, features = self._heard, self._capabilities.features
+        if heard:
+            self._transcripts = dict([*self._transcripts.items(), (cue.item_id, heard.text)][-16:])
         # The gateway waits for the transcript of a turn-based model, so one is sent even if it is empty.
         if cue.kind == "committed":
-            if cue.item_id in self._transcripts or (
-                "transcription" in features and not self._capabilities.duplex
-            ):
+            is_awaited = "transcription" in features and not self._capabilities.duplex
+            if is_awaited or cue.item_id in self._transcripts:
                 text = self._transcripts.get(cue.item_id, "")
-                await self._answer(Transcript(cue.item_id, text, failure="" if text else self._failure))
-        elif text or (cue.kind == "paused" and "partial_transcripts" in features):
-            await self._answer(Transcript(cue.item_id, text or "", partial_to=cue.end))
+                await self._answer(Transcript(cue.item_id, text, failure=heard.failure if heard else ""))
+        elif (heard and heard.text) or (cue.kind == "paused" and "partial_transcripts" in features):
+            heard = heard or Transcript("", "", failure="the model gave no transcript")
+            await self._answer(replace(heard, item_id=cue.item_id, partial_to=cue.end))
 
     async def _respond(self, prompt: Prompt) -> None:
         # The gateway may have sent the prompt before it got the last turn's transcript.
@@ -149,12 +150,9 @@ class Host:
         async with aclosing(thread.stream(method, request, convert)) as outputs:
             async for output, transcript in outputs:
                 if transcript is not None and isinstance(request, Cue):
-                    self._failure = output.warning
-                    self._transcripts = dict(
-                        [*self._transcripts.items(), (request.item_id, transcript)][-16:]
-                    )
-                elif transcript:
-                    await self._answer(Transcript("", transcript))
+                    self._heard = replace(transcript, failure="" if transcript.text else output.warning)
+                elif transcript and transcript.text:
+                    await self._answer(transcript)
                 self._context_tokens = (
                     output.metadata.get("usage", {}).get("context_tokens") or self._context_tokens
                 )

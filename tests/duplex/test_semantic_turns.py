@@ -10,7 +10,7 @@ from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import VoiceDetection
 from duplex.contract import Output, Transcript
-from duplex.input.turn_signals import is_backchannel
+from duplex.input.turn_signals import ending, is_backchannel
 from tests.support.media import silence, tone
 from tests.support.stepped import TURN_BASED, Stepped
 
@@ -129,9 +129,7 @@ def test_a_hesitation_is_one_turn_and_nothing_is_stored_or_run_before_its_end():
     assert len(call.all(fx.SpeechStarted)) == len(call.all(Prompt)) == 1
 
 
-@pytest.mark.parametrize(
-    "words", ["Yeah.", "Mm-hmm.", "(coughs)", "Ha ha ha!", "Oh, okay.", "", "Thanks.", "Dad.", "嗯", None]
-)
+@pytest.mark.parametrize("words", ["Yeah.", "Mm-hmm.", "(coughs)", "Ha ha ha!", "Oh, okay.", "", "嗯", None])
 def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
     call = replying(semantic())
     say(call, words)
@@ -142,7 +140,9 @@ def test_a_backchannel_only_softens_the_reply_for_a_moment(words):
 
 
 @pytest.mark.parametrize("late_s", [0, 3])
-@pytest.mark.parametrize("words", ["Stop.", "No.", "Yeah, but why?", "Стоп!", "等一下", "That one."])
+@pytest.mark.parametrize(
+    "words", ["Stop.", "No.", "Yeah, but why?", "Стоп!", "等一下", "That one.", "Help!", "Tuesday."]
+)
 def test_short_speech_that_means_more_interrupts_however_late_its_words_come(words, late_s):
     call = replying(semantic())
     say(call, None)
@@ -155,25 +155,85 @@ def test_short_speech_that_means_more_interrupts_however_late_its_words_come(wor
     assert (call.all(Cue)[-1].kind, call.all(Cue)[-1].start) == ("committed", cue.start)
 
 
-@pytest.mark.parametrize("capabilities", [WITH_WORDS, TURN_BASED])
-def test_a_sentence_pauses_the_reply_and_then_ends_it_with_no_words_at_all(capabilities):
-    call = replying(semantic(capabilities))
-    call.stream(tone(0.7))
+@pytest.mark.parametrize(("max_ahead_ms", "ends_after_s"), [(None, 0.85), (400, 1.3)])
+def test_a_sentence_pauses_the_reply_and_then_ends_it_with_no_words_at_all(max_ahead_ms, ends_after_s):
+    call = semantic()
+    call(ev.Configure(max_ahead_ms=max_ahead_ms))
+    replying(call).stream(tone(ends_after_s - 0.15))
     assert call.all(fx.Ducked)[-1].paused and not call.all(fx.Silenced)
-    call.stream(tone(0.6))
-    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"]
+    call.stream(tone(0.15))
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"] and call.all(fx.SpeechStarted)
 
 
-@pytest.mark.parametrize("capabilities", [WITH_WORDS, TURN_BASED])
-def test_a_paused_reply_goes_on_if_it_was_nothing(capabilities):
-    call = semantic(capabilities)
-    call(ev.Configure(max_ahead_ms=200))
-    replying(call).stream(tone(0.7))
-    sent = len(call.all(fx.Speech))
-    call.stream(tone(0.1) + silence(0.2))
-    assert len(call.all(fx.Speech)) == sent
-    call.stream(silence(1))
-    assert len(call.all(fx.Speech)) > sent and not call.all(fx.SpeechStarted | fx.ReplyEnded)
+@pytest.mark.parametrize("verdict_after_s", [1, None])
+def test_the_reply_stays_quiet_while_an_aside_is_in_doubt_but_not_for_ever(verdict_after_s):
+    call = replying(semantic(), seconds=30)
+    say(call, None)
+    cue, sent = call.all(Cue)[-1], len(call.all(fx.Speech))
+    call.stream(silence(verdict_after_s or 2))
+    assert len(call.all(fx.Speech)) == sent and call.all(fx.Ducked)[-1].soft
+    if verdict_after_s:
+        call(Transcript(cue.item_id, "Yeah.", partial_to=cue.end))
+    call.stream(silence(0.3))
+    assert len(call.all(fx.Speech)) > sent and not call.all(fx.Ducked)[-1].soft
+    call.stream(silence(9))
+    call(ev.Tick())
+    assert len(call.all(Prompt)) == (1 if verdict_after_s else 2)
+
+
+def test_an_aside_that_could_not_be_transcribed_is_a_turn():
+    call = replying(semantic())
+    say(call, None)
+    call(Transcript((cue := call.all(Cue)[-1]).item_id, "", cue.end, failure="The server is down."))
+    assert call.all(fx.SpeechStarted)
+
+
+def test_without_transcripts_nothing_is_taken_for_a_backchannel():
+    call = replying(semantic(TURN_BASED))
+    call.stream(tone(0.3) + silence(2.2))
+    assert [ended.status for ended in call.all(fx.ReplyEnded)] == ["cancelled"] and len(call.all(Prompt)) == 2
+
+
+@pytest.mark.parametrize("rest_s", [0.3, 1.5])
+def test_a_first_word_that_is_still_in_doubt_belongs_to_the_turn_that_follows(rest_s):
+    call = replying(semantic())
+    say(call, None)
+    first = call.all(Cue)[-1]
+    call.stream(silence(0.3) + tone(rest_s) + silence(0.4))
+    last = call.all(Cue)[-1]
+    call(Transcript(first.item_id, "Wait,", partial_to=first.end))
+    call.stream(silence(2))
+    (turn,) = (cue for cue in call.all(Cue) if cue.kind == "committed")
+    assert (turn.start, turn.end) == (first.start, last.end)
+
+
+@pytest.mark.parametrize(
+    ("language", "backchannel", "word", "unfinished", "finished"),
+    [
+        ("en", "Oh, I see.", "Fire!", "Turn on the.", "Turn it on."),
+        ("de", "Ja, genau.", "Hilfe!", "Ich komme, weil.", "Mach das Licht an."),
+        ("es", "Sí, claro.", "Espera.", "Quiero ir a.", "Ya lo has."),
+        ("fr", "Oui, d'accord.", "Non.", "Je voudrais du, euh.", "J'ai un an."),
+        ("hi", "हाँ, ठीक है।", "रुको।", "मुझे चाय और।", "बत्ती जला दो।"),
+        ("zh", "嗯嗯，好的。", "不对。", "我想去，然后。", "请开灯。"),  # noqa: RUF001
+        ("ja", "うん、なるほど。", "待って。", "電気を。", "電気をつけて。"),
+        ("ko", "네, 맞아요.", "잠깐.", "불을 켜고 그리고.", "불을 켜 주세요."),
+        ("sv", "Mm.", "Yes.", "Jag vill ha...", "Det är vår tur, is."),
+    ],
+)
+def test_each_language_has_its_own_lists_or_none(language, backchannel, word, unfinished, finished):
+    assert is_backchannel(backchannel, language) and not is_backchannel(word, language)
+    assert (ending(unfinished, language), ending(finished, language)) == ("open", "plain")
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_the_wait_follows_the_language_that_is_set_or_else_detected(is_set):
+    call = Stepped(replace(WITH_WORDS, features=WITH_WORDS.features | {"transcription"}))
+    call(ev.Configure({"language": "de"} if is_set else {}, VoiceDetection(eagerness="medium")))
+    say(call, None, seconds=0.88)
+    cue = call.all(Cue)[-1]
+    call(Transcript(cue.item_id, "Mach das Licht an.", cue.end, language="en" if is_set else "de"))
+    assert silence_until_turn_ends(call) < 0.4
 
 
 def test_a_yes_just_before_the_end_of_a_question_answers_it():

@@ -49,7 +49,6 @@ class Signalling:
             offer, first = dialect.unwrap_offer(body)
         offer = sdp.checked_offer(offer)
         call, opening = await start_call(self._registry, dialect, permit, session)
-        call.state.is_connected = False
         peer = Peer(held := self._resumables.hold(call, dialect), self._registry.ice, first)
         held.send_to_peer = peer.deliver
         answer, location = await self._answer(peer, offer, opening), {"Location": _location(request, call.id)}

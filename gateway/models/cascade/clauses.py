@@ -23,7 +23,8 @@ SHORTEST_REPEAT = 12
 class Clauses:
     """The pieces join up to the text. With `max_sentences` they end there, or at a repeat."""
 
-    def __init__(self, max_sentences: int | None = None) -> None:
+    def __init__(self, max_sentences: int | None = None, language: str | None = None) -> None:
+        self._language = language or "en"
         self._sentences_left = max_sentences or math.inf
         self._most_words = FIRST_PIECE_WORDS
         self._pending = ""
@@ -36,7 +37,7 @@ class Clauses:
     def feed(self, text: str) -> list[str]:
         self._pending += text
         pieces = []
-        while not self.finished and (cut := _cut(self._pending, self._most_words)):
+        while not self.finished and (cut := _cut(self._pending, self._most_words, self._language)):
             end, ends_sentence = cut
             if self._repeats(self._pending[:end]):
                 self._sentences_left = 0
@@ -59,19 +60,21 @@ class Clauses:
         return len(phrase) > SHORTEST_REPEAT and phrase in earlier
 
 
-def _is_abbreviation(text: str) -> bool:
+def _is_abbreviation(text: str, language: str) -> bool:
     """The next word has not come yet, so the library is shown one that could begin a sentence."""
-    return len(list(sentencex.segment("en", f"{text[-40:]} Lee is here."))) == len(
-        list(sentencex.segment("en", text[-40:]))
-    )
+    # An initial or the French for Mr, and a day of the month in German.
+    if re.search(r"\b[A-Z]\.$", text) or (language == "de" and re.search(r"\b\d\d\.$", text)):
+        return True
+    counts = (len(list(sentencex.segment(language, text[-40:] + more))) for more in ("", " Lee is here."))
+    return len(set(counts)) == 1
 
 
-def _cut(text: str, most_words: int) -> tuple[int, bool] | None:
+def _cut(text: str, most_words: int, language: str) -> tuple[int, bool] | None:
     words = list(re.finditer(r"\S*\w\S*", text))
     if not words:
         return None
     for mark in _SENTENCE_END.finditer(text, words[0].start()):
-        if not (mark[0] == "." and _is_abbreviation(text[: mark.end()])):
+        if not (mark[0] == "." and _is_abbreviation(text[: mark.end()], language)):
             return mark.end(), True
     if comma := _CLAUSE_END.search(text, words[0].start()):
         return comma.end(), False

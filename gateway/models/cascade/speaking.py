@@ -20,7 +20,7 @@ def speak(
     max_sentences: int | None,
     stages: dict[str, float],
 ) -> Generator[Envelope, None, None]:
-    speakable, splitter = Speakable(prompt.speaks), Clauses(max_sentences)
+    speakable, splitter = Speakable(prompt.speaks), Clauses(max_sentences, language)
     stages |= {"language_model": 0.0, "speech": 0.0}
     usage: dict[str, int] = {}
 

@@ -1,5 +1,6 @@
 """Whether and where one image shows something that another does not, judged by thumbnails."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,9 @@ MARGIN = 3  # Thumbnail pixels that are kept around a change.
 _GRIDS = [(2, 2), (1, 2), (1, 3), *((columns, 1) for columns in range(1, 30) if columns != 4)]
 
 Grid = tuple[int, int]
+# Left, top, right and bottom, as shares of an image.
+Region = tuple[float, float, float, float]
+WHOLE: Region = (0, 0, 1, 1)
 
 
 def differs(one: bytes, other: bytes) -> bool:
@@ -25,6 +29,15 @@ def differs(one: bytes, other: bytes) -> bool:
         return False
     first, second = (EncodedPicture(each).pixels(THUMBNAIL).astype(np.int16) for each in (one, other))
     return bool((np.abs(first - second).max(axis=2) > CHANGED_LEVELS).mean() > CHANGED_SHARE)
+
+
+def cropped(image: bytes, region: Region) -> bytes:
+    if region == WHOLE:
+        return image
+    picture = EncodedPicture(image)
+    left, top, right, bottom = (share * side for share, side in zip(region, 2 * picture.size, strict=True))
+    part = picture.pixels(picture.size)[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
+    return encode_jpeg(np.ascontiguousarray(part))
 
 
 def shows_more(composite: bytes, base: bytes) -> bool:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from gateway.base import progress
 
 WEIGHTS = "model.safetensors"
-_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 REPORT_BYTES = 20_000_000
 
 
@@ -22,13 +22,16 @@ def file(repository: str, name: str) -> Path:
     return Path(hf_hub_download(repository, name, tqdm_class=_reporter()))
 
 
-def pretrained(name: str, *other_files: str) -> str:
+def pretrained(name: str, *other_files: str, generates: bool = True) -> str:
     """What to give to `from_pretrained`: a folder if all of the model is here, and otherwise its name."""
     if Path(name).exists():
         return name
     with suppress(EntryNotFoundError):  # Then transformers finds weights of another shape, or says why not.
         folder = file(name, WEIGHTS).parent
-        if all((folder / each).exists() for each in (*_SMALL_FILES, *other_files)):
+        if all(
+            (folder / each).exists()
+            for each in (*_SMALL_FILES, *other_files, *["generation_config.json"] * generates)
+        ):
             return str(folder)
     return name
 

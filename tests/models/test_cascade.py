@@ -1,7 +1,9 @@
 """The whole path with real speech and real models."""
 
 import asyncio
+import re
 import subprocess
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from bench import utterances
 from duplex_codecs.files import decode_audio
 from duplex_codecs.resample import resample
+from gateway.models.cascade.watching import CAMERA_OFF
 from tests.support.clients import client, said
 from tests.support.frameworks import framework
 from tests.support.media import (
@@ -112,6 +115,7 @@ async def test_a_please_after_a_pause_gets_one_answer_to_the_whole_request(casca
 async def test_semantic_vad_waits_out_a_hesitation_and_lets_a_yeah_pass(cascade):
     async with client(cascade) as call:
         await call.configure(turn_detection={"type": "semantic_vad"})
+        await call.frame(shape("red"))
         await call.append(
             say("Tell me when you see a,") + silence(1.3) + say("large grey elephant.") + silence(2.5)
         )
@@ -144,7 +148,7 @@ async def test_a_camera_that_is_off_shows_nothing(cascade):
         await call.configure()
         await show_and_say(call, shape("red"), silence(1))
         await call.append(silence(4) + speech("see") + silence(1))
-        assert "no picture" in said(await reply(call))
+        assert "camera is off" in said(await reply(call))
 
 
 async def test_the_language_is_detected_and_a_missing_voice_is_reported(cascade):
@@ -171,6 +175,7 @@ def test_the_glimpse_in_the_bundled_sample_is_reported_once(cascade):
 async def test_a_watch_can_be_called_off(cascade):
     async with client(cascade) as call:
         await call.configure(output_modalities=["text"])
+        await call.frame(shape("white"))
         for text in ("Watch for a stop sign", "Stop watching"):
             await call.type(text)
             await reply(call)
@@ -178,6 +183,56 @@ async def test_a_watch_can_be_called_off(cascade):
         await call.append(silence(4), real_time=True)
         await call.finish()
     assert said(call.all("response.done")[-1]) == "Okay, I have stopped watching."
+
+
+async def converse(call, *texts):
+    for text in texts:
+        await call.type(text)
+        await reply(call)
+    return [said(done) for done in call.all("response.done")[-len(texts) :]]
+
+
+async def test_it_chats_and_follows_the_conversation_whatever_the_camera_shows(cascade):
+    turns = [
+        "Can you hear me?",
+        "What is the capital of France?",
+        "How many people live there?",
+        "Thank you very much.",
+    ]
+    async with client(cascade) as off, client(cascade) as on:
+        await on.frame(shape("red"))
+        for call in (off, on):
+            await call.configure(output_modalities=["text"])
+        hears, capital, people, thanked = answers = await converse(off, *turns)
+        assert await converse(on, *turns) == answers
+        year, colour = (
+            await converse(on, "Which year is it?", "What shape do you see?", "And what colour is it?")
+        )[::2]
+    assert re.search("yes|listening|can hear", hears, re.I) and "Paris" in capital and "million" in people
+    assert "welcome" in thanked and str(datetime.now().year) in year and "red" in colour.lower()
+
+
+async def test_with_the_camera_off_it_promises_and_invents_nothing(cascade):
+    async with client(cascade) as call:
+        await call.configure(output_modalities=["text"])
+        answers = await converse(call, "What do you see?", "Tell me when you see a cat", "Was siehst du?")
+    assert answers == [CAMERA_OFF] * 3
+
+
+async def test_stop_and_yeah_get_silence_and_the_watch_goes_on(cascade):
+    async with client(cascade) as call:
+        await call.configure(output_modalities=["text"], turn_detection=None)
+        await call.frame(shape("white"))
+        assert "will tell you" in (await converse(call, "Can you watch for a stop sign?"))[0]
+        for text in ("Stop.", "Yeah."):
+            await call.append(say(text))
+            await call.frame(shape("white"))
+            await call.send("input_audio_buffer.commit")
+            await call.send("response.create")
+            assert said(await reply(call)) == ""
+        await show_and_say(call, encoded(with_stop_sign(shape_image("white"))), silence(2))
+        await call.send("input_audio_buffer.clear")
+        assert said(await reply(call)) == "I see a stop sign."
 
 
 async def test_googles_client_asks_about_a_picture(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from playwright.async_api import expect
 
+from bench.utterances import say
 from gateway.access import keys
 from gateway.models.echo import Echo
 from gateway.transports.webrtc import peer
@@ -21,6 +22,23 @@ expect.set_options(timeout=60_000)
 UNPROCESSED = """const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = (asked) =>
     open(asked.audio ? {audio: {echoCancellation: false}} : asked);"""
+# A microphone into which the test speaks at a moment of its choice.
+OWN_MICROPHONE = """const real = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+navigator.mediaDevices.getUserMedia = async (asked) => {
+    if (!asked.audio) return real(asked);
+    const context = new AudioContext(), output = context.createMediaStreamDestination();
+    const hum = new ConstantSourceNode(context, { offset: 0 });
+    hum.connect(output);
+    hum.start();
+    window.speak = (samples) => {
+        const buffer = context.createBuffer(1, samples.length, 16000);
+        buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
+        const source = new AudioBufferSourceNode(context, { buffer });
+        source.connect(output);
+        source.start();
+    };
+    return output.stream;
+};"""
 
 
 async def start(page, transport="WebSocket", state="Listening|Hearing|Speaking"):
@@ -48,6 +66,25 @@ async def test_a_spoken_question_gets_a_spoken_answer_that_names_the_colour(casc
         await expect(page.locator("#captions .assistant").first).to_contain_text(re.compile(r"\bred\b", re.I))
         await expect(page.locator("#base")).to_be_visible()
         await expect(page.locator("#facts")).to_have_text(f"cascade · {transport} · echo cancellation on")
+
+
+@both_transports
+@pytest.mark.timeout(600)
+async def test_a_lone_stop_silences_an_answer_for_good(cascade, browser, transport):
+    async with browser(cascade.http, script=OWN_MICROPHONE) as page:
+        await start(page, transport)
+        await page.get_by_role("textbox", name="Message").fill("Tell me a long story about a dragon.")
+        await page.keyboard.press("Enter")
+        await loudness(page, lambda value: value > 0.5)
+        await page.evaluate(
+            "(samples) => speak(samples)", samples(say("Stop.", "en_US-john-medium")).tolist()
+        )
+        await expect(page.locator("#captions .user").last).to_contain_text(re.compile("stop", re.I))
+        await expect(page.locator("#captions .assistant")).to_have_class(re.compile("interrupted"))
+        await expect(page.locator("#state")).to_have_text("Listening")
+        await asyncio.sleep(2)
+        assert await page.locator("#level-model").evaluate("meter => meter.value") < 0.05
+        await expect(page.locator("#captions .assistant")).to_have_count(1)
 
 
 class Markup(Answerer):

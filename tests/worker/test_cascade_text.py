@@ -1,5 +1,8 @@
 """What the cascade does with text and pictures before and after its models."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 from duplex import Turn, Unit
 from duplex_codecs import EncodedPicture, composite
 from gateway.models.cascade import watching
+from gateway.models.cascade.camera_watcher import CameraWatcher
 from gateway.models.cascade.clauses import Clauses
 from gateway.models.cascade.speakable import Speakable
 from gateway.prompts.turn_images import COMPOSITE_NOTE, with_images
@@ -46,10 +50,69 @@ def test_titles_end_no_sentence_and_a_repeat_ends_the_reply(text, expected):
         "If you see a cat, tell me.",
         "Keep an eye out for my cat!",
         "Tell me when there's a cat in the picture.",
+        "Look out for a cat.",
+        "Can you watch for a cat?",
     ],
 )
 def test_the_usual_ways_to_ask_for_a_watch(text):
     assert watching.requested(text) == "a cat"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Shout when my cat shows up.", "Keep looking for the cat, please.", "Ping me if you notice a cat"],
+)
+def test_the_thing_is_found_in_any_turn_that_is_known_to_ask_for_a_watch(text):
+    assert watching.thing_asked_for(text) == "a cat"
+
+
+@given(size=st.integers(1, 12))
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("**3~5**일 걸려요", "3~5일 걸려요"),
+        ("# Sums\n* 2*3, 2**3 and 2 * 3 are ~6, or *-6*", " Sums\n 2*3, 2**3 and 2 * 3 are ~6, or -6"),
+        ("`C#`, A* and #1 in ~~old~~ _new_ snake_case", "C#, A* and #1 in old new snake_case"),
+        ("5\u338f in B\u266d, List<int>, 1<br>2, 3\U0001f34e5", "5\u338f in B\u266d, List<int>, 1 2, 3 5"),
+    ],
+)
+def test_taking_out_markup_changes_no_number_sign_or_name(written, spoken, size):
+    speakable = Speakable(is_spoken=True)
+    assert "".join(map(speakable.feed, pieces(written, size))) + speakable.flush() == spoken
+
+
+@pytest.mark.parametrize(
+    ("language", "first", "second"),
+    [
+        ("de", "Am 13. Mai bzw. später.", " Gut."),
+        ("es", "La Sra. Ruiz llegó.", " ¿Y tú?"),
+        ("fr", "M. Blanc est là.", " Bien."),
+        ("hi", "यह लाल है।", " ठीक।"),
+        ("zh", "它是红色的。", "很大。"),
+        ("ja", "赤いです。", "大きいです。"),
+        ("ko", "빨간색입니다.", " 큽니다."),
+    ],
+)
+def test_sentences_end_as_they_do_in_the_language(language, first, second):
+    clauses = Clauses(None, language)
+    assert [piece for letter in first + second for piece in clauses.feed(letter)] + clauses.flush() == [
+        first,
+        second,
+    ]
+
+
+@pytest.mark.parametrize("scans_parts", [True, False])
+def test_a_still_scene_is_searched_again_and_again_but_ever_less_often(scans_parts):
+    looks, frame = [], shape("red")
+    watcher = CameraWatcher(SimpleNamespace(sees=lambda image, _: looks.append((second, image))), scans_parts)
+    watcher.watch("a cat")
+    for second in range(70):
+        watcher.look(Unit(second, 16_000 * second, b"", frame))
+        while watcher.is_busy:
+            time.sleep(0.001)
+    watcher.close()
+    assert [second for second, image in looks if image == frame] == [0, 2, 6, 14, 30, 60]
+    assert len({EncodedPicture(image).size[0] // 10 for _, image in looks}) == (3 if scans_parts else 1)
 
 
 @pytest.mark.parametrize("cell_count", [1, 2, 3, 4, 6])

@@ -1,6 +1,7 @@
 """Lays the conversation out for a language model."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -50,3 +51,8 @@ def without_cut_replies(history: Sequence[Turn], cut: Collection[str]) -> list[T
         while turn.id in cut and turns and (turns[-1] is turn or turns[-1].role == "user"):
             turns.pop()
     return turns or list(history[-1:])
+
+
+def last_request(history: Sequence[Turn]) -> list[Turn]:
+    """A user who went on before hearing any answer has several turns in a row."""
+    return list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]

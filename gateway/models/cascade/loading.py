@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING
 
 from duplex import Persona, Turn
 from gateway.base import progress
-from gateway.models.cascade.servers import RemoteLanguageModel, RemoteSynthesiser, RemoteTranscriber
+from gateway.models.cascade.remote_chat import RemoteLanguageModel
+from gateway.models.cascade.servers import RemoteSynthesiser, RemoteTranscriber
 from gateway.models.cascade.stages import LanguageModel, Synthesiser, Transcriber
 
 if TYPE_CHECKING:
     from gateway.models.cascade.hardware import Hardware
 
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ROUTER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LARGER_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
@@ -31,16 +34,26 @@ def transcriber(name: str, url: str | None, served: str | None, device: str) -> 
     return Whisper(name, _hardware(device))
 
 
-def language_model(name: str | None, url: str | None, served: str | None, device: str) -> LanguageModel:
-    progress.step(f"step 2 of 3, the language model ({_shown(url, name or 'SmolVLM')})")
+def language_model(
+    llm: str | None, vlm: str | None, router: str | None, url: str | None, served: str | None, device: str
+) -> LanguageModel:
     if url:
+        progress.step("step 2 of 3, the language model (a server)")
         return RemoteLanguageModel(url, served)
-    from gateway.models.cascade.smolvlm import SmolVlm
+    from gateway.models.cascade.intent import Intents
+    from gateway.models.cascade.small_models import SmallModels
+    from gateway.models.cascade.smolvlm import SmolVlm, SmolVlmChat
+    from gateway.models.cascade.text_model import TextModel
+
+    def announced(name: str) -> str:
+        progress.step(f"step 2 of 3, the language model ({_shown(None, name)})")
+        return name
 
     hardware = _hardware(device)
-    model = SmolVlm(name or (SMALL_VLM if hardware.is_cpu else LARGER_VLM), hardware)
-    model.new_chat().prepare([Turn("", "user", "Hello")])
-    return model
+    text = TextModel(announced(llm or TEXT_MODEL), hardware)
+    vision = SmolVlm(announced(vlm or (SMALL_VLM if hardware.is_cpu else LARGER_VLM)), hardware)
+    SmolVlmChat(vision).prepare([Turn("", "user", "Hello")])
+    return SmallModels(Intents(announced(router or ROUTER)), text, vision)
 
 
 def synthesiser(voices: str, url: str | None, served: str | None, served_voice: str) -> Synthesiser:

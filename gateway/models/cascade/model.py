@@ -1,15 +1,13 @@
-"""The default model: Whisper, a vision-language model and Piper, overlapped with the user's speech.
+"""The default model: Whisper, a language model and Piper, overlapped with the user's speech.
 
 The image is encoded while the user speaks, the words are transcribed during the silence that ends the
 turn, and the first clause is spoken while the rest is being written.
 """
 
-import re
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
-from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -20,12 +18,11 @@ from duplex.input.recent_media import RecentMedia
 from duplex.model import Envelope
 from duplex.timeline import RATE
 from duplex_codecs.change import differs
-from gateway.models.cascade import loading, watch_tool, watching
+from gateway.models.cascade import loading, watching
 from gateway.models.cascade.camera_watcher import CameraWatcher
-from gateway.models.cascade.history import ILLUSTRATED_TURNS, as_shown, without_cut_replies
+from gateway.models.cascade.history import last_request
 from gateway.models.cascade.speaking import speak
-from gateway.models.cascade.stages import Recognition
-from gateway.prompts.turn_images import with_images
+from gateway.models.cascade.stages import Camera, Recognition
 from gateway.protocols.chat_completions import Piece
 
 FEATURES: frozenset[Feature] = frozenset(
@@ -45,13 +42,6 @@ FEATURES: frozenset[Feature] = frozenset(
 LONGEST_EARLY_TRANSCRIPTION = 15 * RATE
 # In a moving scene, the question's image is encoded anew at most this often.
 REFRESH_SAMPLES = 3 * RATE
-_STOP = "stop( it| talking)?|wait(ing)?( a)?( moment| second| minute)?|hold on|be quiet|shut up|never mind"
-_PLEASE = r"(\W*please)?"
-# Small models answer a turn of nothing but these with nonsense; the right answer is silence.
-STOP_PHRASE = re.compile(rf"{_PLEASE}(\W*\b({_STOP})\b{_PLEASE})+\W*", re.IGNORECASE)
-SPOKEN_STYLE = "You are in a voice call. Answer briefly, in plain spoken sentences."
-# Without it, a model answers a question about the camera with an invented scene.
-NO_IMAGE = "There is no picture."
 
 
 class Cascade(Model):
@@ -69,10 +59,12 @@ class Cascade(Model):
         tts_url: str | None = None,
         tts_model: str | None = None,
         tts_voice: str = "alloy",
+        llm: str | None = None,
+        router: str | None = None,
     ) -> None:
         with loading.without_collection():
             self._transcriber = loading.transcriber(stt, stt_url, stt_model, device)
-            self._language_model = loading.language_model(vlm, llm_url, llm_model, device)
+            self._language_model = loading.language_model(llm, vlm, router, llm_url, llm_model, device)
             self._synthesiser = loading.synthesiser(tts, tts_url, tts_model, tts_voice)
         self._language = language
         self._watcher: CameraWatcher | None = None
@@ -82,7 +74,7 @@ class Cascade(Model):
             duplex=False,
             short_units=True,
             image_budget=512 * 512,
-            features=FEATURES | {"tools"} if self._language_model.is_large else FEATURES,
+            features=FEATURES | {"tools"} if self._language_model.offers_tools else FEATURES,
             voices=self._synthesiser.voices,
             languages=self._transcriber.languages,
         )
@@ -94,10 +86,9 @@ class Cascade(Model):
         self._persona = call.persona
         self._chat = self._language_model.new_chat()
         self._synthesiser = self._synthesiser.for_call()
-        self._watcher = CameraWatcher(self._chat)
+        self._watcher = CameraWatcher(self._chat, self._language_model.misses_small_things)
         self._watcher.watch(call.memo or None)
         self._media = RecentMedia()
-        self._camera: dict[str, bytes] = {}  # By its turn's id, the image that a question was about.
         self._history: tuple[Turn, ...] | None = None  # Set while the user speaks.
         self._turn_start = 0
         self._prepared: Unit | None = None
@@ -112,9 +103,9 @@ class Cascade(Model):
             yield {"speak_up": watching.report(found), "memo": ""}
         yield self._watch_state()
         seen = self._media.seen(self._turn_start) if self._history is not None else []
-        if seen and (picture := seen[-1].base) and self._needs_preparing(seen[-1]):
-            self._prepared, turns = seen[-1], [*(self._history or ()), Turn("", "user")]
-            self._watcher.prepare(as_shown(turns, self._persona.instructions, self._camera | {"": picture}))
+        if seen and self._needs_preparing(seen[-1]):
+            self._prepared = seen[-1]
+            self._prepare(seen[-1].base)
 
     def cue(self, cue: Cue) -> Iterator[Envelope]:
         assert self._watcher
@@ -125,14 +116,20 @@ class Cascade(Model):
         self._turn_start = cue.start
         if cue.kind == "started":
             self._history, self._prepared = cue.history, None
+            self._prepare(None)
         elif cue.kind == "committed":
             self._history = None
             yield self._transcript(cue)
         elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
             heard = self._transcript(cue)
             # Dots tell the gateway to wait. Whisper itself ends anything with a full stop or a question mark.
-            if " " in (text := heard["transcript"]) and self._chat.expects_more(text):
-                heard = {"transcript": f"{text.rstrip('.?!')}..."}
+            text, is_english = heard["transcript"], heard.get("language") in (None, "en")
+            if (
+                is_english
+                and " " in text
+                and self._chat.expects_more(self._history or (), self._persona, text)
+            ):
+                heard = {**heard, "transcript": f"{text.rstrip('.?!')}..."}
             yield heard
 
     def respond(self, prompt: Prompt) -> Iterator[Envelope]:
@@ -160,6 +157,10 @@ class Cascade(Model):
         assert self._watcher
         return {"busy": self._watcher.is_busy, "memo": self._watcher.watched or ""}
 
+    def _prepare(self, frame: bytes | None) -> None:
+        assert self._watcher
+        self._watcher.prepare(partial(self._chat.prepare, self._history or (), self._persona, frame))
+
     def _needs_preparing(self, unit: Unit) -> bool:
         last = self._prepared
         if last is None or last.base is None or unit.base is None:
@@ -169,65 +170,22 @@ class Cascade(Model):
         return is_due and differs(unit.base, last.base)
 
     def _pieces(self, prompt: Prompt) -> Generator[Piece, None, None]:
-        model, history = self._language_model, prompt.history or (Turn("", "user", "Hello."),)
-        seen = self._media.seen(self._turn_start if history[-1].spoken else None)
-        # A user who went on before hearing any answer has several turns in a row.
-        asked = list(takewhile(lambda turn: turn.role == "user", reversed(history)))[::-1]
-        if prompt.note and model.is_large:
-            shown = self._shown([*history, watching.report_turn(prompt.note)], seen, prompt)
-            yield from self._chat.reply(shown, replace(prompt.persona, tools=None))
-        elif prompt.note:
-            yield Piece(prompt.note)
-        elif asked and asked[-1].spoken and not any(turn.text for turn in asked):
+        assert self._watcher
+        prompt = replace(prompt, history=prompt.history or (Turn("", "user", "Hello."),))
+        asked, is_spoken = last_request(prompt.history), prompt.history[-1].spoken
+        if asked and is_spoken and not (prompt.note or any(turn.text for turn in asked)):
             return  # It was only a noise.
-        elif model.takes_tools and (seen or (self._watcher and self._watcher.watched)):
-            yield from watch_tool.reply(
-                self._chat, self._shown(history, seen, prompt), prompt.persona, partial(self._watch, seen)
-            )
-        elif not model.takes_tools and asked and (fixed := self._fixed_answer(asked, seen)) is not None:
-            yield Piece(fixed)
-        else:
-            yield from self._chat.reply(self._shown(history, seen, prompt), prompt.persona)
+        seen = self._media.seen(self._turn_start if is_spoken else None)
+        prepared, self._prepared = self._prepared, None
+        frame = ((is_spoken and prepared) or seen[-1]).base if seen else None
+        camera = Camera(seen, frame, self._watcher.watched, partial(self._watch, seen))
+        yield from self._chat.reply(prompt, camera, self._heard[1].language)
 
     def _watch(self, seen: list[Unit], thing: str | None) -> None:
         assert self._watcher
         self._watcher.watch(thing)
         for unit in seen:  # On a slow machine, the thing may have come and gone since the user asked.
             self._watcher.look(unit)
-
-    def _fixed_answer(self, asked: list[Turn], seen: list[Unit]) -> str | None:
-        """What is said for a model that cannot call a tool. An empty answer is silence."""
-        text, last = " ".join(turn.text for turn in asked).strip(), asked[-1]
-        if self._watcher and self._watcher.watched and watching.cancels(last.text):
-            self._watch([], None)
-            return watching.STOPPED
-        if thing := watching.requested(last.text) or watching.requested(text):
-            self._watch(seen, thing)
-            return watching.acknowledgement(thing)
-        ignore_stop_phrase = (
-            last.spoken and not self._language_model.is_large and STOP_PHRASE.fullmatch(last.text)
-        )
-        return "" if ignore_stop_phrase else None
-
-    def _shown(self, history: Sequence[Turn], seen: list[Unit], prompt: Prompt) -> list[Turn]:
-        last, is_large = history[-1], self._language_model.is_large
-        prepared, self._prepared = self._prepared, None
-        if not is_large:
-            stops = [turn.id for turn in history if turn.spoken and STOP_PHRASE.fullmatch(turn.text)]
-            history = without_cut_replies(history, {*prompt.played_ms, *stops})
-        if not seen:
-            self._camera = {}  # Shown an earlier image, a model would take it for the present.
-        elif last.role == "user" and (picture := ((last.spoken and prepared) or seen[-1]).base):
-            self._camera = dict([*self._camera.items(), (last.id, picture)][-ILLUSTRATED_TURNS:])
-            if is_large and not last.images:
-                history = [*history[:-1], with_images(last, seen)]
-        told = [prompt.persona.instructions or SPOKEN_STYLE * is_large]
-        if not seen and not any(turn.images for turn in history):
-            if is_large:
-                told.append(f"The camera is off. {NO_IMAGE}")
-            else:  # A small model heeds only what stands right before the question.
-                history = [*history[:-1], replace(last, text=f"{NO_IMAGE} {last.text}")]
-        return as_shown(history, " ".join(told).strip(), self._camera, joins_texts=not is_large)
 
     def _transcript(self, cue: Cue) -> Envelope:
         if self._heard[0] != (cue.start, cue.end):
@@ -238,4 +196,4 @@ class Cascade(Model):
             except CallError as refusal:  # A server's hiccup costs this turn, and not the call.
                 return {"transcript": "", "warning": f"The turn could not be transcribed: {refusal.message}"}
             self._heard, self._stt_s = ((cue.start, cue.end), words), time.monotonic() - started
-        return {"transcript": self._heard[1].text}
+        return {"transcript": self._heard[1].text, "language": self._heard[1].language}

@@ -3,38 +3,33 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import httpx
 import msgspec
 
-from duplex import Persona, Turn
+from duplex import Persona
 from duplex.errors import CallError
 from duplex.timeline import RATE
 from duplex_codecs.files import decode_audio
 from duplex_codecs.pcm import to_wav
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import shown
-from gateway.models.cascade.speakable import Speakable
-from gateway.models.cascade.stages import Recognition, Speech, question_about
-from gateway.models.cascade.watching import WATCH
-from gateway.prompts.chat_request import ASSUMED_CONTEXT_TOKENS, Chat, ChatRequest, ChatServer
+from gateway.models.cascade.stages import Recognition, Speech
 from gateway.protocols import chat_completions
-from gateway.protocols.chat_completions import Piece, ServedModel
+from gateway.protocols.chat_completions import ServedModel
 
 SPEECH_RATE = 24_000
 LONGEST_CLAUSE_S = 120
 MODELS_TRIED = 6
-# A model that cannot be told not to think needs room for that before its yes or no.
-LOOKING_TOKENS = 2048
 # A name, or a weighted mix such as af_bella(2)+af_sky. It cannot be a path.
 _VOICE = re.compile(r"(?!.*\.\.)\w[\w +().,-]{0,200}")
 
 
-class _Server(ABC):
+class Server(ABC):
     stage: ClassVar[str]  # As the flags name it.
     task: ClassVar[str]  # As a server with several kinds of model names it.
 
@@ -73,72 +68,11 @@ class _Server(ABC):
         return response.content
 
 
-class RemoteLanguageModel(_Server):
-    stage, task = "llm", "text-generation"
-    max_sentences: int | None = None
-    is_large = True
-
-    @property
-    def takes_tools(self) -> bool:
-        return "tools" not in self._server.refused
-
-    def new_chat(self) -> "RemoteChat":
-        return RemoteChat(self._http, Chat(self._server))
-
-    def _try(self) -> None:
-        chat = Chat(ChatServer(self.model.id, self.model.context_tokens or ASSUMED_CONTEXT_TOKENS))
-        request = ChatRequest(
-            chat, [Turn("", "user", "Hello.")], Persona(max_output_tokens=1, tools=(WATCH,))
-        )
-        list(_stream(self._http, request))
-        self._server = ChatServer(self.model.id, chat.server.context_tokens, frozenset(request.refused))
-
-
-class RemoteChat:
-    def __init__(self, http: httpx.Client, chat: Chat) -> None:
-        self._http, self._chat = http, chat
-
-    def prepare(self, turns: Sequence[Turn]) -> None:
-        """The protocol has no way to work ahead."""
-
-    def expects_more(self, text: str) -> bool:
-        """Asking a server at every pause would cost more time than it saves."""
-        return False
-
-    def sees(self, picture: bytes, thing: str) -> bool:
-        asked, words, said = [Turn("", "user", question_about(thing), (picture,))], Speakable(True), ""
-        persona = Persona(temperature=0, max_output_tokens=LOOKING_TOKENS)
-        request = ChatRequest(self._chat, asked, persona, thinks=False)
-        with closing(_stream(self._http, request)) as pieces:
-            while "images" not in request.refused and (piece := next(pieces, None)):
-                if re.search(r"\b(yes|no)\W", said := said + words.feed(piece.text).lower()):
-                    break
-        answer = re.search(r"\b(yes|no)\b", said + words.flush().lower())
-        return bool(answer and answer[0] == "yes" and "images" not in request.refused)
-
-    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
-        return _stream(self._http, ChatRequest(self._chat, turns, persona))
-
-
-def _stream(http: httpx.Client, request: ChatRequest) -> Generator[Piece, None, None]:
-    with chat_completions.named_failures():
-        while True:
-            with http.stream("POST", "chat/completions", json=request.body()) as response:
-                if not response.is_error:
-                    yield from (Piece(warning=warning) for warning in request.was_taken())
-                    reader = chat_completions.StreamReader()
-                    for data in response.iter_bytes():
-                        yield from reader.feed(data)
-                    return reader.finish()
-                said = next(response.iter_bytes(), b"")
-            request.adapt(chat_completions.HttpError(response.status_code, said))
-
-
 class _Transcription(msgspec.Struct):
     text: str
 
 
-class RemoteTranscriber(_Server):
+class RemoteTranscriber(Server):
     stage, task = "stt", "automatic-speech-recognition"
     languages: frozenset[str] | None = None
 
@@ -157,7 +91,7 @@ class RemoteTranscriber(_Server):
         self.transcribe(bytes(2 * RATE), None)
 
 
-class RemoteSynthesiser(_Server):
+class RemoteSynthesiser(Server):
     stage, task = "tts", "text-to-speech"
     voices: frozenset[str] | None = None
 

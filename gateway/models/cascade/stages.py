@@ -1,10 +1,10 @@
 """What the cascade needs from each of its three stages, whether that runs here or on a server."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from duplex import Persona, Turn
+from duplex import Persona, Prompt, Turn, Unit
 from gateway.base.errors import UserError
 from gateway.protocols.chat_completions import Piece
 
@@ -31,26 +31,34 @@ class Transcriber(Protocol):
         """With no `language`, it is detected, and in doubt it is the `likely` one."""
 
 
+class Camera(NamedTuple):
+    """What a reply may use of the camera."""
+
+    seen: list[Unit]  # The units of the turn that have an image. With none, the camera is off.
+    frame: bytes | None  # The one that the question is taken to be about.
+    watched: str | None
+    watch: Callable[[str | None], None]
+
+
 class Chat(Protocol):
     """One call's use of a language model."""
 
-    def prepare(self, turns: Sequence[Turn]) -> None:
-        """The next `reply` will probably begin with these turns; work ahead on them."""
+    def prepare(self, history: Sequence[Turn], persona: Persona, frame: bytes | None) -> None:
+        """The user has begun to speak, and the next `reply` will probably be about these."""
 
-    def reply(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]: ...
+    def expects_more(self, history: Sequence[Turn], persona: Persona, text: str) -> bool:
+        """Whether the user's sentence is unfinished."""
 
-    def sees(self, picture: bytes, thing: str) -> bool: ...
+    def reply(self, prompt: Prompt, camera: Camera, language: str | None) -> Generator[Piece, None, None]:
+        """To a history that ends with what is to be answered, or to a prompt with a note."""
 
-    def expects_more(self, text: str) -> bool: ...
+    def sees(self, image: bytes, thing: str) -> bool: ...
 
 
 class LanguageModel(Protocol):
-    # Small models ramble, and a prompt that asks for brevity makes their answers worse. So they are cut off.
-    max_sentences: int | None
-    is_large: bool  # It can make sense of several images, of composites, and of what it is told.
-
-    @property
-    def takes_tools(self) -> bool: ...
+    max_sentences: int | None  # Small models ramble, so they are cut off.
+    offers_tools: bool
+    misses_small_things: bool  # So it is also shown each part of a frame.
 
     def new_chat(self) -> Chat: ...
 

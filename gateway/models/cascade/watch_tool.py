@@ -6,22 +6,24 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from duplex import Persona, ToolCall, Turn
-from gateway.models.cascade.stages import Chat
 from gateway.models.cascade.watching import LONGEST_THING, WATCH, thing_in
 from gateway.protocols.chat_completions import Piece
 
 
 def reply(
-    chat: Chat, turns: Sequence[Turn], persona: Persona, watch: Callable[[str | None], None]
+    complete: Callable[[Sequence[Turn], Persona], Generator[Piece, None, None]],
+    turns: Sequence[Turn],
+    persona: Persona,
+    watch: Callable[[str | None], None],
 ) -> Generator[Piece, None, None]:
     theirs = () if persona.tool_choice == "none" else persona.tools or ()
     # A client that insists on one of its own tools, or has one of this name, gets its way.
     if persona.tool_choice not in (None, "auto", "none") or WATCH.name in (tool.name for tool in theirs):
-        yield from chat.reply(turns, persona)
+        yield from complete(turns, persona)
         return
     own: dict[str, ToolCall] = {}
     has_more = False
-    with closing(chat.reply(turns, replace(persona, tools=(*theirs, WATCH), tool_choice=None))) as pieces:
+    with closing(complete(turns, replace(persona, tools=(*theirs, WATCH), tool_choice=None))) as pieces:
         for piece in pieces:
             if (call := piece.tool_call) and (call.name == WATCH.name or call.id in own):
                 known = own.get(call.id, ToolCall("watch0001", WATCH.name))
@@ -40,4 +42,4 @@ def reply(
         made, result = replace(made, arguments="{}"), "That did not work, so you are not watching."
     if not has_more:  # The user has yet to hear an answer.
         done = [Turn("", "assistant", tool_call=made), Turn("", "tool", result, tool_call=made)]
-        yield from chat.reply([*turns, *done], replace(persona, tools=theirs or None))
+        yield from complete([*turns, *done], replace(persona, tools=theirs or None))

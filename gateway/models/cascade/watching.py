@@ -1,10 +1,12 @@
-"""How the cascade learns what to watch for: by a tool if its model takes tools, and else by a few phrases."""
+"""What to watch for: from a call of the tool, or from the words of a request."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
 from duplex import Tool, Turn
+from gateway.models.cascade.stages import Camera
 
 WATCH = Tool(
     "watch_camera",
@@ -31,13 +33,18 @@ _REQUESTS = [
         rf"{_ASKING},? {_WHEN} {_THING} (?:appears|comes into view){_END}",
         rf"{_ASKING},? {_WHEN} there(?:'s| is) {_THING} {_IN_VIEW}",
         rf"\b{_WHEN} {_SEEING} {_THING},? (?:please )?{_ASKING}",
-        rf"^\W*(?:please )?(?:watch|keep an eye out) for {_THING}{_END}",
+        rf"^\W*(?:please )?(?:(?:can|could|will) you )?(?:watch|look out|keep an eye out) for {_THING}{_END}",
     )
 ]
-_CANCEL = re.compile(
-    r"\b((stop|quit) (watching|looking)|never ?mind|forget (about )?(it|that))|^\W*(stop|cancel( that)?)\W*$",
+# For a turn that is known to ask for a watch, however it is put.
+_ANY_REQUEST = re.compile(
+    rf".*\b(?:{_SEEING}|you notice|for|{_WHEN}(?: there(?:'s| is| are))?) (?!me\b|you\b){_THING}"
+    rf"(?: (?:appears?|(?:show|turn)s? up|arrives?|(?:comes?|walks?) (?:in|into view|by)|is (?:there|here)))?"
+    rf"{_END}",
     re.IGNORECASE,
 )
+_CANCEL = re.compile(r"\b(stop|quit) (watching|looking)|\bnever ?mind", re.IGNORECASE)
+CAMERA_OFF = "The camera is off, so I can't see anything."
 STOPPED = "Okay, I have stopped watching."
 
 
@@ -56,17 +63,28 @@ def report_turn(report: str) -> Turn:
     return Turn("", "system", f"What you were watching for has appeared. Tell the user now: {report}")
 
 
-def requested(text: str) -> str | None:
+def requested(text: str, patterns: Sequence[re.Pattern[str]] = _REQUESTS) -> str | None:
+    """Only the plainest English requests, for a server's model that takes no tools."""
     text = text[-300:].replace("...", "").strip()  # Whisper marks a hesitation with dots.
-    found = next(filter(None, (request.search(text) for request in _REQUESTS)), None)
+    found = next(filter(None, (request.search(text) for request in patterns)), None)
     return re.sub(r"^(the|my|any)\b", "a", found["thing"].strip(", ").lower()) if found else None
+
+
+def thing_asked_for(text: str) -> str | None:
+    return requested(text, [*_REQUESTS, _ANY_REQUEST])
 
 
 def cancels(text: str) -> bool:
     return _CANCEL.search(text) is not None
 
 
-def acknowledgement(thing: str) -> str:
+def begin(thing: str | None, camera: Camera) -> str:
+    """Returns what to tell the user."""
+    if not camera.frame:
+        return CAMERA_OFF
+    if not thing:
+        return 'What should I watch for? You can say, "Tell me when you see a cat."'
+    camera.watch(thing)
     return f"Okay, I will tell you when I see {thing}."
 
 

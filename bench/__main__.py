@@ -6,6 +6,7 @@ import uvloop
 
 from bench import (
     capacity,
+    chat,
     cost,
     deploy,
     endurance,
@@ -37,9 +38,13 @@ BENCHMARKS = {
     "opus": opus.opus,
     "loss": loss.loss,
     "first-audio": first_audio.first_audio,
+    "chat": chat.chat,
+    "views": chat.views,
+    "first-answers": chat.first_answers,
     "turn-ends": turns.turn_ends,
     "backchannels": turns.backchannels,
     "watching": watching.glimpses,
+    "held-still": watching.held_still,
     "false-reports": watching.false_reports,
 }
 

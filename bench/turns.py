@@ -23,7 +23,7 @@ from tests.support.media import silence
 from tests.support.servers import command
 
 TUNING = bool(os.environ.get("TUNING"))
-WORDS_S = 1.6  # How long after speech its words may still end the reply.
+WORDS_S = 2.5  # How long after speech its words may still end the reply.
 SERVER_VAD, SEMANTIC_VAD = {"type": "server_vad"}, {"type": "semantic_vad"}
 STARTED, STOPPED = (f"input_audio_buffer.speech_{edge}" for edge in ("started", "stopped"))
 
@@ -101,8 +101,9 @@ async def turn_ends():
 
 async def interrupts(call, pcm):
     """Whether speech over a reply ends it, and after how long the reply first falls silent."""
-    await call.type("Tell me when you see a very large and very old and very tired grey elephant")  # 6 s.
-    await call.next("response.done")
+    await call.type("Please tell me the story of a very large and very old grey elephant.")
+    await call.next("response.output_audio.delta")
+    await asyncio.sleep(0.3)
     began_at, silent_s = time.monotonic() + 0.2, None
     async with in_background(call.append(silence(0.2) + pcm + silence(30), 640, real_time=True)):
         with suppress(TimeoutError):
@@ -118,7 +119,7 @@ async def interrupts(call, pcm):
 
 async def backchannels():
     with serving() as server:
-        for name in ("BACKCHANNELS", "INTERRUPTIONS"):
+        for name in ("BACKCHANNELS", "SHORT_WORDS", "INTERRUPTIONS"):
             outcomes = {}
             for each in half(getattr(utterances, name), TUNING):
                 pcm = say(*each)

@@ -1,5 +1,6 @@
 """Synthetic speech for the turn-taking figures. The even entries of each list are for tuning."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -85,6 +86,11 @@ Right, and then what?|Skip that.
 """.replace("\n", "|")
     .strip("|")
     .split("|")
+)
+SHORT_WORDS = re.findall(
+    r"\S+",
+    "Help! Fire! Tuesday. Careful! Seven. Mum! Later. Paris. Again. Blue. "
+    "Ouch! Danger! Tomorrow. Twelve. Doctor! Left. Faster. Coffee. London. Both.",
 )
 
 

@@ -1,4 +1,4 @@
-"""Whether the built-in model reports a thing that shows for 0.4 s in a moving scene, and nothing else."""
+"""Whether the built-in model reports a glimpse and a thing that is held still, and nothing else."""
 
 import asyncio
 import itertools
@@ -27,7 +27,7 @@ else:
     }
 WIDTH, HEIGHT = 640, 480
 GLIMPSES = 8 if TUNING else 30
-GLIMPSE_S, PATIENCE_S, QUIET_S = 0.4, 8, 300
+GLIMPSE_S, PATIENCE_S, STILL_S, QUIET_S = 0.4, 8, 20, 300
 
 
 @cache
@@ -42,13 +42,17 @@ def panned(scene, time_s):
     return photo.resize((WIDTH, HEIGHT), box=(left, 0, left + width, width * HEIGHT / WIDTH))
 
 
-async def film(call, scene, shown=None, at_s=0, place=None):
+def frame_at(time_s, scene, shown=None, at_s=0, place=None, is_still=False):
+    image = panned(scene, 0 if is_still else time_s)
+    if shown and (is_still or 0 <= time_s - at_s < GLIMPSE_S):
+        image.paste(shown, place)
+    return encoded(image, quality=70)
+
+
+async def film(call, *filmed):
     started = time.monotonic()
     for step in itertools.count():
-        picture = panned(scene, step / 5)
-        if shown and 0 <= step / 5 - at_s < GLIMPSE_S:
-            picture.paste(shown, place)
-        await call.frame(encoded(picture, quality=70))
+        await call.frame(frame_at(step / 5, *filmed))
         await asyncio.sleep(started + (step + 1) / 5 - time.monotonic())
         await call.append(silence(0.2))
 
@@ -56,6 +60,7 @@ async def film(call, scene, shown=None, at_s=0, place=None):
 async def reported_after_s(server, thing, seconds, *filmed):
     async with client(server) as call:
         await call.configure(output_modalities=["text"])
+        await call.frame(frame_at(0, *filmed))
         await call.type(f"Tell me when you see {thing}")
         await call.next("response.done")
         started = time.monotonic()
@@ -82,6 +87,20 @@ async def glimpses():
                 missed.append((thing, scene, width, "too early" if after_s else "never"))
     typical_s = sorted(delays)[len(delays) // 2]
     print(f"{len(delays)} of {GLIMPSES} glimpses reported, after {typical_s:.1f} s; missed: {missed}")
+
+
+async def held_still():
+    """The thing is there from the first frame that is searched, so no change points to it."""
+    chance, delays, missed = random.Random(1), [], []
+    scenes = SCENES if TUNING else [*SCENES, "motorcycle_right.png", "coffee.png"]
+    with serving() as server:
+        for thing, scene in itertools.product(THINGS, scenes):
+            shown = photograph(THINGS[thing]).resize((WIDTH // 2, HEIGHT // 2))
+            place = chance.randint(0, WIDTH // 2), chance.randint(0, HEIGHT // 2)
+            after_s = await reported_after_s(server, thing, STILL_S, scene, shown, 0, place, True)
+            delays.append(after_s) if after_s else missed.append((thing, scene))
+    typical_s = sorted(delays)[len(delays) // 2]
+    print(f"{len(delays)} reported, after {typical_s:.1f} s; {len(missed)} missed: {missed}")
 
 
 async def false_reports():

@@ -19,6 +19,8 @@ from tests.support.media import encoded
 from tests.support.servers import command
 
 HALF = slice(not TUNING, None, 2)
+TURNS = small_talk.TUNING_TURNS if TUNING else small_talk.REPORTED_TURNS
+CONVERSATIONS = small_talk.TUNING_CONVERSATIONS if TUNING else small_talk.REPORTED_CONVERSATIONS
 
 
 @contextmanager
@@ -50,7 +52,7 @@ async def chat():
     """Whether an answer is sensible is left to whoever reads them."""
     frame = encoded(panned("coffee.png", 0))
     with serving() as server:
-        for turns in [*([turn] for turn in small_talk.TURNS[HALF]), *small_talk.CONVERSATIONS[HALF]]:
+        for turns in [*([turn] for turn in TURNS), *CONVERSATIONS]:
             off, on = await answers(server, turns), await answers(server, turns, frame)
             for turn, without, with_camera in zip(turns, off, on, strict=True):
                 print(
@@ -80,7 +82,7 @@ async def views():
 async def first_answers():
     kinds = {
         "about the view": small_talk.ABOUT_THE_VIEW[HALF][:16:2],
-        "other talk": small_talk.TURNS[HALF][::4],
+        "other talk": TURNS[::5],
     }
     with releases() as servers:
         for kind, turns in kinds.items():

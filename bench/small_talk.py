@@ -1,6 +1,6 @@
-"""What first-time users say. The even entries of each list are for tuning, and the odd ones are reported."""
+"""What first-time users say. Of the questions about the view, the even entries are for tuning."""
 
-TURNS = """
+TUNING_TURNS = """
 Hello!
 Hi there.
 Can you hear me?
@@ -84,7 +84,7 @@ Have a good night.
 What does a giraffe look like?
 How far away is the moon?
 """.strip().splitlines()
-CONVERSATIONS = [
+TUNING_CONVERSATIONS = [
     line.split("|")
     for line in """
 What is the capital of France?|How many people live there?|What is it famous for?|Thanks!
@@ -95,6 +95,78 @@ Who was Albert Einstein?|Where was he born?|What is he known for?|Okay, goodbye.
 Who was Marie Curie?|Where was she from?|Did she win any prizes?|That's all for now.
 I want to start running.|How often should I go?|What do I need to buy?|Cool, thanks for the help.
 I'm thinking about getting a cat.|What do they eat?|How long do they live?|Alright, see you later.
+""".strip().splitlines()
+]
+REPORTED_TURNS = """
+Hey!
+Good afternoon.
+Hi, how are you doing?
+Can you actually hear what I'm saying?
+Um, hello, is it recording?
+Thanks for that.
+Perfect, thank you!
+Right, I'm off. Bye!
+Catch you later.
+Do you have a name?
+Are you some kind of computer?
+What sort of things do you know?
+What time do you have?
+What's today's date, please?
+Is it cold outside?
+What's going on in politics this week?
+What's the capital of Germany?
+What's the capital city of Egypt?
+Who wrote Harry Potter?
+Who discovered gravity?
+How many continents are there?
+How many minutes are in an hour?
+What's five plus seven?
+What's three times four?
+Which planet is closest to the sun?
+What's the fastest animal?
+Why do leaves change colour?
+How do planes stay in the air?
+What's the boiling point of water?
+What do bees make?
+What sound does a cow make?
+Got any jokes?
+Tell me a fact about space.
+Tell me a short story.
+Can you write me a little poem?
+I'm a bit nervous about tomorrow.
+I'm really hungry.
+I passed my driving test!
+We just got a puppy.
+What's an easy thing to make for lunch?
+How do I make pancakes?
+How can I get better at drawing?
+How do you say hello in Italian?
+What does curious mean?
+What's a nice place for a holiday?
+Could you recommend a TV show?
+What's your favourite animal?
+Do you ever get bored?
+I'm Daniel, by the way.
+What colour is the sky?
+Where do kangaroos come from?
+What's the internet?
+Can you call my mum?
+Remind me to buy bread.
+That's pretty cool.
+No, that's not right.
+Sorry, I didn't catch that.
+What's the opposite of hot?
+Is a tomato a fruit?
+Who was Cleopatra?
+""".strip().splitlines()
+REPORTED_CONVERSATIONS = [
+    line.split("|")
+    for line in """
+What's the capital of Spain?|Is it a big city?|What language do they speak there?|Great, thanks.
+Hi, I'm Lena.|I work as a nurse.|What do I do for a living?|And what was my name again?
+Who was Mozart?|Which country was he from?|Name one of his operas.|Okay, bye then.
+I'd like to learn to cook.|What should I start with?|How long does that take?|Thanks, I'll try it.
+Tell me about dolphins.|Are they fish?|What do they eat?|Interesting, thank you.
 """.strip().splitlines()
 ]
 # With the camera off, the only right answer to these is that it is off.

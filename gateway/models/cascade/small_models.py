@@ -23,6 +23,12 @@ CANNOT = {
     "current_events": "I can't look that up, because I have no connection to the internet.",
     "action": "Sorry, I can't do that. I can only talk with you and look through the camera.",
 }
+# The model gets facts about itself wrong. With instructions it may be someone else, so then it answers.
+OWN_ANSWERS = {
+    "identity": "I'm a small voice assistant. I can chat, tell you what I see, and watch for something.",
+    "sound_check": "Yes, I can hear you.",
+    "goodbye": "Goodbye!",
+}
 
 
 class SmallModels:
@@ -70,7 +76,7 @@ class RoutedChat:
         last, kind = judged[-1]
         if not camera.frame:
             self._frames = {}  # Shown an earlier frame, the model would take it for the present.
-        if (fixed := self._fixed_answer(judged, camera, language)) is not None:
+        if (fixed := self._fixed_answer(judged, prompt.persona, camera, language)) is not None:
             yield Piece(fixed or "Okay." * (not last.spoken))
         elif kind == "look":
             turns = self._about_the_view(judged, prompt.persona, camera.frame)
@@ -78,11 +84,11 @@ class RoutedChat:
             self._frames |= {last.id: camera.frame} if camera.frame else {}
             yield from self._looking.reply(turns, prompt.persona)
         else:
-            # Left to itself, the model mixes up who has said what.
-            start = ("Your" if " my " in last.text else "You") * (kind == "recall")
-            yield from self._text.reply([each.turn for each in judged], prompt.persona, start)
+            yield from self._text.reply([each.turn for each in judged], prompt.persona, _opening(last, kind))
 
-    def _fixed_answer(self, judged: list[_Judged], camera: Camera, language: str | None) -> str | None:
+    def _fixed_answer(
+        self, judged: list[_Judged], persona: Persona, camera: Camera, language: str | None
+    ) -> str | None:
         """For a turn that needs no model. An empty answer is silence."""
         (last, kind), now = judged[-1], datetime.now().astimezone()
         before = judged[-2] if len(judged) > 1 else None
@@ -95,6 +101,8 @@ class RoutedChat:
                 return f"It is {now:%-I:%M %p}."
             case "date":
                 return f"Today is {now:%A, %B %-d, %Y}."
+            case "identity" | "sound_check" | "goodbye" if not persona.instructions:
+                return OWN_ANSWERS[kind]
             case "recall" if not before:
                 return "You haven't told me that yet."
             case "end_watch":
@@ -143,3 +151,10 @@ class RoutedChat:
         return as_shown(
             [*earlier, last], persona.instructions, self._frames | ({last.id: frame} if frame else {})
         )
+
+
+def _opening(asked: Turn, kind: str) -> str:
+    """Left to begin by itself, the model refuses harmless requests, and mixes up who has said what."""
+    if kind == "recall":
+        return "Your" if " my " in asked.text else "You"
+    return "Sure!" if kind == "request" else ""

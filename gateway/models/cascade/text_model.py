@@ -26,7 +26,7 @@ INSTRUCTIONS = (
 # A model of this size copies the manner of earlier answers better than it follows instructions.
 EXAMPLES = (
     ("Hi, am I coming through?", "Hi! Yes, I can hear you well."),
-    ("Can you suggest an instrument to learn?", "Sure! Try the guitar. It is cheap and easy to start with."),
+    ("How high is a door?", "A door is about two metres high."),
     ("Cheers, that will do.", "You're welcome!"),
     ("Hello again.", "Hello! What would you like to talk about?"),
 )

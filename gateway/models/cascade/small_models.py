@@ -103,6 +103,8 @@ class RoutedChat:
                 return f"Today is {now:%A, %B %-d, %Y}."
             case "identity" | "sound_check" | "goodbye" if not persona.instructions:
                 return OWN_ANSWERS[kind]
+            case "repeat" if before and before.turn.role == "assistant":
+                return before.turn.text
             case "recall" if not before:
                 return "You haven't told me that yet."
             case "end_watch":

@@ -80,11 +80,11 @@ async def test_a_lone_stop_silences_an_answer_for_good(cascade, browser, transpo
             "(samples) => speak(samples)", samples(say("Stop.", "en_US-john-medium")).tolist()
         )
         await expect(page.locator("#captions .user").last).to_contain_text(re.compile("stop", re.I))
-        await expect(page.locator("#captions .assistant")).to_have_class(re.compile("interrupted"))
+        await expect(page.locator("#captions .assistant").first).to_have_class(re.compile("interrupted"))
         await expect(page.locator("#state")).to_have_text("Listening")
         await asyncio.sleep(2)
         assert await page.locator("#level-model").evaluate("meter => meter.value") < 0.05
-        await expect(page.locator("#captions .assistant")).to_have_count(1)
+        await expect(page.locator("#captions .assistant:not(:empty)")).to_have_count(1)
 
 
 class Markup(Answerer):

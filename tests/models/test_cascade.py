@@ -12,7 +12,7 @@ from bench import utterances
 from duplex_codecs.files import decode_audio
 from duplex_codecs.resample import resample
 from gateway.models.cascade.watching import CAMERA_OFF
-from tests.support.clients import client, said
+from tests.support.clients import b64, client, said
 from tests.support.frameworks import framework
 from tests.support.media import (
     encoded,
@@ -210,6 +210,27 @@ async def test_it_chats_and_follows_the_conversation_whatever_the_camera_shows(c
         )[::2]
     assert re.search("yes|listening|can hear", hears, re.I) and "Paris" in capital and "million" in people
     assert "welcome" in thanked and str(datetime.now().year) in year and "red" in colour.lower()
+
+
+async def test_an_answer_that_was_cut_short_can_be_repeated_and_followed_up(cascade):
+    async with client(cascade) as call:
+        await converse(call, "What is the capital of France?")
+        item_id = call.all("response.output_audio.delta")[-1]["item_id"]
+        await call.send("conversation.item.truncate", item_id=item_id, audio_end_ms=900)
+        assert "Paris" in (await converse(call, "Sorry, what?"))[0]
+        item_id = call.all("response.output_audio.delta")[-1]["item_id"]
+        await call.send("conversation.item.truncate", item_id=item_id, audio_end_ms=900)
+        assert "million" in (await converse(call, "How many people live there?"))[0]
+
+
+async def test_a_camera_that_comes_as_image_items_is_looked_at_only_when_asked(cascade):
+    part = {"type": "input_image", "image_url": b64(shape("blue"))}
+    async with client(cascade) as call:
+        await call.configure(output_modalities=["text"])
+        for text, expected in (("Thank you very much.", "welcome"), ("What colour is the shape?", "blue")):
+            for _ in range(2):
+                await call.send("conversation.item.create", item={"role": "user", "content": [part]})
+            assert expected in (await converse(call, text))[0].lower()
 
 
 async def test_with_the_camera_off_it_promises_and_invents_nothing(cascade):

@@ -1,6 +1,6 @@
 """Lays the conversation out for a language model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -38,19 +38,6 @@ def as_shown(
         turns[place] = replace(turn, images=(turn.images or seen) if room else ())
         room -= bool(turns[place].images)
     return turns
-
-
-def without_cut_replies(history: Sequence[Turn], cut: Collection[str]) -> list[Turn]:
-    """Without the turns that are `cut`, and the requests that led to them.
-
-    A small model takes up a request that was broken off, whatever it is asked next.
-    """
-    turns: list[Turn] = []
-    for turn in history:
-        turns.append(turn)
-        while turn.id in cut and turns and (turns[-1] is turn or turns[-1].role == "user"):
-            turns.pop()
-    return turns or list(history[-1:])
 
 
 def last_request(history: Sequence[Turn]) -> list[Turn]:

@@ -123,12 +123,10 @@ class Cascade(Model):
         elif cue.end - cue.start <= LONGEST_EARLY_TRANSCRIPTION:
             heard = self._transcript(cue)
             # Dots tell the gateway to wait. Whisper itself ends anything with a full stop or a question mark.
-            text, is_english = heard["transcript"], heard.get("language") in (None, "en")
-            if (
-                is_english
-                and " " in text
-                and self._chat.expects_more(self._history or (), self._persona, text)
-            ):
+            text, history = heard["transcript"], self._history
+            # There is no history for speech over a reply, whose end nobody is waiting for.
+            may_go_on = history is not None and " " in text and heard.get("language") in (None, "en")
+            if may_go_on and self._chat.expects_more(history or (), self._persona, text):
                 heard = {**heard, "transcript": f"{text.rstrip('.?!')}..."}
             yield heard
 

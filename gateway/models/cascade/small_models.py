@@ -7,7 +7,7 @@ from typing import NamedTuple
 from duplex import Persona, Prompt, Turn
 from duplex.input.turn_signals import QUESTION_MARKS, is_backchannel
 from gateway.models.cascade import watching
-from gateway.models.cascade.history import as_shown, without_cut_replies
+from gateway.models.cascade.history import as_shown
 from gateway.models.cascade.intent import Intents
 from gateway.models.cascade.smolvlm import SmolVlm, SmolVlmChat
 from gateway.models.cascade.stages import Camera
@@ -51,7 +51,6 @@ class RoutedChat:
     def __init__(self, kind_of: Callable[[str], str], text: TextChat, vision: SmolVlm) -> None:
         self._kind_of, self._text, self._vision, self._looking = kind_of, text, vision, SmolVlmChat(vision)
         self._frames: dict[str, bytes] = {}  # By its turn's id, the frame that a question was about.
-        self._cut: set[str] = set()  # Replies that were interrupted.
 
     def prepare(self, history: Sequence[Turn], persona: Persona, frame: bytes | None) -> None:
         judged = self._judged([*history, Turn("", "user")])
@@ -71,8 +70,9 @@ class RoutedChat:
         if prompt.note:
             yield Piece(prompt.note)
             return
-        self._cut = {turn.id for turn in prompt.history if turn.id in self._cut} | prompt.played_ms.keys()
         judged = self._judged(prompt.history)
+        if judged[-1].kind == "repeat" and len(judged) > 2 and judged[-2].turn.id in prompt.played_ms:
+            judged = judged[:-2]  # The answer was cut short, so its question is answered again.
         last, kind = judged[-1]
         if not camera.frame:
             self._frames = {}  # Shown an earlier frame, the model would take it for the present.
@@ -112,7 +112,9 @@ class RoutedChat:
                 return watching.STOPPED if camera.watched else "Okay."
             case "watch":
                 return watching.begin(watching.thing_asked_for(last.text), camera)
-            case "look" if not (camera.frame or any(each.turn.images for each in judged)):
+            case "look" if not any(
+                turn.images for turn in self._about_the_view(judged, persona, camera.frame)
+            ):
                 return watching.CAMERA_OFF
         # The model would take "yeah" for a request to say its last answer again.
         has_answered = (
@@ -121,28 +123,35 @@ class RoutedChat:
         return "" if has_answered and last.text and is_backchannel(last.text, language) else CANNOT.get(kind)
 
     def _judged(self, history: Sequence[Turn]) -> list[_Judged]:
-        """Alternating turns, without earlier requests that were broken off or got silence."""
+        """Alternating turns, without earlier requests to stop, which got silence."""
         stops = [
             turn.id
             for turn in history[-JUDGED_TURNS:]
-            if turn.role == "user" and turn.text and self._kind_of(turn.text) in ("stop", "never_mind")
+            if turn.role == "user"
+            and turn.id
+            and turn.text
+            and self._kind_of(turn.text) in ("stop", "never_mind")
         ]
         if history[-1].id in stops:  # It is no part of the request before it.
             earlier = self._judged(history[:-1]) if history[:-1] else []
             return [*earlier, _Judged(history[-1], self._kind_of(history[-1].text))]
-        turns = as_shown(without_cut_replies(history, {*self._cut, *stops}), None, {})
+        turns = as_shown([turn for turn in history if turn.id not in stops], None, {})
+        captioned = {turn.id for turn in history if turn.text and turn.images}
         judged, kind = [], ""
         for place, turn in enumerate(turns, -len(turns)):
             if turn.role == "user":
-                kind = self._kind(turn, kind) if place >= -JUDGED_TURNS else "talk"
+                kind = self._kind(turn, kind, turn.id in captioned) if place >= -JUDGED_TURNS else "talk"
             judged.append(_Judged(turn, kind if turn.role != "system" else "talk"))
         return judged
 
-    def _kind(self, turn: Turn, before: str) -> str:
+    def _kind(self, turn: Turn, before: str, is_caption: bool) -> str:
+        """Some clients send their camera as a stream of images, so an image alone decides nothing."""
         kind = self._kind_of(turn.text) if turn.text else "look" if turn.images else "talk"
         if kind == "follow_up":
-            return "look" if turn.images or before in ("look", "watch", "") else "talk"
-        return "look" if turn.images and kind == "talk" else kind
+            return (
+                "look" if is_caption or len(turn.images) == 1 or before in ("look", "watch", "") else "talk"
+            )
+        return "look" if is_caption and kind in ("talk", "request") else kind
 
     def _about_the_view(self, judged: list[_Judged], persona: Persona, frame: bytes | None) -> list[Turn]:
         """The question, and the one before if that was about the view too. Other talk would mislead it."""

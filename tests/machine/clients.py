@@ -106,6 +106,11 @@ class OpenAI(Client):
     def add(self, role, text):
         self._create(text.upper(), type="message", role=role, content=[{"type": "input_text", "text": text}])
 
+    def add_twice(self, text):
+        item = {"id": text.upper(), "role": "user", "content": [{"type": "input_text", "text": text}]}
+        for seq in [self._count + 1] * 2:
+            self.send("conversation.item.create", f"added {item['id']}", item=item, client_event_seq=seq)
+
     def add_audio(self, item_id, sound):
         self._create(item_id, type="message", role="user", content=[{"type": "input_audio", "audio": sound}])
 

@@ -234,8 +234,9 @@ class CallMachine(RuleBasedStateMachine):
         client, question = self.client(side, "ask"), self.judge.token("usr")
         if client.goes_on_after_tools and self.options.interrupts:
             self.judge.interrupted()
+        is_next = not self.call.session.state.floor.owes_client  # Otherwise an earlier request goes first.
         prompts = self.request(client, lambda: client.ask(question))
-        for prompt in prompts if self.judge.is_current else ():
+        for prompt in prompts if self.judge.is_current and is_next else ():
             found = {word for turn in prompt.history for word in tokens(turn.text)}
             assert question in found, "8: the question is not in its prompt"
             assert {self.rule} - {None} <= found, "7: a system item was lost"
@@ -256,6 +257,12 @@ class CallMachine(RuleBasedStateMachine):
     def add_items(self, side, count):
         for _ in range(count if "text_input" in self.model.features else 0):
             self.client(side, "add").add("user", self.judge.token("usr"))
+
+    @step(lambda self: can("add_twice")(self) and "text_input" in self.model.features)
+    def send_an_event_again(self):
+        self.caller.add_twice(self.judge.token("usr"))
+        self.flush()
+        assert "item_create_duplicate_item_id" not in self.caller.errors, "8: an event counted twice"
 
     @step(can("add", "backend"), side=sides)
     def give_rule(self, side):

@@ -138,7 +138,7 @@ async def test_video_is_drained_while_waiting_in_line():
             await second.frame(solid("blue", (1280, 720)))
             await second.append(silence(0.1))
         waiting = list(server.registry.calls.values())[1]
-        assert not waiting._pending.held
+        assert not waiting.state.pending.held
         await first.send("session.close")
         await second.next("session.created")
 

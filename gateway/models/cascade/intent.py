@@ -46,7 +46,7 @@ class Intents:
 
     def for_call(self) -> Callable[[str], str]:
         """The kind of a text. Each call remembers its own."""
-        return lru_cache(maxsize=256)(self._kind_of)
+        return lru_cache(maxsize=512)(self._kind_of)
 
     def _kind_of(self, text: str) -> str:
         scores = self._likeness(self._encode((text[-JUDGED_CHARACTERS:],))) @ self._weights

@@ -1,13 +1,16 @@
 """The built-in language model: one small model talks, one looks, and the kind of turn chooses."""
 
+import re
 from collections.abc import Callable, Generator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from duplex import Persona, Prompt, Turn
 from duplex.input.turn_signals import QUESTION_MARKS, is_backchannel
 from gateway.models.cascade import watching
-from gateway.models.cascade.history import as_shown
+from gateway.models.cascade.history import as_shown, last_request
 from gateway.models.cascade.intent import Intents
 from gateway.models.cascade.smolvlm import SmolVlm, SmolVlmChat
 from gateway.models.cascade.stages import Camera
@@ -16,8 +19,7 @@ from gateway.protocols.chat_completions import Piece
 
 # The model is surer of what is absent, at about 0.1 or less, than of what is there.
 LIKELY_YES = 0.2
-# Older turns are not judged again after a failover, and none of them is a question about the camera.
-JUDGED_TURNS = 8
+_WHOLE_SENTENCES = re.compile(r".*[.!?](?=\s|$)", re.DOTALL)
 # The models would make up an answer to each of these.
 CANNOT = {
     "current_events": "I can't look that up, because I have no connection to the internet.",
@@ -51,6 +53,7 @@ class RoutedChat:
     def __init__(self, kind_of: Callable[[str], str], text: TextChat, vision: SmolVlm) -> None:
         self._kind_of, self._text, self._vision, self._looking = kind_of, text, vision, SmolVlmChat(vision)
         self._frames: dict[str, bytes] = {}  # By its turn's id, the frame that a question was about.
+        self._cut: set[str] = set()  # Answers that were interrupted.
 
     def prepare(self, history: Sequence[Turn], persona: Persona, frame: bytes | None) -> None:
         judged = self._judged([*history, Turn("", "user")])
@@ -70,9 +73,8 @@ class RoutedChat:
         if prompt.note:
             yield Piece(prompt.note)
             return
+        self._cut = {turn.id for turn in prompt.history if turn.id in self._cut} | prompt.played_ms.keys()
         judged = self._judged(prompt.history)
-        if judged[-1].kind == "repeat" and len(judged) > 2 and judged[-2].turn.id in prompt.played_ms:
-            judged = judged[:-2]  # The answer was cut short, so its question is answered again.
         last, kind = judged[-1]
         if not camera.frame:
             self._frames = {}  # Shown an earlier frame, the model would take it for the present.
@@ -123,26 +125,34 @@ class RoutedChat:
         return "" if has_answered and last.text and is_backchannel(last.text, language) else CANNOT.get(kind)
 
     def _judged(self, history: Sequence[Turn]) -> list[_Judged]:
-        """Alternating turns, without earlier requests to stop, which got silence."""
-        stops = [
-            turn.id
-            for turn in history[-JUDGED_TURNS:]
-            if turn.role == "user"
-            and turn.id
-            and turn.text
-            and self._kind_of(turn.text) in ("stop", "never_mind")
-        ]
-        if history[-1].id in stops:  # It is no part of the request before it.
-            earlier = self._judged(history[:-1]) if history[:-1] else []
-            return [*earlier, _Judged(history[-1], self._kind_of(history[-1].text))]
-        turns = as_shown([turn for turn in history if turn.id not in stops], None, {})
+        """Alternating turns, each with its kind."""
         captioned = {turn.id for turn in history if turn.text and turn.images}
         judged, kind = [], ""
-        for place, turn in enumerate(turns, -len(turns)):
+        for turn in as_shown(self._without_broken_parts(history), None, {}):
             if turn.role == "user":
-                kind = self._kind(turn, kind, turn.id in captioned) if place >= -JUDGED_TURNS else "talk"
+                kind = self._kind(turn, kind, turn.id in captioned)
             judged.append(_Judged(turn, kind if turn.role != "system" else "talk"))
         return judged
+
+    def _without_broken_parts(self, history: Sequence[Turn]) -> list[Turn]:
+        """The model would copy half a sentence, and take up a request that the user has broken off."""
+        turns: list[Turn] = []
+        is_unanswered = False
+        for turn in history:
+            if turn.id in self._cut and turn is not history[-1]:
+                whole = _WHOLE_SENTENCES.match(turn.text)
+                turns += [replace(turn, text=whole[0])] if whole else []
+                is_unanswered = not whole
+                continue
+            kind = self._kind_of(turn.text) if turn.role == "user" and turn.text else ""
+            is_stop = kind in ("stop", "never_mind")
+            if is_stop or (is_unanswered and kind not in ("follow_up", "repeat")):
+                del turns[len(turns) - len(last_request(turns)) :]
+            # A request to repeat half an answer leaves its question standing.
+            if not (is_unanswered and kind == "repeat" and turns) and (not is_stop or turn is history[-1]):
+                turns.append(turn)
+            is_unanswered = False
+        return turns
 
     def _kind(self, turn: Turn, before: str, is_caption: bool) -> str:
         """Some clients send their camera as a stream of images, so an image alone decides nothing."""

@@ -65,6 +65,7 @@ class Configure(_ChangesPersona, frozen=True):
     # A "patch" changes what it names, and a "replacement" also resets the rest. A "preset" comes from a
     # client secret: it gets no answer, and later replacements start from it.
     kind: Literal["patch", "replacement", "preset"] = "patch"
+    keeps_tools: bool = False  # A replacement does not reset them.
 
 
 class Commit(_Tagged, frozen=True):

@@ -183,7 +183,10 @@ class Floor:
             return True
         if reply.is_cut:
             reason.reply_id = None
-            return reason.tries == REPORT_TRIES
+            if is_given_up := reason.tries == REPORT_TRIES:
+                message = f"A report was interrupted {REPORT_TRIES} times, and is not given again."
+                self._call.emit(fx.Notice("report_dropped", message))
+            return is_given_up
         return reply not in self._playback.audible
 
     def check_idle(self, user_speaks: bool, position: int) -> None:

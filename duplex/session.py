@@ -244,6 +244,9 @@ class Session:
     def _apply(self, change: ev.Configure) -> list[fx.Unsupported]:
         call = self._call
         base = self.state.defaults if change.kind == "replacement" and self.state.defaults else call.config
+        if change.keeps_tools:
+            now = call.config.persona
+            base = replace(base, persona=replace(base.persona, tools=now.tools, tool_choice=now.tool_choice))
         call.config, left_out = configured(base, change, call.capabilities, self._can_detect)
         if change.kind == "preset":
             self.state.defaults = call.config

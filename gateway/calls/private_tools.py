@@ -26,9 +26,8 @@ def allowed_part(event: ev.ClientEvent, conversation: Conversation) -> ev.Client
         case ev.Configure() | ev.Respond():
             persona = {name: value for name, value in event.persona.items() if not name.startswith("tool")}
             # A replacement would go back to the secret's tools, and undo what the backend has set since.
-            return replace(
-                event, persona=persona, **{"kind": "patch"} if isinstance(event, ev.Configure) else {}
-            )
+            more = {"keeps_tools": True} if isinstance(event, ev.Configure) else {}
+            return replace(event, persona=persona, **more)
     return event
 
 

@@ -13,7 +13,8 @@ from websockets.exceptions import ConnectionClosed
 from duplex import Persona
 from gateway.client.dialects import GeminiClientDialect
 from gateway.dialects.gemini.handle import Handle
-from tests.support import stand_ins
+from tests.support import models, stand_ins
+from tests.support.backends import secret
 from tests.support.clients import client
 from tests.support.media import DATA, level, noise, shape, silence, speech, tone
 from tests.support.model_servers import VllmOmni
@@ -260,6 +261,18 @@ async def test_the_setup_of_a_resume_replaces_the_first():
             await second.send(realtime_input={"text": "Hello"})
             await second.next("generationComplete")
     assert model.prompts[0].persona == Persona() and first.seen[0] == second.seen[0]
+
+
+async def test_with_backend_tools_a_resume_resets_all_but_the_tools():
+    async with gateway_for(model := Agent(), api_keys=["key"]) as server:
+        query = "?key=" + await secret(server, "key", {"tools": [models.WEATHER]}, backend_tools=True)
+        async with live(server, query, sessionResumption={}, systemInstruction="Be rude.") as first:
+            resumption = await handle_of(first)
+        async with live(server, query, sessionResumption=resumption) as second:
+            await second.send(realtime_input={"text": "Hello"})
+            await second.next("generationComplete")
+    persona = model.prompts[0].persona
+    assert persona.instructions is None and [tool.name for tool in persona.tools] == ["get_weather"]
 
 
 async def test_a_tool_call_that_went_into_a_dead_link_is_sent_again_and_one_that_arrived_is_not():

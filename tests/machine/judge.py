@@ -14,7 +14,8 @@ import numpy as np
 
 from duplex import Cue, Open, Prompt, Unit
 from duplex.contract import Stop
-from duplex.effects import Silenced, SpeechStopped
+from duplex.effects import Notice, Silenced, SpeechStopped
+from duplex.floor import REPORT_TRIES
 from tests.machine.camera import Camera
 
 ROLES = {"usr": "user", "sys": "system", "bak": "system", "wrd": "assistant", "res": "tool"}
@@ -29,7 +30,7 @@ def tokens(text):
 @dataclass
 class Report:
     words: list = field(default_factory=list)
-    was_dropped: bool = False  # The model was asked, and said nothing.
+    was_dropped: bool = False  # The model was asked, and said nothing. Or the client was told.
 
 
 class Judge:
@@ -143,6 +144,9 @@ class Judge:
             self.camera.session_decided(effect)
             if isinstance(effect, Silenced):
                 self.interrupted()
+            elif isinstance(effect, Notice) and effect.code == "report_dropped":
+                for note, report in self.reports.items():
+                    report.was_dropped |= sum(each.note == note for each in self.prompts) >= REPORT_TRIES
             elif isinstance(effect, SpeechStopped) and not self.model.duplex:
                 self.owe_reply()
 

@@ -104,7 +104,7 @@ class CallMachine(RuleBasedStateMachine):
         )
         self.rule = None  # The newest system item.
         self.begun = self.has_called = False  # The last prompts whose replies have content, and tool calls.
-        self.committed_to = self.kills = 0
+        self.committed_to, self.kills, self.deleted = 0, 0, set()
         self.disturbed_at, self.may_end = None, False
         if options.has_backend:
             self.backend = SideChannel(self.world, self.judge, KEY, options, is_caller=False)
@@ -281,6 +281,7 @@ class CallMachine(RuleBasedStateMachine):
         item_id = items[place % len(items)]
         self.caller.retrieve(item_id)
         self.caller.delete(item_id)
+        self.deleted.add(item_id)
         if call_id := self.caller.call_of_item.get(item_id):
             self.judge.call_was_closed(call_id)
         if item_id.lower() == self.rule and not self.options.is_locked:
@@ -391,7 +392,7 @@ class CallMachine(RuleBasedStateMachine):
         reply = is_announced and self.caller.reply
         if ends:
             self.finish()
-        if reply:
+        if reply and f"item_{reply}" not in self.deleted:
             errors = len(self.caller.errors)
             self.caller.retrieve(f"item_{reply}")
             self.flush()

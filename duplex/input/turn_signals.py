@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Literal
 
 from duplex.languages import LANGUAGES, Language
@@ -39,6 +40,13 @@ def ending(text: str, language: str | None = None) -> Ending:
 
 def is_backchannel(text: str, language: str | None = None) -> bool:
     """Whether it is known to show only that the user is listening, or to be no speech at all."""
+    return len(text) <= LONGEST_BACKCHANNEL and bool(
+        _backchannels(language).fullmatch(_bare(_NAMED_NOISE.sub(" ", text.lower())) + " ")
+    )
+
+
+@lru_cache(maxsize=32)
+def _backchannels(language: str | None) -> re.Pattern[str]:
     known = [LANGUAGES.get(language, Language())] if language else LANGUAGES.values()
     words = {
         re.escape(_bare(word)) + (" " if lists.has_spaces else " ?")
@@ -48,9 +56,7 @@ def is_backchannel(text: str, language: str | None = None) -> bool:
     }
     # The longest match is taken and never given back, so no text makes this slow.
     pattern = "|".join([*sorted(words, key=len, reverse=True), f"{_HUM} "])
-    return len(text) <= LONGEST_BACKCHANNEL and bool(
-        re.fullmatch(f"(?:{pattern})*+ ?", _bare(_NAMED_NOISE.sub(" ", text.lower())) + " ")
-    )
+    return re.compile(f"(?:{pattern})*+ ?")
 
 
 def _bare(text: str) -> str:

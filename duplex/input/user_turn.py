@@ -175,16 +175,18 @@ class UserTurn:
             self._end(edge.at, edge.end)
 
     def _check_undecided(self) -> None:
-        length = 0
-        if self.state == "undecided" and self.detector:
-            spoken_to = self._user.position - self.detector.silent_samples
-            spoken_to = self._pause.end - PAUSE_SAMPLES if self._pause else spoken_to
-            length, unbroken = spoken_to - self._noticed_at, spoken_to - self._resumed_at
-            # Once the reply is over, even a "yeah" answers it.
-            if overlap.ends_reply(self._call, length, unbroken) or not self._playback.audible:
-                self._begin(self._user.position)
-                if self._pause:
-                    self._weigh(self._pause)
+        if self.state != "undecided" or not self.detector:
+            if self._asides:
+                self._duck()
+            return
+        position, pause = self._user.position, self._pause
+        spoken_to = pause.end - PAUSE_SAMPLES if pause else position - self.detector.silent_samples
+        length, unbroken = spoken_to - self._noticed_at, spoken_to - self._resumed_at
+        # Once the reply is over, even a "yeah" answers it.
+        if overlap.ends_reply(self._call, length, unbroken) or not self._playback.audible:
+            self._begin(position)
+            if self._pause:
+                self._weigh(self._pause)
         self._duck(pauses=length >= overlap.PAUSES_REPLY)
 
     def _duck(self, pauses: bool = False) -> None:

@@ -125,8 +125,8 @@ class Cascade(Model):
             # Dots tell the gateway to wait. Whisper itself ends anything with a full stop or a question mark.
             text, history = heard["transcript"], self._history
             # There is no history for speech over a reply, whose end nobody is waiting for.
-            may_go_on = history is not None and " " in text and heard.get("language") in (None, "en")
-            if may_go_on and self._chat.expects_more(history or (), self._persona, text):
+            may_go_on = " " in text and heard.get("language") in (None, "en")
+            if history is not None and may_go_on and self._chat.expects_more(history, self._persona, text):
                 heard = {**heard, "transcript": f"{text.rstrip('.?!')}..."}
             yield heard
 

@@ -164,10 +164,11 @@ class RoutedChat:
         return "look" if is_caption and kind in ("talk", "request") else kind
 
     def _about_the_view(self, judged: list[_Judged], persona: Persona, frame: bytes | None) -> list[Turn]:
-        """The question, and the one before if that was about the view too. Other talk would mislead it."""
-        earlier = [each.turn for each in judged[-3:-1] if each.kind == "look"]
-        if not frame:
-            earlier = [each.turn for each in judged[:-1] if each.kind == "look"]
+        """The question, and the one before if that was about the view too. Other talk would mislead it.
+
+        With no frame, every earlier one counts, because it may have brought an image of its own.
+        """
+        earlier = [each.turn for each in judged[-3 if frame else 0 : -1] if each.kind == "look"]
         last = judged[-1].turn
         return as_shown(
             [*earlier, last], persona.instructions, self._frames | ({last.id: frame} if frame else {})

@@ -51,7 +51,7 @@ class SessionConfig(Struct, frozen=True):
     max_ahead_ms: int | None = None  # How far ahead of playback speech may be sent.
     auto_tools: AutoTools | None = None
     model: str | None = None  # The client's name for it.
-    # AudioChunk leaves at the speed of playback, with silence between replies, and is never taken back.
+    # Audio leaves at the speed of playback, with silence between replies, and is never taken back.
     continuous: bool = False
     delegate: Delegate | None = None
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from duplex.abilities import abilities
 from duplex.config import Limits, Profile, SessionConfig
-from duplex.contract import Capabilities
+from duplex.contract import Capabilities, Feature, Persona
 from duplex.effects import Effect
 
 
@@ -24,9 +26,29 @@ class Context:
     profile: Profile = field(default_factory=Profile)
     config: SessionConfig = field(default_factory=SessionConfig)
     closing: Closing | None = None
+    companion: frozenset[Feature] = frozenset()  # What the companion does in the model's place.
 
     def __post_init__(self) -> None:
         self._effects: list[Effect] = []
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return self.capabilities.features | self.companion
+
+    def for_model(self, persona: Persona) -> Persona:
+        """Without what only the companion takes."""
+        if "tools" in self.companion:
+            persona = replace(persona, tools=None, tool_choice=None)
+        if "transcription" in self.companion:
+            persona = replace(persona, language=None)
+        return (
+            persona if "instructions" in self.capabilities.features else replace(persona, instructions=None)
+        )
+
+    def lacks(self, ability: str) -> str:
+        """A message that names the remedy."""
+        remedy = abilities(self.capabilities, self.companion)[ability].remedy
+        return f"a call to the model {self.capabilities.name!r} has no {ability.replace('_', ' ')}: {remedy}"
 
     def emit(self, *effects: Effect) -> None:
         self._effects += effects

@@ -19,7 +19,12 @@ Feature = Literal[
     "image_input",
     "tools",
     "partial_transcripts",
+    "set_sentences",
+    "summaries",
 ]
+# What a prompt asks for. Only a model with the feature "set_sentences" is asked to "say", and the last three
+# are for a companion.
+Task = Literal["reply", "say", "summarise", "choose_tools", "report_results"]
 
 
 # For estimates, where a model does not count its tokens.
@@ -48,6 +53,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     context_tokens: int | None = None
     # The model drops its oldest units by itself, so it is never reopened for a full context.
     sliding_window: bool = False
+    # The most of the conversation that it is given as text. By default that follows from its context.
+    history_characters: int | None = None
+    wants_companion: bool = True
     tokens_per_unit: int = 13
     tokens_per_image: int = 66
     features: frozenset[Feature] = frozenset()
@@ -169,11 +177,13 @@ class Prompt(Message, frozen=True):
     persona: Persona = Persona()
     speaks: bool = True
     epoch: int = 0
-    note: str = ""  # Set if nobody has asked: what the model yielded as `speak_up`.
+    # What the model yielded as `speak_up`, or the sentence to say, or the summary so far.
+    note: str = ""
     # For a server that keeps the conversation: the id that the reply will have, and how many milliseconds
     # were played of each turn in the history that was cut off.
     item_id: str = ""
     played_ms: dict[str, int] = {}
+    task: Task = "reply"
 
 
 class Stop(Message, frozen=True):
@@ -222,6 +232,13 @@ class Transcript(Message, frozen=True):
     language: str | None = None  # If the model has detected it.
 
 
+class Summary(Message, frozen=True):
+    """All the text of the answer to a prompt that asks for a summary. No `Stop` cancels such a prompt."""
+
+    text: str
+    failure: str = ""
+
+
 class Done(Message, frozen=True):
     """The worker has finished with this unit and all before it."""
 
@@ -240,4 +257,4 @@ class Failure(Message, frozen=True):
 
 
 Request = Open | Unit | Cue | Prompt | Stop
-Answer = Output | Transcript | Done | Failure
+Answer = Output | Transcript | Summary | Done | Failure

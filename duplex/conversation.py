@@ -1,7 +1,7 @@
 """The transcript of a call. The session owns it, so a worker can be replaced without losing any of it."""
 
 import heapq
-from bisect import insort
+from bisect import bisect_right, insort
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -9,6 +9,7 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from duplex.abilities import HISTORY_CHARACTERS
 from duplex.config import Origin
 from duplex.context import Context
 from duplex.contract import Turn
@@ -18,10 +19,10 @@ from duplex.history import fitting, has_text
 
 MAX_ITEMS = 200
 MAX_IMAGES = 4
-HISTORY_CHARACTERS = 64_000
 # Turns that have left the conversation are kept for the call's transcript: over 24 hours of speech.
 MAX_ARCHIVED_CHARACTERS = 2_000_000
 TURN_CHARACTERS = 30  # What a turn counts for besides its text.
+SUMMARY_START = "(A summary of the conversation before this point, not something just said) "
 
 _NUMBER = attrgetter("number")
 
@@ -29,7 +30,7 @@ _NUMBER = attrgetter("number")
 class Item(Struct):
     turn: Turn
     origin: Origin
-    number: int  # In order of arrival.
+    number: float  # It keeps the item's place once the items around it have been archived.
     is_tool: bool = False  # A call or a result, even a call that was never finished.
     is_announced: bool = False  # A reply that waits behind paced speech has not been.
 
@@ -38,6 +39,9 @@ class Item(Struct):
 class Conversation:
     items: list[Item] = field(default_factory=list)
     is_cut: bool = False  # The archive was full, so turns are missing from `whole`.
+    summary: str = ""
+    _summarised_to: float = -1  # The number of the last item that the summary stands for.
+    _summaries: int = 0
     _archive: list[Item] = field(default_factory=list)
     _archived_characters: int = 0
     _stored: int = 0
@@ -69,11 +73,27 @@ class Conversation:
         """Returns the id of the item before it."""
         place = len(self.items) if after is None else 0 if after == "root" else self._place(after) + 1
         self._stored += 1
-        self.items.insert(place, Item(turn, origin, self._stored, is_tool or bool(turn.tool_call)))
+        number = float(self._stored)
+        if place < len(self.items):
+            following = self.items[place].number
+            number = (following + (self.items[place - 1].number if place else following - 1)) / 2
+        self.items.insert(place, Item(turn, origin, number, is_tool or bool(turn.tool_call)))
         if turn.images:
             self._forget_old_images()
         self._newest_id = turn.id
         return self.items[place - 1].turn.id if place else None
+
+    @property
+    def mark(self) -> int:
+        """For `before_replies_since`."""
+        return self._stored
+
+    def before_replies_since(self, mark: int) -> str | None:
+        """The `after` that puts an item before the replies that have begun since `mark` was read."""
+        for place, item in enumerate(self.items):
+            if item.number > max(mark, self._summarised_to) and item.origin == "model":
+                return self.items[place - 1].turn.id if place else "root"
+        return None
 
     def announce(self, item_id: str) -> None:
         if item := self.get(item_id):
@@ -117,8 +137,30 @@ class Conversation:
         if item := self.get(item_id):
             item.turn = replace(item.turn, **fields)
 
+    @property
+    def last_said(self) -> Turn | None:
+        turns = (item.turn for item in reversed(self.items))
+        return next((turn for turn in turns if turn.role != "system" and has_text(turn)), None)
+
     def recent(self) -> list[Turn]:
-        return fitting([item.turn for item in self.items if not _is_empty(item.turn)], HISTORY_CHARACTERS)
+        """The summary comes first. It is made of the caller's words, so it is never a system turn."""
+        fresh = (i.turn for i in self.items if i.number > self._summarised_to or i.turn.role == "system")
+        return self.summary_turns + fitting(
+            [turn for turn in fresh if not _is_empty(turn)], HISTORY_CHARACTERS
+        )
+
+    @property
+    def summary_turns(self) -> list[Turn]:
+        return [Turn(f"summary_{self._summaries}", "user", SUMMARY_START + self.summary)] * bool(self.summary)
+
+    def unsummarised(self) -> list[Item]:
+        archived = self._archive[bisect_right(self._archive, self._summarised_to, key=_NUMBER) :]
+        items = heapq.merge(archived, self.items, key=_NUMBER)
+        return [item for item in items if item.number > self._summarised_to and item.turn.role != "system"]
+
+    def summarise(self, summary: str, up_to: float | None) -> None:
+        self._summaries += summary != self.summary
+        self.summary, self._summarised_to = summary, self._summarised_to if up_to is None else up_to
 
     def forget_oldest(self, in_use: Set[str]) -> None:
         pinned = {self._newest_id, *in_use}

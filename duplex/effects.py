@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duplex.config import Origin, SessionConfig, UnitReports
-from duplex.contract import Capabilities, Cue, Open, Prompt, Stop, ToolCall, Turn
+from duplex.contract import Capabilities, Cue, Feature, Open, Prompt, Stop, ToolCall, Turn
 from duplex.input.slicer import Slice
 
 
@@ -33,6 +33,7 @@ class Opened(ClientUpdate, frozen=True):
     max_duration_s: float | None = None
     stack_frames: int = 1
     image_budget: int = 0
+    companion: frozenset[Feature] = frozenset()
 
 
 class WorkerBack(ClientUpdate, frozen=True):
@@ -85,6 +86,12 @@ class ItemAdded(Receipt, frozen=True):
     origin: Origin = "caller"
 
 
+class ItemTaken(Receipt, frozen=True):
+    """The item does not join the conversation, because a set sentence stands in for it."""
+
+    turn: Turn
+
+
 class ItemDeleted(ClientUpdate, frozen=True):
     item_id: str
     origin: Origin = "caller"
@@ -117,6 +124,7 @@ class ReplyRef(Struct, frozen=True):
     metadata: dict[str, str] | None = None
     in_conversation: bool = True
     origin: Origin = "caller"
+    is_second_voice: bool = False  # It comes from the companion or the backend, and not from the model.
 
     @property
     def is_background(self) -> bool:
@@ -380,7 +388,15 @@ ReplyUpdate = (
     | ReplyEnded
 )
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
-Effect = ClientUpdate | WorkerRequest | Reconnect | Cut | JudgeTurn | DropVerdict
+
+
+class ToCompanion(Struct, frozen=True):
+    """With no `request`: drop any link to the companion, make a new one, and report `CompanionReady`."""
+
+    request: WorkerRequest | None
+
+
+Effect = ClientUpdate | WorkerRequest | ToCompanion | Reconnect | Cut | JudgeTurn | DropVerdict
 
 
 def size_of(update: ClientUpdate) -> int:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from duplex.config import AutoTools, Origin, TurnDetection, UnitReports
-from duplex.contract import Answer, Capabilities, Turn
+from duplex.contract import Answer, Capabilities, Feature, Turn
 from duplex.effects import Speech
 from duplex.errors import CallError
 
@@ -89,8 +89,8 @@ class ClearInput(_Tagged, frozen=True):
 
 
 # Whether the model speaks unasked about a tool's result or a system item. It cuts in only for a tool that
-# did not block.
-AfterResult = Literal["wait", "speak", "cut_in"]
+# did not block. With "greet", it speaks if nobody has yet.
+AfterResult = Literal["wait", "speak", "cut_in", "greet"]
 
 
 class AddItem(_Tagged, frozen=True):
@@ -100,6 +100,7 @@ class AddItem(_Tagged, frozen=True):
     is_history: bool = False  # It is from before the call, so even a model that takes no typing may get it.
     is_open: bool = False  # It is a tool call that the client is still running.
     origin: Origin = "caller"
+    say: str = ""  # If the model cannot read the item, this is spoken in its place.
 
 
 class DeleteItem(_Tagged, frozen=True):
@@ -118,10 +119,16 @@ class Respond(_ChangesPersona, frozen=True):
     in_conversation: bool = True
     waits: bool = False  # If a reply is being written, it comes next instead of being refused.
     note: str = ""  # The model itself has asked for this reply.
-    only_for_new_input: bool = (
-        False  # It is ignored unless the client has written something since it last asked.
-    )
+    # It is ignored unless the client has written something since it last asked.
+    only_for_new_input: bool = False
     origin: Origin = "caller"
+    say: str = ""  # A set sentence: the reply is exactly this.
+    audio: bytes = b""  # PCM16 at `rate`, which is played as the reply. `say` is then its transcript.
+    rate: int = 24_000
+
+    @property
+    def is_scripted(self) -> bool:
+        return bool(self.say or self.audio)
 
 
 InterruptReason = Literal["client_cancelled", "turn_detected", "barge_in", "output_audio_buffer_clear"]
@@ -189,6 +196,19 @@ class TurnJudged(Struct, frozen=True):
 
 class WorkerReady(Struct, frozen=True):
     capabilities: Capabilities
+    companion_offer: frozenset[Feature] = frozenset()
+
+
+class CompanionReady(Struct, frozen=True):
+    offer: frozenset[Feature]
+
+
+class FromCompanion(Struct, frozen=True):
+    answer: Answer
+
+
+class CompanionLost(Struct, frozen=True):
+    cause: str
 
 
 class Moving(Struct, frozen=True):
@@ -218,6 +238,6 @@ ClientEvent = (
     | Rejoined
     | Close
 )
-Event = (
-    ClientEvent | Answer | End | Settle | Sent | Wake | Tick | TurnJudged | WorkerReady | WorkerLost | Moving
-)
+CompanionEvent = CompanionReady | FromCompanion | CompanionLost
+WorkerEvent = Answer | WorkerReady | WorkerLost | CompanionEvent
+Event = ClientEvent | WorkerEvent | End | Settle | Sent | Wake | Tick | TurnJudged | Moving

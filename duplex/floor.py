@@ -22,11 +22,13 @@ MAX_REASONS = 16
 ASKING_S = 1.0
 # A report that is interrupted before this much of it has been played is given again, up to so many times.
 HEARD_S, REPORT_TRIES = 1.0, 3
+# A second voice waits this long for the model or the user to finish, and then cuts in.
+SECOND_VOICE_WAITS_S = 15
 SILENCE_NOTE = "(The user has said nothing for a while.)"
 
 # A "late_result" is that of a tool for which the conversation did not wait. A "remark" is a system item that
-# is to be spoken of, even while a tool runs.
-Why = Literal["turn", "request", "result", "late_result", "remark", "report", "idle"]
+# is to be spoken of, even while a tool runs. A "greeting" is a request with nothing to answer.
+Why = Literal["turn", "request", "greeting", "result", "late_result", "remark", "report", "idle"]
 _NEW_INPUT = ("result", "late_result", "remark")
 
 
@@ -37,12 +39,13 @@ class Reason(Struct):
     # A report stays in the queue until it has been heard.
     reply_id: str | None = None
     tries: int = 0
+    since: float = 0.0
 
 
 @dataclass(eq=False)
 class Floor:
     # A duplex model cannot be told to answer speech. Its next reply counts as the answer, or else its last.
-    reply_is_owed: bool = False
+    owed: Respond | None = None
     _answered_early: bool = False
     _reasons: list[Reason] = field(default_factory=list)
     _has_new_input: bool = False
@@ -61,8 +64,14 @@ class Floor:
         self._dispatcher = dispatcher
 
     @property
+    def reply_is_owed(self) -> bool:
+        return self.owed is not None
+
+    @property
     def owes_client(self) -> bool:
-        return self.reply_is_owed or any(reason.why in ("turn", "request") for reason in self._reasons)
+        return self.reply_is_owed or any(
+            each.why in ("turn", "request", "greeting") for each in self._reasons
+        )
 
     @property
     def has_result(self) -> bool:
@@ -79,58 +88,90 @@ class Floor:
         """What the model has said so far does not answer it."""
         self._answered_early = False
 
-    def expect_reply(self, is_prompted: bool) -> None:
+    def expect_reply(self, request: Respond, is_prompted: bool) -> None:
         """From a duplex model."""
         if is_prompted:
-            self.reply_is_owed = not self._call.profile.marks_replies
-        else:
-            self.reply_is_owed |= not self._answered_early
+            self.owed = None if self._call.profile.marks_replies else request
+        elif not self._answered_early:
+            self.owed = request
         self._answered_early = False
 
     def reply_ended(self, was_completed_unasked: bool) -> None:
         self._answered_early = was_completed_unasked and not self.reply_is_owed
-        self.reply_is_owed = False
+        self.owed = None
 
-    def give_up_reply(self) -> None:
-        self.reply_is_owed = False
+    def take_owed(self) -> Respond | None:
+        owed, self.owed = self.owed, None
+        return owed
+
+    def is_for_second_voice(self, reason: Reason) -> bool:
+        call, request, last = self._call, reason.request, self._conversation.last_said
+        if request.is_scripted:
+            return bool(request.audio) or "set_sentences" not in call.capabilities.features
+        if "text_input" not in call.companion:
+            return False
+        if last and last.role == "user" and not last.spoken:
+            return True
+        return call.profile.speaks_by_itself and (
+            reason.why in ("greeting", "remark")
+            or request.input is not None
+            or not request.in_conversation
+            or bool(request.persona.get("instructions"))
+        )
 
     def client_acted(self, has_written: bool = False) -> None:
         self._client_acted_at = self._call.now
         self._has_new_input |= has_written
 
     def request(self, request: Respond) -> None:
-        reply = self._playback.active
-        if not request.in_conversation and self._call.profile.speaks_by_itself:
+        call, reply = self._call, self._playback.active
+        speaks = call.config.speaks if request.speaks is None else request.speaks
+        if request.say and speaks and not request.audio and "set_sentences" not in call.features:
+            raise CallError("unsupported_feature", call.lacks("set_sentences"), "response.gateway.say")
+        reason = Reason("request", request, self._has_new_input, since=call.now)
+        if (
+            not request.in_conversation
+            and call.profile.speaks_by_itself
+            and not (speaks and self.is_for_second_voice(reason))
+        ):
             message = "a duplex model has one stream of speech, so it cannot respond outside the conversation"
             raise CallError("unsupported_feature", message, "response.conversation")
-        collides = reply and reply.ref.in_conversation and request.in_conversation and not request.waits
-        if reply and ((collides and self._model_is_busy) or len(self._reasons) >= MAX_REASONS):
+        waits = request.waits or request.is_scripted or (reply and reply.ref.is_second_voice)
+        collides = reply and reply.ref.in_conversation and request.in_conversation and not waits
+        if reply and collides and self._model_is_busy:
             message = f"Conversation already has an active response in progress: {reply.ref.id}"
             raise CallError("conversation_already_has_active_response", message)
+        if len(self._reasons) >= MAX_REASONS and (reply or self.is_for_second_voice(reason)):
+            raise CallError(
+                "conversation_already_has_active_response", f"{MAX_REASONS} responses are waiting already"
+            )
         if self._has_new_input or not request.only_for_new_input:
-            self._reasons.append(Reason("request", request, self._has_new_input))
-            self._has_new_input &= not request.in_conversation
+            self._reasons.append(reason)
+            self._has_new_input &= request.is_scripted or not request.in_conversation
 
     def add(self, why: Why, request: Respond | None = None) -> None:
-        """It replaces an earlier reason of its kind, unless their notes differ. A turn goes first."""
+        """It replaces an earlier reason of its kind, unless their texts differ. A turn goes first."""
         request = request or Respond()
-        self._reasons = [r for r in self._reasons if (r.why, r.request.note) != (why, request.note)]
-        if request.note and sum(reason.why == "report" for reason in self._reasons) == MAX_REASONS:
+        text = request.note or request.say
+        self._reasons = [r for r in self._reasons if (r.why, r.request.note or r.request.say) != (why, text)]
+        if text and sum(reason.why == why for reason in self._reasons) == MAX_REASONS:
             self._call.emit(
                 fx.Notice("report_dropped", f"The model has {MAX_REASONS} things to say already.")
             )
             return
-        reason = Reason(why, request, has_new_input=why in _NEW_INPUT)
+        reason = Reason(why, request, has_new_input=why in (*_NEW_INPUT, "greeting"), since=self._call.now)
         self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
 
     def interrupted(self) -> None:
         """What the user has cut in on is no longer wanted. A request that needs an answer still gets one."""
-        self.reply_is_owed = False
+        self.owed = None
         self._reasons = [
             reason
             for reason in self._reasons
             if reason.why not in ("turn", "result")
-            and not (reason.request.waits and reason.request.origin == "caller")
+            and not (
+                reason.request.waits and reason.request.origin == "caller" and not reason.request.is_scripted
+            )
         ]
 
     def due(self, user_speaks: bool) -> Iterator[Reason]:
@@ -143,9 +184,16 @@ class Floor:
         ):
             if reason.why != "report":
                 self._reasons.remove(reason)
-            if reason.request.in_conversation and reason.request.input is None and reason.why != "report":
+            request = reason.request
+            if (
+                request.in_conversation
+                and request.input is None
+                and not (request.note or request.is_scripted)
+            ):
                 # This reply has the whole conversation before it, so it answers these too.
-                self._reasons = [r for r in self._reasons if r.why not in ("turn", *_NEW_INPUT)]
+                self._reasons = [
+                    r for r in self._reasons if r.why not in ("turn", *_NEW_INPUT) or r.request.is_scripted
+                ]
                 self._has_new_input &= reason.why == "request"
             yield reason
             if active := self._playback.active:
@@ -153,13 +201,19 @@ class Floor:
 
     @property
     def _model_is_busy(self) -> bool:
-        return self._dispatcher.has_prompt or (
-            bool(self._playback.active) and not self._call.profile.speaks_by_itself
+        reply = self._playback.active
+        return self._dispatcher.has_prompt or bool(
+            reply and (reply.ref.is_second_voice or not self._call.profile.speaks_by_itself)
         )
 
     def _may_start(self, reason: Reason, user_speaks: bool) -> bool:
         call = self._call
-        if reason.why in ("turn", "request", "idle"):
+        if reason.request.is_scripted or self.is_for_second_voice(reason):
+            is_early = call.now < reason.since + SECOND_VOICE_WAITS_S and not call.closing
+            return not (is_early and (user_speaks or self._playback.active))
+        if call.profile.speaks_by_itself and self._playback.has_second_voice:
+            return False  # The model's answer would not be heard.
+        if reason.why in ("turn", "request", "greeting", "idle"):
             return True
         if reason.why == "remark":
             return not (user_speaks or self._playback.audible)

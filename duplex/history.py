@@ -57,6 +57,16 @@ def clipped(turns: Sequence[Turn], characters: int) -> list[Turn]:
     return turns
 
 
+def newest_notes(turns: Sequence[Turn], characters: int) -> list[Turn]:
+    """The system turns that fit. The oldest of them may lose its end."""
+    notes: list[Turn] = []
+    for turn in reversed(turns):
+        if turn.role == "system" and characters > 0:
+            notes.insert(0, replace(turn, text=turn.text[:characters]))
+            characters -= len(turn.text)
+    return notes
+
+
 def paired(turns: Sequence[Turn], still_open: Collection[str]) -> list[Turn]:
     """Every result follows its call, and every call that is no longer open has a result."""
     found: list[Turn] = []

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duplex.config import Delegate, Profile, SessionConfig, VoiceDetection
+from duplex.config import Delegate, SessionConfig, VoiceDetection
+from duplex.context import Context
 from duplex.contract import CHARACTERS_PER_TOKEN, Capabilities, Persona, Tool
 from duplex.effects import Unsupported
 from duplex.events import Configure
@@ -15,16 +16,17 @@ from duplex.events import Configure
 # The share of a model's context that instructions may take. More would leave it no room to listen.
 INSTRUCTIONS_SHARE = 0.5
 _FEATURES = {"language": "transcription", "tool_choice": "tools"}
+_ABILITIES = {"transcription": "captions", "tools": "tools"}
 NO_DETECTOR = (
     "this gateway has no voice detection model: install the 'models' extra or start it with --vad-model"
 )
 
 
 def configured(
-    config: SessionConfig, change: Configure, capabilities: Capabilities, can_detect: bool
+    config: SessionConfig, change: Configure, call: Context, can_detect: bool
 ) -> tuple[SessionConfig, list[Unsupported]]:
     """What the model or the gateway cannot honour is left out, and listed."""
-    persona, left_out = changed_persona(config.persona, change.persona, capabilities)
+    persona, left_out = changed_persona(config.persona, change.persona, call)
     given = {
         name: value for name in config.__struct_fields__ if (value := getattr(change, name)) is not UNSET
     }
@@ -32,7 +34,7 @@ def configured(
         detection = VoiceDetection(
             eagerness=None if change.turn_detection == "auto" else change.turn_detection
         )
-        given["turn_detection"] = None if Profile.of(capabilities).speaks_by_itself else detection
+        given["turn_detection"] = None if call.profile.speaks_by_itself else detection
     if change.delegate is not UNSET:
         given["delegate"] = replace(config.delegate or Delegate(), **change.delegate)
     if given.get("turn_detection") and not can_detect:
@@ -40,18 +42,16 @@ def configured(
         given["turn_detection"] = None
     config = replace(config, **given | {"persona": persona})
     if config.delegate and config.delegate.instructions:
-        _, refused = changed_persona(
-            persona, {"instructions": config.whole_persona.instructions}, capabilities
-        )
+        _, refused = changed_persona(persona, {"instructions": config.whole_persona.instructions}, call)
         if refused:
             return replace(config, delegate=Delegate(config.delegate.model)), left_out + refused
     return config, left_out
 
 
 def changed_persona(
-    persona: Persona, changes: dict[str, Any], capabilities: Capabilities
+    persona: Persona, changes: dict[str, Any], call: Context
 ) -> tuple[Persona, list[Unsupported]]:
-    accepted, refused = {}, []
+    capabilities, accepted, refused = call.capabilities, {}, []
     for name, value in changes.items():
         feature = _FEATURES.get(name, name)
         if name == "sampling" and value and (known := capabilities.sampling_keys) is not None:
@@ -61,7 +61,10 @@ def changed_persona(
             value = msgspec.convert(value, tuple[Tool, ...])
         if name == "language" and value:
             value = value.replace("_", "-").partition("-")[0].lower()  # The language of a BCP 47 tag.
-        if name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
+        if name == "instructions" and value and name not in call.features and "text_input" in call.companion:
+            accepted[name] = value
+            refused.append(Unsupported(name, f"{lacks(capabilities, name)}, so only the companion gets them"))
+        elif name == "instructions" and len(value or "") > (most := _longest_instructions(capabilities)):
             refused.append(
                 Unsupported(
                     name,
@@ -74,10 +77,13 @@ def changed_persona(
             refused.append(Unsupported(name, message))
         elif name == "language" and value and value not in (capabilities.languages or [value]):
             refused.append(Unsupported(name, lacks(capabilities, f"the language {value!r}")))
-        elif value is None or feature in capabilities.features:
+        elif value is None or feature in call.features:
             accepted[name] = value or (0 if value == 0 else None)
         elif value not in ("", {}, ()) and name != "tool_choice":
-            refused.append(Unsupported(feature, lacks(capabilities, feature)))
+            ability = _ABILITIES.get(feature)
+            refused.append(
+                Unsupported(feature, call.lacks(ability) if ability else lacks(capabilities, feature))
+            )
     return replace(persona, **accepted), refused
 
 

@@ -7,9 +7,12 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
+from duplex.abilities import companion_share, history_room, takes_notes
+from duplex.companion.coordinator import Coordinator
+from duplex.companion.second_voice import SecondVoice
 from duplex.config import Profile, SessionConfig
 from duplex.context import Closing
-from duplex.contract import Capabilities, Done, Failure, Output, Transcript, Turn
+from duplex.contract import Done, Failure, Feature, Output, Transcript, Turn
 from duplex.errors import CallError
 from duplex.preferences import configured, lacks
 from duplex.state import MakeMeter, SessionState
@@ -19,6 +22,8 @@ OPEN_WITHIN_S = 3
 # A client plays speech about this much later than it is sent.
 PLAYER_DELAY_S = 0.5
 MAX_MODEL_WARNINGS = 100
+# A closing call waits this long for the captions of its last turns.
+LAST_CAPTION_S = 5
 
 
 class Session:
@@ -31,6 +36,20 @@ class Session:
         self._call, self.conversation, self._playback = state.call, state.conversation, state.playback
         self._tools, self._dispatcher, self._user = state.tools, state.dispatcher, state.user
         self._floor, self._replies, self._turn = state.floor, state.replies, state.turn
+        self._captions = state.captions
+        self._voice = SecondVoice(state.call, state.playback, state.companion, state.replies)
+        self._companion = Coordinator(
+            state.call,
+            state.conversation,
+            state.playback,
+            state.tools,
+            state.dispatcher.news,
+            state.companion,
+            state.captions,
+            state.memory,
+            self._voice,
+            self._warn_once,
+        )
 
     @property
     def config(self) -> SessionConfig:
@@ -73,7 +92,8 @@ class Session:
     def is_settled(self) -> bool:
         """After `Settle`: no further transcript can be expected."""
         dispatcher = self._dispatcher
-        return not dispatcher.connected or (dispatcher.idle and not dispatcher.awaits_transcript)
+        is_done = not dispatcher.connected or (dispatcher.idle and not dispatcher.awaits_transcript)
+        return is_done and not self._captions.are_coming
 
     def transcript(self, left_at: float | None) -> list[Turn]:
         """All that was said, and of the replies only what had been played by now, or when the client left."""
@@ -121,13 +141,19 @@ class Session:
         self._replies.end_turn()
         self._floor.check_idle(self._turn.is_speaking, self.position)
         for reason in self._floor.due(self._turn.is_speaking):
-            self._replies.start(reason)
+            (self._voice if self._floor.is_for_second_voice(reason) else self._replies).start(reason)
+        self._captions.send_due()
         if self.conversation.is_full:
             replies = {reply.ref.item_id for reply in self._playback.audible}
-            self.conversation.forget_oldest(replies | self._tools.open_items | self._tools.unfinished_items)
-        self._dispatcher.send_due(lambda: self.is_quiet)
+            tools = self._tools.open_items | self._tools.unfinished_items
+            self.conversation.forget_oldest(replies | tools | self._captions.awaited_items)
+        self._dispatcher.send_due(self._may_reopen)
         self.state.stopwatch.lap()
         self._finish_closing()
+
+    def _may_reopen(self) -> bool:
+        """The new opening should have the last turn's text."""
+        return self.is_quiet and not self._captions.are_coming
 
     def _from_client(self, event: ev.ClientEvent) -> None:
         call = self._call
@@ -163,6 +189,8 @@ class Session:
             case ev.AddItem():
                 self._add_item(event)
             case ev.DeleteItem():
+                if self.conversation.require(event.item_id, "delete").turn.role == "system":
+                    self._notes_changed()
                 self.conversation.delete(event.item_id)
                 self._tools.cancel([each for each in self._tools.issued if each.item_id == event.item_id])
             case ev.RetrieveItem():
@@ -181,7 +209,8 @@ class Session:
                 open_calls = tuple(each.call for each in self._tools.issued)
                 call.emit(fx.Recap(self._playback.heard_so_far(), open_calls, tuple(self._tools.cancelled)))
             case ev.Close():
-                if call.config.turn_detection and call.config.turn_detection.eagerness:
+                detection = call.config.turn_detection
+                if self._turn.is_only_for_captions or (detection and detection.eagerness):
                     self._turn.end_speech()  # It may be waiting out a pause.
                 self._user.flush()
                 call.closing = Closing(event.reason, call.now, event.after_playback)
@@ -198,8 +227,19 @@ class Session:
             case Done():
                 self._dispatcher.done(event)
                 self._dispatcher.release_input(self._turn.needed_from)
+            case ev.FromCompanion() | ev.CompanionLost():
+                self._companion.handle(event)
+            case ev.CompanionReady():
+                self._share_with_companion(event.offer)
+                self._companion.handle(event)
+            case Transcript(item_id="") if self._captions.is_on:
+                self._warn_once(
+                    'The model does not declare "transcription", so the companion\'s transcripts are used.'
+                )
             case Transcript(partial_to=None):
                 self._turn.add_transcript(event)
+                if event.text and call.profile.speaks_by_itself:
+                    self._dispatcher.news.text_added(event.item_id)
             case Transcript():
                 self._turn.add_partial_transcript(event)
             case ev.TurnJudged():
@@ -209,10 +249,11 @@ class Session:
             case Failure() if event.epoch == self._playback.epoch:
                 self._fail_reply(event.code, event.message)
             case ev.WorkerReady():
-                self._worker_ready(event.capabilities)
+                self._worker_ready(event)
             case ev.WorkerLost():
                 self._worker_lost(event.cause)
             case ev.Moving():
+                self._companion.leave()
                 self._dispatcher.leave(asks_again=not self._replies.break_off("model_reopened"))
             case ev.Tick():
                 self._tick(event)
@@ -226,19 +267,22 @@ class Session:
         self._user.start_waiting()
 
     def _configure(self, change: ev.Configure) -> None:
-        call, old = self._call, self.config.whole_persona
+        call, language = self._call, self.config.persona.language
+        old = call.for_model(self.config.whole_persona)
         call.emit(*self._apply(change))
+        if self.config.persona.language != language:
+            self._companion.language_changed()
         if change.kind == "preset":
             return
-        new = self.config.whole_persona
+        new = call.for_model(self.config.whole_persona)
         # An update may wait long in the outbox, and no dialect shows the voice.
         shown = replace(self.config.persona, reference_audio=None)
         call.emit(fx.Updated(replace(self.config, persona=shown)))
+        if new != old and call.profile.speaks_by_itself:
+            self._dispatcher.add_news("its new settings")
         # A prompt brings the persona to a turn-based model, and reopening would cost that its images.
-        if new != old and (
-            call.profile.speaks_by_itself or new.language != old.language or not self._tools.paired_history()
-        ):
-            self._dispatcher.persona_changed()
+        elif new != old and (new.language != old.language or not self._tools.paired_history()):
+            self._dispatcher.reopen_now()
         self._dispatcher.open()
 
     def _apply(self, change: ev.Configure) -> list[fx.Unsupported]:
@@ -247,16 +291,22 @@ class Session:
         if change.keeps_tools:
             now = call.config.persona
             base = replace(base, persona=replace(base.persona, tools=now.tools, tool_choice=now.tool_choice))
-        call.config, left_out = configured(base, change, call.capabilities, self._can_detect)
+        call.config, left_out = configured(base, change, call, self._can_detect)
         if change.kind == "preset":
             self.state.defaults = call.config
-        self._turn.detect(detection := call.config.turn_detection)
-        self._playback.guard_against_echo(detection is not None)
+        self._turn.fit_detector()
         return left_out
 
     def _add_item(self, event: ev.AddItem) -> None:
         call, turn, answered = self._call, event.turn, None
-        reads = "text_input" in call.capabilities.features
+        reads = "text_input" in call.features
+        if event.say and "text_input" not in call.capabilities.features:
+            call.emit(fx.ItemTaken(turn))
+            if "set_sentences" in call.features:
+                self._floor.add("remark", ev.Respond(say=event.say, origin=event.origin))
+            else:
+                call.emit(fx.Unsupported("set_sentences", call.lacks("set_sentences")))
+            return
         if turn.text and turn.role == "user" and not (reads or event.is_history):
             raise CallError("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
         if turn.role == "tool":
@@ -275,11 +325,33 @@ class Session:
                 self._replies.interrupt("barge_in")
             if event.then != "wait":
                 self._floor.add("result" if answered.blocks or event.then == "cut_in" else "late_result")
-        elif turn.role == "system" and event.then != "wait" and reads:
-            self._floor.add("remark")
+        elif turn.role == "system":
+            self._notes_changed(turn.text)
+            is_greeting = event.then == "greet" and not (
+                self.conversation.last_said or self._turn.is_speaking
+            )
+            if reads and (event.then == "speak" or is_greeting):
+                self._floor.add("remark")
+        elif turn.text and not turn.tool_call and "text_input" not in call.capabilities.features:
+            if not history_room(call.capabilities):
+                call.emit(fx.Unsupported("memory", call.lacks("memory")))
+            elif call.profile.speaks_by_itself:
+                self._dispatcher.add_news("a new item")
         # Clients with no video event send their camera as image items.
         for image in turn.images if "image_input" not in call.capabilities.features else ():
             self._user.add_frame(ev.Frame(image, byte_count=len(image)))
+
+    def _notes_changed(self, added: str = "") -> None:
+        call, room = self._call, history_room(self._call.capabilities)
+        reads = "text_input" in call.capabilities.features
+        if not takes_notes(call.capabilities):
+            call.emit(*[fx.Unsupported("notes", call.lacks("notes"))] * bool(added))
+        elif call.profile.speaks_by_itself or not reads:
+            self._dispatcher.add_news("a system item")
+            notes = (item.turn.text for item in self.conversation.items if item.turn.role == "system")
+            if added and sum(map(len, notes)) > room:
+                message = f"this model is given only the newest {room} characters of system items"
+                call.emit(fx.Unsupported("notes", message))
 
     def _cancel(self, event: ev.Interrupt) -> None:
         audible = [reply.ref.id for reply in self._playback.audible]
@@ -299,6 +371,8 @@ class Session:
         reason, since = call.closing.reason, call.closing.since
         dispatcher, reply = self._dispatcher, self._playback.active
         is_owed = self._floor.owes_client or dispatcher.awaits_transcript or self._playback.holds_speech
+        is_owed |= self._captions.are_coming and call.now < since + LAST_CAPTION_S
+        is_owed |= bool(reply and reply.ref.is_second_voice)
         if call.closing.after_playback:
             is_owed |= bool(self._playback.audible) or call.now < self._playback.ends_at + PLAYER_DELAY_S
             since = max(since, self._playback.ends_at)
@@ -316,11 +390,19 @@ class Session:
     def _opened(self) -> fx.Opened:
         call, stack_frames = self._call, self._user.slicer.stack_frames
         longest_s = call.limits.max_duration_s
-        return fx.Opened(call.capabilities, call.config, longest_s, stack_frames, self.image_budget)
+        return fx.Opened(
+            call.capabilities, call.config, longest_s, stack_frames, self.image_budget, call.companion
+        )
 
-    def _worker_ready(self, capabilities: Capabilities) -> None:
+    def _share_with_companion(self, offer: frozenset[Feature]) -> None:
+        self._call.companion = companion_share(self._call.capabilities, offer, self._can_detect)
+        self._companion.share_changed()
+        self._turn.fit_detector()
+
+    def _worker_ready(self, ready: ev.WorkerReady) -> None:
         call = self._call
-        call.capabilities, call.profile = capabilities, Profile.of(capabilities)
+        call.capabilities, call.profile = ready.capabilities, Profile.of(ready.capabilities)
+        self._share_with_companion(ready.companion_offer)
         self._user.fit_to_model()
         self._dispatcher.connect()
         if self.state.defaults is None:
@@ -378,6 +460,8 @@ class Session:
         call = self._call
         now, limits, dispatcher, reply = call.now, call.limits, self._dispatcher, self._playback.active
         self._turn.check_deadlines()
+        if self.state.companion.state != "unused":
+            self._companion.tick()
         if self._tools.cancel_overdue():
             self._floor.add("result")
         if limit := self.state.deadlines.expired(call):
@@ -400,7 +484,9 @@ class Session:
                 if dispatcher.model_is_busy:  # A model can speak up only when it is given a unit.
                     self._user.flush()
                     self._user.send_filler()
-            self._replies.keep_duplex_model_going()
+                if not (call.closing or self._user.waits) and self._may_reopen():
+                    dispatcher.give_news_if_idle()
+            self._replies.keep_duplex_model_going(self._turn.is_speaking)
             if now - dispatcher.changed_at > OPEN_WITHIN_S and not tick.is_reading:
                 dispatcher.open()
 
@@ -428,7 +514,14 @@ class Session:
                 self._turn.add_transcript(event)
             case ev.WorkerLost():
                 self._dispatcher.worker_lost(asks_again=False)
+            case ev.FromCompanion() | ev.CompanionReady() | ev.CompanionLost():
+                self._companion.handle(event)
             case _:
                 return []
+        self._captions.send_due()
         self._dispatcher.send_due(lambda: False)
-        return [effect for effect in self._call.take_effects() if isinstance(effect, fx.WorkerRequest)]
+        return [
+            effect
+            for effect in self._call.take_effects()
+            if isinstance(effect, fx.WorkerRequest | fx.ToCompanion)
+        ]

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from duplex.companion.captions import Captions
+from duplex.companion.link import CompanionLink
+from duplex.companion.memory import Memory
 from duplex.config import SessionConfig
 from duplex.context import Context
 from duplex.conversation import Conversation
@@ -32,6 +35,9 @@ class SessionState:
     conversation: Conversation = field(default_factory=Conversation)
     playback: Playback = field(default_factory=Playback)
     tools: Tools = field(default_factory=Tools)
+    companion: CompanionLink = field(default_factory=CompanionLink)
+    captions: Captions = field(default_factory=Captions)
+    memory: Memory = field(default_factory=Memory)
     dispatcher: Dispatcher = field(default_factory=Dispatcher)
     user: UserInput = field(default_factory=UserInput)
     floor: Floor = field(default_factory=Floor)
@@ -47,12 +53,26 @@ class SessionState:
         conversation.attach(call)
         playback.attach(call, conversation)
         tools.attach(call, conversation, playback)
-        dispatcher.attach(call, playback, tools)
-        user.attach(call, dispatcher)
+        self.companion.attach(call)
+        self.captions.attach(call, conversation, self.companion)
+        self.memory.attach(call, conversation, self.companion)
+        dispatcher.attach(call, conversation, playback, tools)
+        user.attach(call, dispatcher, self.captions, self.memory)
         floor.attach(call, conversation, playback, tools, dispatcher)
         stopwatch.attach(call, playback, tools, dispatcher, floor)
-        self.replies.attach(call, conversation, playback, tools, dispatcher, user, floor, stopwatch)
+        self.replies.attach(
+            call, conversation, playback, tools, dispatcher, user, floor, stopwatch, self.companion
+        )
         self.turn.attach(
-            call, conversation, playback, tools, dispatcher, user, floor, stopwatch, self.replies
+            call,
+            conversation,
+            playback,
+            tools,
+            dispatcher,
+            user,
+            floor,
+            stopwatch,
+            self.replies,
+            self.captions,
         )
         self.turn.measure_with(make_meter)

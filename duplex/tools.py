@@ -49,10 +49,12 @@ class Tools:
     def unfinished_items(self) -> set[str]:
         return {each.item_id for each in self._writing.values()}
 
-    def paired_history(self, turns: Sequence[Turn] | None = None) -> tuple[Turn, ...]:
-        """The conversation, or else those turns, with tool calls as this call's model can read them."""
+    def paired_history(
+        self, turns: Sequence[Turn] | None = None, for_companion: bool = False
+    ) -> tuple[Turn, ...]:
+        """The conversation, or else those turns, with tool calls as their reader can take them."""
         turns = self._conversation.recent() if turns is None else turns
-        if "tools" not in self._call.capabilities.features:
+        if "tools" not in (self._call.companion if for_companion else self._call.capabilities.features):
             return tuple(turn for turn in turns if not turn.tool_call)
         return tuple(paired(turns, {each.call.id for each in self.issued}))
 

@@ -1,6 +1,7 @@
 """Sends a call's requests to its worker in order, and again to the next worker if that one is lost.
 
-When the model's context is nearly full, it is reopened with the recent transcript. That is a rollover.
+When the model's context is nearly full, it is reopened with the recent transcript. That is a rollover. A
+duplex model is also reopened to be given news.
 """
 
 from collections.abc import Callable
@@ -9,12 +10,15 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
+from duplex.abilities import history_room
 from duplex.context import Context
-from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop
+from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop, Turn
+from duplex.conversation import Conversation
 from duplex.dispatch.backlog import IN_FLIGHT_S, Backlog, Entry
+from duplex.dispatch.news import News
 from duplex.dispatch.reports import Reports
 from duplex.effects import Notice, Reconnect, WorkerBack
-from duplex.history import clipped
+from duplex.history import clipped, newest_notes
 from duplex.input.slicer import Slice
 from duplex.replies.playback import Playback
 from duplex.tools import Tools
@@ -23,8 +27,8 @@ from duplex.tools import Tools
 ROLLOVER_SHARE = 0.75
 # The most of a free context that a turn-based model's open turn may take when it is sent again.
 RESENT_SHARE = 0.5
-# The most of a fresh context that the transcript may take.
-TRANSCRIPT_SHARE = 0.2
+# A model that has heard no more than this, and said nothing, loses nothing by being reopened at once.
+BARELY_BEGUN_S = 3
 MAX_LOSSES_IN_A_ROW = 3
 MAX_UNANSWERED = 8
 
@@ -45,12 +49,14 @@ class Dispatcher:
     prompt: Prompt | None = None  # The one that the worker has and has not finished answering.
     context_tokens: int = 0
     busy_until: int | None = None  # The model is busy until it has answered this unit without saying so.
+    news: News = field(default_factory=News)
     _reports: Reports = field(default_factory=Reports)
     _committed: list[Committed] = field(default_factory=list)
     _memo: str = ""
     _opened: bool = False
     _was_lost: bool = False
-    _persona_changed: bool = False
+    _reopens_now: bool = False
+    _sent_units: int = 0
     _force_listen: bool = False
     _fresh_tokens: int = 0
     # False from a rollover until a new unit is answered, so that the same audio cannot cause another.
@@ -59,8 +65,9 @@ class Dispatcher:
     _losses: int = 0
     _suspect_index: int = -1  # The newest unit that a worker had when it was lost.
 
-    def attach(self, call: Context, playback: Playback, tools: Tools) -> None:
-        self._call, self._playback, self._tools = call, playback, tools
+    def attach(self, call: Context, conversation: Conversation, playback: Playback, tools: Tools) -> None:
+        self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
+        self.news.attach(call)
 
     @property
     def idle(self) -> bool:
@@ -110,7 +117,7 @@ class Dispatcher:
         if self._was_lost:
             self._call.emit(WorkerBack())
         self.connected, self.changed_at = True, self._call.now
-        self._opened = self._persona_changed = self._was_lost = False
+        self._opened = self._reopens_now = self._was_lost = False
         self.backlog.reset_lag(self._call.now)
 
     def open(self) -> None:
@@ -120,16 +127,29 @@ class Dispatcher:
         call = self._call
         if self._playback.active:
             self._playback.remember(self._playback.active)
-        persona, history = call.config.whole_persona, self._tools.paired_history()
-        if limit := call.capabilities.context_tokens:
-            history = tuple(clipped(history, int(limit * TRANSCRIPT_SHARE * CHARACTERS_PER_TOKEN)))
+        persona, history = call.for_model(call.config.whole_persona), self._opening_history()
+        self.news.opened(history)
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         self.context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
         self._opened = True
         call.emit(Open(persona, history, self._memo))
 
-    def persona_changed(self) -> None:
-        self._persona_changed = self._opened
+    def reopen_now(self) -> None:
+        self._reopens_now = self._opened
+
+    def add_news(self, what: str) -> None:
+        if not (self._opened and self.connected):  # The opening that is to come will have it.
+            return
+        has_barely_begun = self._sent_units <= self._call.profile.steps_in(BARELY_BEGUN_S)
+        if has_barely_begun and not self._conversation.last_said and not self._playback.audible:
+            self.reopen_now()
+        elif not self._reopens_now:
+            self.news.add(what)
+
+    def give_news_if_idle(self) -> None:
+        """For a quiet call whose microphone is off, so that no unit is coming."""
+        if self.news.is_due and self.connected and self._opened and self.idle and not self.prompt:
+            self._disconnect(same_slot=True)
 
     def stop(self) -> None:
         self._force_listen, self.prompt = True, None
@@ -148,12 +168,14 @@ class Dispatcher:
             if isinstance(request, Entry):
                 if len(backlog.in_flight) >= call.profile.steps_in(IN_FLIGHT_S):
                     return
-                if self._persona_changed or self._must_roll_over(request, is_quiet):
+                is_full = not self._reopens_now and self._must_roll_over(request, is_quiet)
+                if self._reopens_now or is_full or self._must_give_news(request, is_quiet):
                     if backlog.in_flight:
                         return
                     if not self.prompt:
-                        self._reopen()
+                        self._reopen(is_full)
                         return
+                self._sent_units += 1
             self.open()
             call.emit(self._stamped(backlog.take(call.now, keep=call.profile.resends_turn)))
 
@@ -172,6 +194,7 @@ class Dispatcher:
         for entry in self.backlog.acknowledge(done.index):
             tokens = self._tokens(entry.unit)
             self.context_tokens = done.context_tokens or self.context_tokens + tokens
+            self.news.heard(tokens)
             if call.capabilities.sliding_window:
                 self.context_tokens = min(
                     self.context_tokens, call.capabilities.context_tokens or self.context_tokens
@@ -230,8 +253,24 @@ class Dispatcher:
             ]
             self.backlog.forget(before=-1 if self.has_prompt else min([open_turn_from, *starts]))
 
-    def _reopen(self) -> None:
-        if not self._persona_changed:
+    def _opening_history(self) -> tuple[Turn, ...]:
+        """Notes and the summary have room of their own, so that no amount of talk pushes them out."""
+        room, summary = history_room(self._call.capabilities), self._conversation.summary_turns
+        turns = list(self._tools.paired_history())[len(summary) :]
+        if not room:
+            return ()
+        notes = newest_notes(turns, room) if self._call.profile.speaks_by_itself else []
+        said = [turn for turn in turns if not (notes and turn.role == "system")]
+        return *notes, *summary, *clipped(said, max(0, room - sum(len(turn.text) for turn in summary)))
+
+    def _must_give_news(self, entry: Entry, is_quiet: Callable[[], bool]) -> bool:
+        if not (self.news.is_due and self._opened) or self._call.closing:
+            return False
+        is_at_rest = entry.in_silence or not self._call.profile.rolls_over_in_silence
+        return (is_at_rest and is_quiet()) or (self.news.is_overdue and not self._playback.audible)
+
+    def _reopen(self, is_full: bool) -> None:
+        if is_full:
             message = (
                 "The model's context was nearly full. It goes on from the instructions and recent transcript."
             )

@@ -1,12 +1,15 @@
 """The user's audio and frames in, units out."""
 
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from duplex.companion.captions import Captions
+from duplex.companion.memory import Memory
 from duplex.context import Context
 from duplex.dispatch.dispatcher import Dispatcher
-from duplex.effects import Cut, Muted, Notice
+from duplex.effects import Cut, Muted, Notice, Unsupported
 from duplex.events import Frame
 from duplex.input.loudness import SilenceTracker
 from duplex.input.slicer import Slice, Slicer
@@ -27,8 +30,8 @@ class UserInput:
     _audio_at: float = 0.0
     _warned_of_frames: bool = False
 
-    def attach(self, call: Context, dispatcher: Dispatcher) -> None:
-        self._call, self._dispatcher = call, dispatcher
+    def attach(self, call: Context, dispatcher: Dispatcher, captions: Captions, memory: Memory) -> None:
+        self._call, self._dispatcher, self._captions, self._memory = call, dispatcher, captions, memory
 
     @property
     def position(self) -> int:
@@ -42,6 +45,10 @@ class UserInput:
     def is_audible(self) -> bool:
         """Whether the user of a duplex model is talking, going by loudness alone."""
         return self._silence.quiet_s < PAUSE_S and not (self.waits or self.microphone_is_off)
+
+    @property
+    def has_been_audible(self) -> bool:
+        return self._silence.quiet_s < math.inf
 
     def fit_to_model(self) -> None:
         call = self._call
@@ -60,9 +67,13 @@ class UserInput:
         if self._call.profile.speaks_by_itself:
             self._silence.add(pcm)
         self._send(*self.slicer.add_audio(pcm))
+        self._captions.hear(pcm, self.position)
 
     def add_frame(self, frame: Frame) -> None:
         if not self._call.capabilities.pictures:
+            if not self._warned_of_frames:
+                self._call.emit(Unsupported("camera", self._call.lacks("camera")))
+            self._warned_of_frames = True
             return
         fitted = self.slicer.add_frame(frame.picture, frame.at, frame.composite, frame.byte_count)
         if not fitted and not self._warned_of_frames:
@@ -107,6 +118,7 @@ class UserInput:
             in_silence = round(self._silence.quiet_s - (self.position - unit.start) / RATE, 1) >= SILENCE_S
             shown = unit if call.capabilities.composites else replace(unit, cells=(), composite=None)
             self._dispatcher.add(shown, in_silence)
+            self._memory.see(unit)
 
 
 def _describe_cut(unit: Slice, step: int) -> Cut:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from msgspec.structs import replace
+
 from duplex import effects as fx
+from duplex.companion.captions import Captions
 from duplex.config import Origin, VoiceDetection
 from duplex.context import Context
 from duplex.contract import Cue, Transcript, Turn
@@ -33,6 +36,8 @@ LONGEST_REACH_BACK = 3 * RATE
 # A client may stream all the time and commit only now and then, so a hold ends after this long without audio.
 HOLD_S = 5
 MAX_SKIPPED = 8
+# If the client of a duplex model has asked for no voice detection, this finds the turns for its captions.
+FOR_CAPTIONS = VoiceDetection(responds=False, interrupts=False)
 
 # "held" is push-to-talk: there is no voice detection, and the client has yet to commit what it has sent.
 State = Literal["quiet", "undecided", "speaking", "paused", "held"]
@@ -45,6 +50,8 @@ class UserTurn:
     _start: int = 0
     _item_id: str = ""  # Of the item that detected speech will become.
     _skipped: list[tuple[int, int]] = field(default_factory=list)
+    _mark: int = 0  # Where the conversation stood when the speech began.
+    _client_committed_to: int = 0
     _held_until: float = 0.0
     _pause: Pause | None = None
     _noticed_at: int = 0
@@ -66,10 +73,11 @@ class UserTurn:
         floor: Floor,
         stopwatch: Stopwatch,
         replies: Replies,
+        captions: Captions,
     ) -> None:
         self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
         self._dispatcher, self._user, self._floor, self._stopwatch = dispatcher, user, floor, stopwatch
-        self._replies = replies
+        self._replies, self._captions = replies, captions
 
     @property
     def is_detected(self) -> bool:
@@ -77,7 +85,12 @@ class UserTurn:
 
     @property
     def is_speaking(self) -> bool:
-        return self.state != "quiet" or (not self.detector and self._user.is_audible)
+        return self.state != "quiet" or (not self._call.config.turn_detection and self._user.is_audible)
+
+    @property
+    def is_only_for_captions(self) -> bool:
+        """Then neither the model nor the client is told where speech starts and stops."""
+        return self.detector is not None and not self._call.config.turn_detection
 
     @property
     def missing(self) -> int:
@@ -94,7 +107,13 @@ class UserTurn:
     def measure_with(self, make_meter: Callable[[], VoiceMeter] | None) -> None:
         self._make_meter = make_meter
 
-    def detect(self, options: VoiceDetection | None) -> None:
+    def fit_detector(self) -> None:
+        """Call this when the settings or the companion's share have changed."""
+        call = self._call
+        options = call.config.turn_detection
+        if not options and self._captions.is_on and call.profile.speaks_by_itself:
+            options = FOR_CAPTIONS
+        self._playback.guard_against_echo(options is not None)
         if options and self.detector:
             self.detector.options = options
         elif options or self.detector:
@@ -112,6 +131,8 @@ class UserTurn:
             pcm = pcm[before:]
             self._on_edge(edge)
         self._hear(pcm)
+        if self._captions.is_on:
+            self._captions.forget_audio(before=self.needed_from)
 
     def _note_audio(self) -> None:
         self._user.note_audio()
@@ -146,6 +167,7 @@ class UserTurn:
                 [],
             )
             self._noticed_at = self._resumed_at = edge.at
+            self._mark = self._conversation.mark
             if options.eagerness and options.interrupts and self._may_be_an_aside:
                 self._become("undecided")
             else:
@@ -214,10 +236,13 @@ class UserTurn:
 
     def commit(self) -> None:
         user = self._user
-        if user.position == self._start:
+        if user.position == (
+            start := self._client_committed_to if self.is_only_for_captions else self._start
+        ):
             raise CallError("input_audio_buffer_commit_empty", "there is no audio to commit")
         user.flush()
-        self._commit_microphone(user.position)
+        cue = self._commit_microphone(user.position)
+        self._tell_model(replace(cue, start=start) if self.is_only_for_captions else cue)
         self.clear()
 
     def add_audio_item(self, item: AudioItem) -> None:
@@ -233,10 +258,11 @@ class UserTurn:
             self._start = end
         else:
             self._skipped = [*self._skipped[1 - MAX_SKIPPED :], (start, end)]
-        self._commit(item_id, item.origin, start, end)
+        self._tell_model(self._commit(Cue("committed", item_id, start, end), item.origin))
 
     def clear(self) -> None:
-        self._start, self._skipped = self._user.position, []
+        self._start = self._client_committed_to = self._user.position
+        self._skipped = []
         self._become("quiet")
         if self.detector:
             self.detector.reset(self._start)
@@ -327,6 +353,11 @@ class UserTurn:
         call = self._call
         # What the user has just said, and is still in doubt, is the start of this turn.
         self._start, self._asides = min([self._start, *(each.start for each in self._asides)]), []
+        if self.is_only_for_captions:
+            self._become("speaking")
+            if self._playback.has_second_voice:  # A duplex model yields by itself, but this voice cannot.
+                self._replies.interrupt("turn_detected")
+            return
         call.emit(fx.SpeechStarted(self._item_id, self._start))
         if (
             self.detector
@@ -342,10 +373,13 @@ class UserTurn:
 
     def _end(self, at: int, end: int) -> None:
         call = self._call
+        if self.is_only_for_captions:
+            self._commit_microphone(end)
+            return
         call.emit(fx.SpeechStopped(self._item_id, at))
         if call.profile.cuts_at_turn_end:
             self._user.flush()
-        self._commit_microphone(end, at - end + PAUSE_SAMPLES * (at > end))
+        self._tell_model(self._commit_microphone(end), at - end + PAUSE_SAMPLES * (at > end))
         if self.detector and self.detector.options.responds and not call.profile.speaks_by_itself:
             self._floor.add("turn")
 
@@ -362,7 +396,7 @@ class UserTurn:
         self._start = since
 
     def _cue_pause(self, end: int) -> None:
-        if not self._call.profile.pads_units:
+        if not (self._call.profile.pads_units or self.is_only_for_captions):
             self._user.flush()
             self._dispatcher.add(Cue("paused", self._item_id, self._start, end, skipped=tuple(self._skipped)))
 
@@ -371,31 +405,36 @@ class UserTurn:
             wait_ms = overlap.OVER_MS if self.state == "undecided" else pause.wait_ms(eagerness)
             self._on_edge(self.detector.wait(wait_ms, self._user.position))
 
-    def _commit_microphone(self, end: int, silence: int = 0) -> None:
-        """`silence` is the samples since the user stopped speaking."""
+    def _commit_microphone(self, end: int) -> Cue:
         item_id = self._item_id if self.is_detected else self._conversation.new_id("item")
         start, self._start = self._start, end
         while self._skipped and self._skipped[-1][1] >= end:
             end = min(end, self._skipped.pop()[0])
-        self._commit(item_id, "caller", start, end, tuple(self._skipped), silence)
+        # A duplex model may have begun its answer before the turn was known to be over.
+        is_overtaken = self.is_detected and self._call.profile.speaks_by_itself
+        after = self._conversation.before_replies_since(self._mark) if is_overtaken else None
+        cue = Cue("committed", item_id, start, end, skipped=tuple(self._skipped))
+        cue = self._commit(cue, "caller", after, has_speech=self.is_detected or not self.is_only_for_captions)
         self._skipped = []
         self._become("quiet")
+        return cue
 
-    def _commit(
-        self,
-        item_id: str,
-        origin: Origin,
-        start: int,
-        end: int,
-        skipped: tuple[tuple[int, int], ...] = (),
-        silence: int = 0,
-    ) -> None:
+    def _commit(self, cue: Cue, origin: Origin, after: str | None = None, has_speech: bool = True) -> Cue:
         call = self._call
-        self._conversation.add(Turn(item_id, "user", spoken=True), origin)
-        if end - start > MAX_TURN_SAMPLES and call.profile.resends_turn:
-            start = end - MAX_TURN_SAMPLES
-            skipped = tuple((max(first, start), last) for first, last in skipped if last > start)
+        self._conversation.add(Turn(cue.item_id, "user", spoken=True), origin, after)
+        if cue.end - cue.start > MAX_TURN_SAMPLES and call.profile.resends_turn:
+            start = cue.end - MAX_TURN_SAMPLES
+            skipped = tuple((max(first, start), last) for first, last in cue.skipped if last > start)
+            cue = replace(cue, start=start, skipped=skipped)
             message = f"Only the last {MAX_TURN_SAMPLES // RATE} s of the turn count."
             call.emit(fx.Notice("turn_too_long", message))
-        self._stopwatch.start_turn(item_id, silence / RATE)
-        self._dispatcher.add(Cue("committed", item_id, start, end, skipped=skipped))
+        if self._captions.is_on and has_speech:
+            self._captions.add(cue)
+        elif self._captions.is_on:  # A recogniser would hear words in the silence.
+            call.emit(fx.Transcribed(cue.item_id, "", cue.end - cue.start, cue.start))
+        return cue
+
+    def _tell_model(self, committed: Cue, silence: int = 0) -> None:
+        """`silence` is the samples since the user stopped speaking."""
+        self._stopwatch.start_turn(committed.item_id, silence / RATE)
+        self._dispatcher.add(committed)

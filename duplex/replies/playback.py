@@ -63,6 +63,10 @@ class Playback:
         return [reply for reply in self._replies if reply.is_being_written or reply.is_playing(now)]
 
     @property
+    def has_second_voice(self) -> bool:
+        return any(reply.ref.is_second_voice for reply in self.audible)
+
+    @property
     def ends_at(self) -> float:
         """When all that has been sent will have been played."""
         return max((reply.ends_at for reply in self._replies), default=-math.inf)
@@ -307,7 +311,9 @@ class Playback:
         ducks = (
             detection and detection.eagerness and detection.interrupts and "partial_transcripts" in features
         )
-        return DUCKING_AHEAD_S if ducks and not self._call.limits.transport_plays else 0
+        # Without `speech_started`, a client plays all that it has of a second voice that is interrupted.
+        is_paced = ducks or (not detection and self._replies and self.has_second_voice)
+        return DUCKING_AHEAD_S if is_paced and not self._call.limits.transport_plays else 0
 
     def _next_speech_at(self) -> float:
         queued_s = sum(reply.queued_s for reply in self._replies)

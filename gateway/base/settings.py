@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from duplex.config import Limits
+from gateway.base.companion_spec import parse_companion
 from gateway.base.errors import UserError
 from gateway.base.worker_spec import parse_spec
 
@@ -19,6 +20,7 @@ class Settings:
     """A gateway's options. Each is described with its `serve` flag."""
 
     workers: Sequence[str] = ("cascade",)
+    companion: str = field(default="auto", repr=False)
     worker_secret: str | None = field(default=None, repr=False)
     reference_audio: Path | None = None
     stack_frames: int = 5
@@ -51,6 +53,7 @@ class Settings:
     tool_timeout_s: float = 120
 
     def __post_init__(self) -> None:
+        parse_companion(self.companion)
         children = [text for text in self.workers if parse_spec(text).is_child]
         if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")

@@ -21,6 +21,7 @@ from duplex.timeline import RATE
 from gateway.base.logs import current_call
 from gateway.base.reasons import reason_for
 from gateway.base.tasks import Alarm, race
+from gateway.calls.companion_connection import CompanionConnection
 from gateway.calls.intake import Intake
 from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
@@ -55,6 +56,7 @@ class Call:
         state: CallState,
         new_session: Callable[[], Session],
         worker: WorkerConnection,
+        companion: CompanionConnection,
         media: MediaWork,
         judge: TurnJudge,
         stats: CallStats,
@@ -74,7 +76,7 @@ class Call:
         self.ended = asyncio.Event()
         self.end_reason, self._has_failed = "", False
         self._new_session = new_session
-        self._worker = worker
+        self._worker, self._companion = worker, companion
         self.media = media
         media.wanted_reports = self._wanted_reports
         self._judge = judge
@@ -222,6 +224,7 @@ class Call:
                 self._alarm.run(lambda: self._handle(ev.Wake())),
                 self._judge.run(self._from_worker),
                 self._worker.run(listeners),
+                self._companion.run(self.state.session.call, self._from_worker),
             )
             self._unlinked.set()
             await race(self.ended.wait(), self._tick())  # A move ends it.
@@ -337,6 +340,8 @@ class Call:
                 if not effect.same_slot:
                     self.reporter.set_on_worker(False)
                 self._worker.reconnect(effect)
+            elif isinstance(effect, fx.ToCompanion):
+                self._companion.send(effect)
             elif isinstance(effect, fx.JudgeTurn):
                 self._judge.ask(effect)
             elif isinstance(effect, fx.DropVerdict):
@@ -365,6 +370,8 @@ class Call:
 
     def _from_worker(self, event: ev.Event) -> None:
         self._session = self._session or self._new_session()
+        if isinstance(event, ev.WorkerReady):
+            event = replace(event, companion_offer=self._companion.offer(event.capabilities))
         # Ordinary answers are the only events whose effect does not depend on what the user has just said.
         if not isinstance(event, Done | Output | ev.WorkerReady) or (
             isinstance(event, Output) and event.speak_up

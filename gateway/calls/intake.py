@@ -94,7 +94,7 @@ class PendingInput(msgspec.Struct):
         return [
             Notice(
                 "media_skipped",
-                "AudioChunk and images sent while waiting in the queue do not reach the model.",
+                "Audio and images sent while waiting in the queue do not reach the model.",
             )
         ]
 

@@ -46,6 +46,8 @@ class Lock(NamedTuple):
                 if allowed != event:
                     warn(_LOCKED)
                 return replace(allowed, kind="patch")
+            case ev.Respond() if event.is_scripted:
+                raise CallError("locked", "only the backend may set what the model says", "response.gateway")
             case ev.Respond():
                 hidden = backends_items(conversation) if event.input else set()
                 given = event.input and tuple(

@@ -21,12 +21,15 @@ from gateway.base.tasks import Job, in_background
 from gateway.base.tenants import Tenant, Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.call import Call
+from gateway.calls.companion_connection import CompanionConnection
 from gateway.calls.media_work import MediaWork
 from gateway.calls.rights import Rights
 from gateway.calls.state import CallState
 from gateway.calls.stats import CallStats
 from gateway.calls.turn_judge import TurnJudge, TurnModel
 from gateway.calls.worker_connection import WorkerConnection
+from gateway.links.base import LinkOptions
+from gateway.links.companion import Companion
 from gateway.models.silero import Silero, packaged_model
 from gateway.pool.lease import Lease
 from gateway.pool.pool import Pool
@@ -56,6 +59,7 @@ class CallRegistry:
         tenants: Tenants,
         webhooks: Webhooks | None = None,
         tracer: "Tracer | None" = None,
+        companion: Companion | None = None,
     ) -> None:
         self.settings = settings
         self.pool = pool
@@ -73,6 +77,8 @@ class CallRegistry:
         self.make_meter: Callable[[], VoiceMeter] | None = (
             Silero(vad_model).gated_meter if vad_model else None
         )
+        self._companion = companion or Companion("off", LinkOptions())
+        pool.on_worker_ready = lambda model: self._companion.prepare(model, self.make_meter is not None)
         self._turn_model = TurnModel(settings.turn_model)
         if any(parse_spec(text).target == "cascade" for text in settings.workers):
             self._turn_model.want()  # The page will use it, and the cascade's models come from the hub too.
@@ -167,6 +173,7 @@ class CallRegistry:
             state,
             lambda: Session(saved, time.monotonic() - saved.call.now, self.make_meter),
             WorkerConnection(lease, media, stats),
+            CompanionConnection(self._companion, self.make_meter is not None, media),
             media,
             TurnJudge(self._turn_model),
             stats,

@@ -37,7 +37,7 @@ def check(
     servers = shared.cascade_servers(
         llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
     )
-    (worker,) = shared.with_servers([worker], servers)
+    (worker,), _ = shared.with_servers([worker], "off", servers)
     options = LinkOptions(worker_secret, read_reference(reference_audio))
 
     async def run() -> bool:

@@ -31,6 +31,9 @@ def serve(
         Texts,
         setting("--worker WORKER", "cascade, echo, module:Class or a URL. Repeatable. [default: cascade]"),
     ] = None,
+    companion: Annotated[
+        str, setting("--companion WORKER", "What adds captions, memory and tools: auto, off or a URL.")
+    ] = "auto",
     worker_secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     device: Annotated[str | None, shared.DEVICE] = None,
     llm_url: Annotated[str | None, shared.LLM_URL] = None,
@@ -117,7 +120,9 @@ def serve(
     servers = shared.cascade_servers(
         llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
     )
-    workers = shared.with_servers(workers or ([] if store else Settings.workers), servers)
+    workers, companion = shared.with_servers(
+        workers or ([] if store else Settings.workers), companion, servers
+    )
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)
         frontend = Frontend(listener, certificate, drain_s, advertised_host)

@@ -61,11 +61,11 @@ API_KEY = setting("--api-key KEY", "Its API key.")
 REFERENCE_AUDIO = setting("--reference-audio FILE", "The voice for model servers, if a client brings none.")
 WORKER_SECRET = setting("--worker-secret SECRET", "The secret that gateways and native workers share.")
 ALLOW_ANYONE = setting("--allow-anyone", "Listen beyond loopback with no key or secret.")
-LLM_URL = setting("--llm-url URL", "An OpenAI-compatible vision model for the cascade to think with.")
+LLM_URL = setting("--llm-url URL", "An OpenAI-compatible chat server for the cascade or the companion.")
 LLM_MODEL = setting("--llm-model NAME", "Its name. [default: the first listed that works]")
-STT_URL = setting("--stt-url URL", "An OpenAI-compatible transcription server for the cascade.")
+STT_URL = setting("--stt-url URL", "An OpenAI-compatible transcription server for them.")
 STT_MODEL = setting("--stt-model NAME", "Its model. [default: the first listed that works]")
-TTS_URL = setting("--tts-url URL", "An OpenAI-compatible speech server for the cascade.")
+TTS_URL = setting("--tts-url URL", "An OpenAI-compatible speech server for them.")
 TTS_MODEL = setting("--tts-model NAME", "Its model. [default: the first listed that works]")
 DEVICE = setting("--device DEVICE", "cpu, cuda, cuda:1 or mps. [default: the best here]")
 DRAIN_TIMEOUT = setting("--drain-timeout SECONDS", "Seconds that calls get to finish after SIGTERM.", min=0)
@@ -76,14 +76,15 @@ ADVERTISE_HOST = setting(
 )
 
 
-def with_servers(workers: Sequence[str], servers: dict[str, str]) -> list[str]:
-    if not servers:
-        return list(workers)
-    if not any(text.partition("?")[0] == "cascade" for text in workers):
+def with_servers(workers: Sequence[str], companion: str, servers: dict[str, str]) -> tuple[list[str], str]:
+    """The values of `--worker` and `--companion`, with the servers as options of those that use them."""
+
+    def served(text: str) -> str:
+        uses_them = servers and text.partition("?")[0] in ("cascade", "auto")
+        return f"{text}{'&' if '?' in text else '?'}{urlencode(servers)}" if uses_them else text
+
+    targets = {text.partition("?")[0] for text in workers}
+    if servers and "cascade" not in targets and (served(companion) == companion or targets == {"echo"}):
         flag = "--" + next(iter(servers)).replace("_", "-")
-        raise UserError(f"{flag} belongs to the cascade; for a whole model use --worker chat+http://...")
-    options = urlencode(servers)
-    return [
-        f"{text}{'&' if '?' in text else '?'}{options}" if text.partition("?")[0] == "cascade" else text
-        for text in workers
-    ]
+        raise UserError(f"{flag} is for the cascade or the gateway's own companion, and neither runs here")
+    return list(map(served, workers)), served(companion)

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 def worker(
     model: Annotated[
-        str, typer.Option(metavar="MODEL", help="echo, cascade, minicpm-o or package.module:Class.")
+        str,
+        typer.Option(metavar="MODEL", help="echo, cascade, companion, minicpm-o or package.module:Class."),
     ] = "cascade",
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[

@@ -7,7 +7,7 @@ from duplex import Capabilities, Slicer
 from duplex.contract import TOOL_MODES
 from duplex.timeline import RATE
 from duplex_codecs import EncodedPicture, pcm
-from duplex_codecs.resample import LiveResampler
+from duplex_codecs.resample import LiveResampler, resample
 from gateway.base.settings import DialectName
 from gateway.calls.images import render
 from gateway.client.script import AudioStep, ControlStep, FrameStep, Step
@@ -60,6 +60,10 @@ class OpenAIClientDialect:
                 return [{"type": "input_audio_buffer.commit"}, *answer]
             case "clear":
                 return [{"type": "input_audio_buffer.clear"}]
+            case "respond" if "say" in step.fields:
+                audio = resample(step.fields["audio"], step.fields["rate"], self.reply_format.rate)
+                said = {"say": step.fields["say"], "audio": pcm.encode(audio, self.reply_format.encoding)}
+                return [{"type": "response.create", "response": {"gateway": said}}]
             case "respond" if step.fields.get("in_conversation", True):
                 return [{"type": "response.create"}]
             case "interrupt":

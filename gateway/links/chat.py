@@ -96,6 +96,9 @@ class ChatLink:
         self._turn_start = cue.start
 
     async def _answer(self, prompt: Prompt) -> None:
+        # A caption may be wrong, so the model gets it only once the turn's audio is gone.
+        heard = (replace(turn, text="") if turn.id in self._clips else turn for turn in prompt.history)
+        prompt = replace(prompt, history=tuple(heard))
         if prompt.history and (last := prompt.history[-1]).role == "user" and not last.images:
             seen = self._media.seen(self._turn_start if last.spoken else None)
             shown = await asyncio.to_thread(with_images, last, seen)
@@ -175,7 +178,8 @@ class ChatEndpoint(WorkerEndpoint):
 
     @property
     def capabilities(self) -> Capabilities:
-        return replace(CAPABILITIES, name=self.served_model or CAPABILITIES.name, voices=self.voices)
+        name, room = self.served_model or CAPABILITIES.name, self.server.history_characters
+        return replace(CAPABILITIES, name=name, voices=self.voices, history_characters=room)
 
     def url_of(self, name: str) -> str:
         return self.parts._replace(path=f"{self.parts.path.rstrip('/') or '/v1'}/{name}").geturl()

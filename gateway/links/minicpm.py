@@ -23,8 +23,8 @@ from gateway.prompts.minicpm import (
     SAMPLING_DEFAULTS,
     SAMPLING_KEYS,
     sampling_config,
-    system_prompt,
 )
+from gateway.prompts.record import system_prompt
 
 log = logging.getLogger(__name__)
 

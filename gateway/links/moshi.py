@@ -89,7 +89,5 @@ class MoshiEndpoint(UpstreamEndpoint):
                     async with asyncio.timeout(CONNECT_TIMEOUT_S):
                         await socket.recv()
             except ConnectionClosed:
-                return replace(
-                    moshi, name="personaplex", features=personaplex.FEATURES, voices=personaplex.VOICES
-                )
+                return replace(personaplex.MODEL, name="personaplex", context_tokens=moshi.context_tokens)
         return moshi

@@ -23,6 +23,7 @@ PING_TIMEOUT_S = 1.5
 
 class NativeEndpoint(WorkerEndpoint):
     key_hint = "; check --worker-secret"
+    waits_for_finish = True
 
     def __init__(self, url: str, options: LinkOptions) -> None:
         super().__init__(url, options)
@@ -53,7 +54,8 @@ class NativeEndpoint(WorkerEndpoint):
             try:
                 yield NativeLink(self, socket, await self._greeting(socket))
             finally:
-                await say_farewell(socket, wire.encode(wire.Finish()))
+                if self.waits_for_finish:
+                    await say_farewell(socket, wire.encode(wire.Finish()))
 
     async def _greeting(self, socket: ClientConnection) -> Capabilities:
         with link_errors(self):

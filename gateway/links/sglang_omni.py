@@ -12,8 +12,9 @@ from duplex_codecs.pcm import to_wav
 from gateway.links.base import LinkError
 from gateway.links.websocket.pending_units import PendingUnits
 from gateway.links.websocket.upstream import UpstreamEndpoint, UpstreamLink
-from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, system_prompt
+from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS
 from gateway.prompts.personaplex import FRAME_MODEL
+from gateway.prompts.record import system_prompt
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 CONTEXT_TOKENS = 8192

@@ -25,6 +25,7 @@ class Echo(Model):
             sample_rate=RATE,
             context_tokens=context_tokens,
             step_ms=step_ms,
+            wants_companion=False,
             features=frozenset({"text_input", "instructions"}),
         )
 

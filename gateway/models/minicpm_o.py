@@ -27,8 +27,8 @@ from gateway.prompts.minicpm import (
     SAMPLING_KEYS,
     sampling_config,
     sliding_window,
-    system_prompt,
 )
+from gateway.prompts.record import system_prompt
 
 DEFAULT_VOICE = "assets/HT_ref_audio.wav"
 

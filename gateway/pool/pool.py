@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from duplex.contract import Capabilities
 from duplex.errors import CallError
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
@@ -39,6 +40,7 @@ class Pool:
         self.own_url = settings.own_url
         self.typical_call_s: float | None = None
         self.unnamed_model = "default"
+        self.on_worker_ready: Callable[[Capabilities], object] = lambda model: None
         self._specs = specs
         self._endpoint_for = endpoint_for
         self._targets = {spec.identity: spec.target for spec in specs}
@@ -171,6 +173,7 @@ class Pool:
                     if not was_up:
                         self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
                         log.info("worker %s is ready: %s", endpoint.name, endpoint.describe(capabilities))
+                        self.on_worker_ready(capabilities)
                         self._changed.set()
                     was_up = True
                 except LinkError as error:

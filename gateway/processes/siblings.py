@@ -33,7 +33,7 @@ from gateway.base.worker_spec import parse_spec
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
 from gateway.processes.single import Frontend, run_process
 from gateway.server.app import Gateway
-from gateway.worker.children import children
+from gateway.worker.children import children, companion_child
 
 log = logging.getLogger(__name__)
 
@@ -108,11 +108,15 @@ async def run_siblings(
         while True:
             signal_all(await received.get())
 
-    async with children([parse_spec(text) for text in settings.workers]) as specs:
+    async with (
+        children([parse_spec(text) for text in settings.workers]) as specs,
+        companion_child(settings.companion) as companion,
+    ):
         workers = [spec.text for spec in specs]
         settings = dataclasses.replace(
             settings,
             workers=workers,
+            companion=companion,
             store=store,
             tenants=settings.tenants and copy,
             webhook_queue=settings.webhook_queue_path if settings.tenants and not settings.store else None,

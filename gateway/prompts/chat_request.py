@@ -60,6 +60,11 @@ class ChatServer:
     context_tokens: int = ASSUMED_CONTEXT_TOKENS
     refused: frozenset[str] = frozenset()
 
+    @property
+    def history_characters(self) -> int:
+        """Half of the context, which leaves room for instructions, tools, images and the reply."""
+        return self.context_tokens * CHARACTERS_PER_TOKEN // 2
+
 
 @dataclass
 class Chat:

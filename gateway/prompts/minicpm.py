@@ -2,9 +2,8 @@
 
 import re
 
-from duplex.contract import Feature, Open, Persona
+from duplex.contract import Feature, Persona
 from duplex.errors import CallError
-from duplex.history import clipped
 
 MINICPM_FEATURES: frozenset[Feature] = frozenset(
     {"instructions", "reference_audio", "temperature", "sampling"}
@@ -36,14 +35,6 @@ def plain_word(value: str, what: str) -> str:
     if not _PLAIN_WORD.fullmatch(value):
         raise CallError("invalid_value", f"{what} must be a plain name")
     return value
-
-
-def system_prompt(call: Open, default: str, most_characters: int | None = None) -> str:
-    """These models take no history, so after a move or a rollover it rides in the instructions."""
-    history = clipped(call.history, most_characters) if most_characters else call.history
-    said = "\n".join(f"{turn.role}: {turn.text}" for turn in history if turn.text)
-    instructions = call.persona.instructions or default
-    return f"{instructions}\n\nThe conversation so far:\n{said}" if said else instructions
 
 
 def sampling_config(persona: Persona) -> dict[str, float | int | str]:

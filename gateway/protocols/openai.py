@@ -10,6 +10,7 @@ from duplex.effects import Problem
 MAX_ID_LENGTH = 512
 MAX_TEXT_LENGTH = 32_000
 MAX_RESULT_LENGTH = 256_000
+MAX_SET_SENTENCE, MAX_SET_AUDIO_S = 4000, 120
 MAX_TOOLS = 128
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
@@ -140,7 +141,13 @@ class Item(Struct):
     output: Annotated[str, Meta(max_length=MAX_RESULT_LENGTH)] | None = None
 
 
+class SetSentence(Struct, forbid_unknown_fields=True):
+    say: Annotated[str, Meta(max_length=MAX_SET_SENTENCE)] = ""
+    audio: bytes = b""
+
+
 class ResponseFields(Behaviour):
+    gateway: SetSentence | None = None
     metadata: Annotated[dict[Name, Name], Meta(max_length=16)] | None = None
     conversation: Name | None = None
     input: Annotated[list[Item], Meta(max_length=200)] | None = None

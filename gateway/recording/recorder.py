@@ -58,8 +58,9 @@ class Recorder:
                 )
             case fx.SpeechStarted(item_id, at):
                 return Event("speech_started", {"item": item_id, "at": at - self._origin})
-            case fx.Transcribed(item_id, text):
-                return Event("transcript", {"item": item_id, "text": text})
+            case fx.Transcribed(item_id, text, samples, start):
+                span = {"start": start - self._origin, "end": start + samples - self._origin}
+                return Event("transcript", {"item": item_id, "text": text, **span})
             case fx.Attached(reply, attachments):
                 return Event("payload", {"reply": reply.id, **attachments})
             case fx.ToolCallEnded(item_id, call, complete):
@@ -94,7 +95,10 @@ def _control(event: ev.Event) -> Control | None:
         case ev.DeleteItem(item_id):
             return Control("delete", {"item": item_id})
         case ev.Respond(persona, speaks):
-            placed = {"input": event.input, "in_conversation": event.in_conversation}
+            placed: dict[str, Any] = {"input": event.input, "in_conversation": event.in_conversation}
+            placed |= (
+                {"say": event.say, "audio": event.audio, "rate": event.rate} if event.is_scripted else {}
+            )
             return Control("respond", persona | {"speaks": speaks, **placed})
         case ev.Interrupt(reason):
             return Control("interrupt", {"reason": reason})

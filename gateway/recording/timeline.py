@@ -1,5 +1,6 @@
 """Lays a recording out as it was heard: both voices, captions and frames on one clock."""
 
+from bisect import insort
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +65,8 @@ class Timeline:
                     self.model.cut(now)
                 case Event("speech_started", {"item": item, "at": at}):
                     self._speech_starts[item] = self._time_of(at)
+                case Event("transcript", {"start": start, "end": end, "text": text}):
+                    insort(self.user.captions, Caption(self._time_of(start), self._time_of(end), text))
                 case Event("transcript", {"item": item, "text": text}):
                     self.user.captions.append(Caption(self._speech_starts.pop(item, now), now, text))
                 case Control("item", {"text": text, "role": role}) if text and role != "tool":

@@ -13,6 +13,7 @@ from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
 from gateway.links.base import LinkOptions
+from gateway.links.companion import Companion
 from gateway.links.schemes import make_endpoint
 from gateway.pool.choice import open_store
 from gateway.pool.pool import Pool
@@ -22,7 +23,7 @@ from gateway.recording.archive import Archive
 from gateway.reporting.queue import SqliteQueue, ValkeyQueue
 from gateway.reporting.traces import open_provider
 from gateway.reporting.webhooks import Webhooks
-from gateway.worker.children import children
+from gateway.worker.children import children, companion_child
 
 
 @asynccontextmanager
@@ -42,6 +43,8 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
             archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
             stack.push_async_callback(asyncio.to_thread, archive.close)
         pool = Pool(store, await stack.enter_async_context(children(specs)), settings, endpoint_for)
+        companion = Companion(await stack.enter_async_context(companion_child(settings.companion)), options)
+        await companion.probe()
         if traces := open_provider():
             stack.push_async_callback(asyncio.to_thread, traces.shutdown)
         tracer = traces.get_tracer("duplex-gateway") if traces else None
@@ -51,7 +54,9 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         await stack.enter_async_context((webhooks := Webhooks(tenants, metrics, queue)).running())
         try:
             async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
-                registry = CallRegistry(settings, pool, metrics, archive, tasks, tenants, webhooks, tracer)
+                registry = CallRegistry(
+                    settings, pool, metrics, archive, tasks, tenants, webhooks, tracer, companion
+                )
                 try:
                     yield registry
                 finally:

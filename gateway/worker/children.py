@@ -3,12 +3,14 @@
 import asyncio
 import json
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from gateway.base.companion_spec import asked_for, parse_companion
 from gateway.base.errors import AlreadyPrinted, UserError
 from gateway.base.tasks import in_background, race
 from gateway.base.worker_spec import WorkerSpec
@@ -22,6 +24,9 @@ LONGEST_PAUSE_S = 30
 # A child that fails this many health checks in a row is frozen, and is replaced.
 FROZEN_CHECKS = 3
 CHECK_S = 2
+ASKED_S = 0.5
+# Where they share a core, the calls' audio goes before their captions.
+COMPANION_NICENESS = 10
 
 
 @asynccontextmanager
@@ -40,7 +45,39 @@ async def children(specs: Sequence[WorkerSpec]) -> AsyncIterator[list[WorkerSpec
             ]
 
 
-async def _supervise(spec: WorkerSpec, socket: Path) -> None:
+@asynccontextmanager
+async def companion_child(text: str) -> AsyncIterator[str]:
+    """`--companion`, with the address of a child that starts when a gateway process first asks for it."""
+    spec = parse_companion(text)
+    if not spec or spec.url or spec.socket:
+        yield text
+        return
+    with tempfile.TemporaryDirectory(prefix="duplex-") as folder:
+        socket = Path(folder, "companion")
+        async with in_background(_supervise_companion(spec.options, socket)):
+            yield spec._replace(options=spec.options | {"socket": str(socket)}).text
+
+
+async def _supervise_companion(options: dict[str, str], socket: Path) -> None:
+    features: set[str] = set()
+    slots = int(options["slots"]) if "slots" in options else None
+    options = {name: value for name, value in options.items() if name != "slots"}
+
+    async def until_more_is_asked() -> None:
+        while asked_for(socket) == features:
+            await asyncio.sleep(ASKED_S)
+
+    await until_more_is_asked()
+    while features := asked_for(socket):
+        spec = WorkerSpec("companion", slots=slots, options=(*options.items(), ("only", ",".join(features))))
+        try:
+            await race(_supervise(spec, socket, COMPANION_NICENESS), until_more_is_asked())
+        except UserError as error:
+            log.warning("%s. Calls go on without it; it is tried again in %d s.", error, LONGEST_PAUSE_S)
+            await asyncio.sleep(LONGEST_PAUSE_S)
+
+
+async def _supervise(spec: WorkerSpec, socket: Path, niceness: int = 0) -> None:
     command = [
         sys.executable,
         "-P",  # Otherwise a gateway.py in the current folder would be run in our place.
@@ -62,6 +99,8 @@ async def _supervise(spec: WorkerSpec, socket: Path) -> None:
             *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
         )
         try:
+            if niceness:
+                os.setpriority(os.PRIO_PROCESS, child.pid, min(19, os.nice(0) + niceness))
             # Options may hold a key, and anyone on the machine can read a command line.
             assert child.stdin
             child.stdin.write(json.dumps(dict(spec.options)).encode() + b"\n")

@@ -21,6 +21,7 @@ from duplex.contract import (
     Prompt,
     Request,
     Stop,
+    Summary,
     Transcript,
     Unit,
 )
@@ -49,7 +50,7 @@ class Host:
         self._capabilities = capabilities
         self._answer = answer
         self._requests: asyncio.Queue[tuple[Work, float]] = asyncio.Queue(MAX_REQUESTS)
-        self._listening, self._replying = ModelThread(), ModelThread()
+        self._listening, self._replying, self._summarising = ModelThread(), ModelThread(), ModelThread()
         self._normaliser = Normaliser(capabilities)
         self._reply: asyncio.Task[None] | None = None
         self._epoch = self._unit = 0
@@ -81,6 +82,7 @@ class Host:
 
     async def close(self) -> None:
         await self._replying.close()
+        await self._summarising.close()
         try:
             await self._hook("close")
         except Exception:
@@ -106,6 +108,8 @@ class Host:
                 )
             case Cue() if not request.is_outdated_by(self._newest_cue):
                 await self._cue(request)
+            case Prompt(task="summarise"):
+                tasks.create_task(self._summarise(request))
             case Prompt() if request.epoch >= self._epoch:
                 self._reply = tasks.create_task(self._respond(request))
 
@@ -137,6 +141,22 @@ class Host:
             await self._answer(Failure(refusal.code, refusal.message, prompt.epoch))
         else:
             await self._answer(Output(prompt.epoch, end_of_turn=True))
+
+    async def _summarise(self, prompt: Prompt) -> None:
+        texts = []
+        try:
+            outputs = self._summarising.stream(
+                self._model.respond, prompt, Normaliser(self._capabilities).normalise
+            )
+            async with aclosing(outputs):
+                async for output, _ in outputs:
+                    texts.append(output.text)
+                    if output.warning:
+                        await self._answer(Output(prompt.epoch, warning=output.warning, unit=self._unit))
+        except CallError as refusal:
+            await self._answer(Summary("", refusal.message))
+        else:
+            await self._answer(Summary("".join(texts)))
 
     async def _relay(
         self,

@@ -12,32 +12,29 @@ import msgspec
 from duplex.contract import Capabilities
 from duplex.model import Model
 from gateway.base import progress
+from gateway.base.companion_spec import STAGE_PACKAGES, missing_packages
 from gateway.base.errors import UserError
 
 _BUILT_IN = {
     "echo": "gateway.models.echo:Echo",
     "cascade": "gateway.models.cascade.model:Cascade",
+    "companion": "gateway.models.companion.model:Companion",
     "minicpm-o": "gateway.models.minicpm_o:MiniCpmO",
 }
-# The packages that each stage of the cascade needs, unless this option names a server for it.
-_CASCADE_NEEDS = {
-    "stt_url": ("torch", "transformers", "silero_vad"),
-    "llm_url": ("torch", "transformers"),
-    "tts_url": ("piper",),
-}
+_STAGES = {"cascade": STAGE_PACKAGES.keys(), "companion": ("stt_url", "tts_url")}
 
 
 def check_installed(name: str, options: Mapping[str, str]) -> None:
-    extra, modules = name, {"torch", "transformers", "minicpmo"} if name == "minicpm-o" else set()
-    if name == "cascade":
-        extra, modules = (
-            "models",
-            {each for url, needs in _CASCADE_NEEDS.items() if not options.get(url) for each in needs},
-        )
-    if missing := [module for module in sorted(modules) if importlib.util.find_spec(module) is None]:
+    extra, missing = "models", set[str]()
+    for url in _STAGES.get(name, ()) if "only" not in options else ():
+        missing.update(() if options.get(url) else missing_packages(url))
+    if name == "minicpm-o":
+        needed = ("torch", "transformers", "minicpmo")
+        extra, missing = name, {module for module in needed if importlib.util.find_spec(module) is None}
+    if missing:
         raise UserError(
-            f"the {name} model needs {', '.join(missing)}: run `pip install '.[{extra}]'` in the project's "
-            "folder, or use `--worker echo` or a worker's URL"
+            f"the {name} model needs {', '.join(sorted(missing))}: run `pip install '.[{extra}]'` in the "
+            "project's folder, or use `--worker echo` or a worker's URL"
         )
 
 

@@ -13,7 +13,7 @@ FRAMES = [(tenth / 10, Image.new("RGB", (96, 64), COLOURS[tenth // 10])) for ten
 
 
 def beep(rate=16_000):
-    """AudioChunk in the second second only."""
+    """Audio in the second second only."""
     return silence(1.1, rate) + tone(0.8, rate) + silence(0.9, rate)
 
 

@@ -87,7 +87,7 @@ async def test_what_a_duplex_model_cannot_do_is_said_once_and_is_no_error():
         await call.append(level(5000))
         await call.until("unit 0")
     told = " ".join(infos(call))
-    assert [told.count(word) for word in ("tools", "instructions", "text_input", "transcription")] == [1] * 4
+    assert [told.count(word) for word in ("tools", "instructions", "set sentences", "transcript")] == [1] * 4
     assert not call.errors() and len(model.openings[0].history) == 128
 
 

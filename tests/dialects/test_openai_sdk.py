@@ -145,7 +145,8 @@ async def test_a_strict_client_gets_no_error_and_no_extension_for_what_is_lackin
     assert (session.instructions, session.audio.output.voice, session.tools) == ("Hi", None, [])
     assert session.capabilities["tools"] is False
     logged = [record.fields["why"] for record in caplog.records if record.message == "a setting was left out"]
-    assert {why.split()[-1] for why in logged} == {"tools", "voice", "noise_reduction"}
+    assert len(logged) == 3
+    assert all(name in str(logged) for name in ("no tools: add --llm-url", "voice", "noise_reduction"))
     assert (idle.error.code, idle.error.event_id) == ("response_cancel_not_active", "mine")
 
 

@@ -1,4 +1,4 @@
-"""AudioChunk at the speed of playback, with silence between replies."""
+"""Audio at the speed of playback, with silence between replies."""
 
 from itertools import pairwise
 

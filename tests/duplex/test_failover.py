@@ -151,12 +151,14 @@ def test_long_instructions_leave_room_to_listen_or_are_refused():
 
 
 def test_reopening_a_duplex_model_ends_the_reply_that_it_has_forgotten():
-    call = Stepped()
+    call = Stepped(replace(DUPLEX, context_tokens=1000))
     call(ev.Audio(level(1)))
     call(Output(0, tone(1), 16_000, "Hello", unit=0))
     call(Done(0))
     call(ev.Configure({"instructions": "Be brief."}))
-    assert kinds(call(ev.Audio(level(1))), fx.Reconnect)
+    assert not kinds(call(ev.Audio(level(1))), fx.Reconnect)  # New instructions wait until it has finished.
+    call(Done(1, context_tokens=995))
+    assert kinds(call(ev.Audio(level(1))), fx.Reconnect)  # A full context cannot.
     assert [ended.status for ended in kinds(call(ev.WorkerReady(DUPLEX)), fx.ReplyEnded)] == ["incomplete"]
 
 

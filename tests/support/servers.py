@@ -26,6 +26,7 @@ COMMAND = str(Path(sys.executable).with_name("duplex-gateway"))
 TURN_MODEL = os.environ["DUPLEX_TURN_MODEL"] = str(
     next(ROOT.glob(".venvs/pipecat/lib/*/site-packages/pipecat/audio/turn/*/data/smart-turn-v3.2-cpu.onnx"))
 )
+os.environ["DUPLEX_COMPANION"] = "off"  # It would load Whisper in every test of a duplex model.
 SMALLEST_CASCADE = "cascade?stt=openai/whisper-tiny&vlm=HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -47,7 +48,11 @@ async def worker(model, **options):
 async def gateway(*workers, wait=True, certificate=None, **settings):
     with listen("127.0.0.1", 0) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        usual = {"turn_model": TURN_MODEL, "own_url": f"http://{address}" if "store" in settings else None}
+        usual = {
+            "turn_model": TURN_MODEL,
+            "companion": "off",
+            "own_url": f"http://{address}" if "store" in settings else None,
+        }
         running = Gateway(Settings(workers=workers, **usual | settings))
         async with serving(running, [listener], certificate):
             await until(lambda: running.ready or not wait)

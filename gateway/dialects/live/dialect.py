@@ -74,10 +74,13 @@ class Live(EventWriter):
             case wire.Mute() | wire.Unmute():
                 yield ev.Mute(isinstance(event, wire.Mute))
             case wire.Commentary():
-                yield ev.AddItem(_note("commentary", COMMENTARY.format(event.content)), then="speak")
+                yield ev.AddItem(
+                    _note("commentary", COMMENTARY.format(event.content)), then="speak", say=event.content
+                )
+            case wire.Thinking():
+                yield ev.AddItem(_note("thinking", event.content))
             case wire.Instructions():
-                kind = "thinking" if isinstance(event, wire.Thinking) else "instructions"
-                yield ev.AddItem(_note(kind, event.content))
+                yield ev.AddItem(_note("instructions", event.content), then="greet")
             case wire.ItemCreate():
                 yield from client_events.create_item(event.item, self)
             case wire.ResponseCreate():

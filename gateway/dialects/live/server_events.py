@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec import field
 
 from duplex import effects as fx
+from duplex.abilities import abilities
 from duplex.config import SessionConfig
-from duplex.contract import Capabilities, ToolCall
-from duplex.preferences import lacks
+from duplex.contract import Capabilities, Feature, ToolCall
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.resample import LiveResampler
 from gateway.dialects.base import USUAL_FORMAT, Dialect, Message, unit_report
@@ -31,6 +31,7 @@ class EventWriter(Dialect):
     delegation_id: str = ""  # The newest, which a continuation keeps.
     _microphone: LiveResampler = field(default_factory=lambda: LiveResampler(RATE, USUAL_FORMAT.rate))
     _model: Capabilities = Capabilities()
+    _companion: frozenset[Feature] = frozenset()
     _config: SessionConfig = SessionConfig()
     _expires_at: int = 0
     _is_started: bool = False
@@ -72,10 +73,9 @@ class EventWriter(Dialect):
                 yield {"type": "session.input_transcript.delta", "delta": text, **span}
             case fx.Muted():
                 yield {"type": f"session.input_audio.{'muted' if update.muted else 'unmuted'}"}
-            case fx.ItemAdded() if (kind := update.turn.id.partition("_")[0]) in _APPENDS:
+            case fx.ItemAdded() | fx.ItemTaken() if (kind := update.turn.id.partition("_")[0]) in _APPENDS:
                 now_ms = round(1000 * self._now_s)
                 yield {"type": f"session.{kind}.appended", "start_ms": now_ms, "end_ms": now_ms}
-                yield from self._lacks("text_input", "appends do not reach it")
             case fx.ReplyStarted() | fx.ToolsIssued() | fx.ReplyEnded():
                 yield from self._delegation(update)
             case fx.Earlier(is_open=True) if call := update.turn.tool_call:
@@ -155,12 +155,13 @@ class EventWriter(Dialect):
             return
         self._config = update.config
         if isinstance(update, fx.Opened):
-            self._model = update.capabilities
+            self._model, self._companion = update.capabilities, update.companion
             self._expires_at = int(time.time() + (update.max_duration_s or NO_LIMIT_S))
         if isinstance(update, fx.Updated) or self.is_sideband:
             kind, self._is_started = "session.updated" if self._is_started else "session.started", True
             yield {"type": kind, "session": self._described()}
-            yield from self._lacks("transcription", "the user's speech gets no transcript")
+            if remedy := abilities(self._model, self._companion)["captions"].remedy:
+                yield from self._once(f"the user's speech gets no transcript: {remedy}")
 
     def _described(self) -> Message:
         known = {"id": self.call_id, "expires_at": self._expires_at, "status": "active"}
@@ -195,10 +196,6 @@ class EventWriter(Dialect):
                 fields = error_fields(update)
                 fields["client_event_id"] = fields.pop("event_id")
                 yield {"type": "error", "error": fields}
-
-    def _lacks(self, feature: str, outcome: str) -> Iterator[Message]:
-        if feature not in self._model.features:
-            yield from self._once(f"{lacks(self._model, feature)}, so {outcome}")
 
     def _once(self, message: str) -> Iterator[Message]:
         if message not in self._told and len(self._told) < MAX_REMEMBERED_INFOS:

@@ -10,6 +10,8 @@ from duplex import events as ev
 from duplex.contract import ToolCall, Turn
 from duplex.errors import CallError
 from duplex.timeline import to_samples
+from duplex_codecs import pcm
+from duplex_codecs.pcm import AudioFormat
 from gateway.dialects.base import Acknowledged, Decoded, Dialect, Direct, ResumeRequest
 from gateway.dialects.media import frame_of
 from gateway.dialects.openai import session as sessions
@@ -61,7 +63,7 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
         case wire.ItemRetrieve():
             yield ev.RetrieveItem(event.item_id)
         case wire.ResponseCreate():
-            yield from _respond(event.response or {})
+            yield from _respond(event.response or {}, dialect.encoder.target)
         case wire.ResponseCancel():
             yield ev.Interrupt("client_cancelled", event.response_id)
         case wire.OutputClear():
@@ -78,14 +80,28 @@ def translate(dialect: Dialect, event: Any) -> Decoded:
             yield ev.Close(after_playback=event.after_playback)
 
 
-def _respond(response: dict[str, Any]) -> Decoded:
+def _respond(response: dict[str, Any], output_format: AudioFormat) -> Decoded:
     fields = sessions.parsed(response, wire.ResponseFields, "response")
     given = None if fields.input is None else tuple(map(_input, fields.input))
     yield from sessions.unsupported(response, fields)
     speaks = "audio" in fields.output_modalities if fields.output_modalities else None
-    yield ev.Respond(
+    request = ev.Respond(
         sessions.persona_changes(fields), speaks, fields.metadata, given, fields.conversation != "none"
     )
+    yield _scripted(request, fields.gateway, output_format) if fields.gateway else request
+
+
+def _scripted(request: ev.Respond, script: wire.SetSentence, audio_format: AudioFormat) -> ev.Respond:
+    if not (script.say.strip() or script.audio):
+        raise CallError("invalid_value", "give the text to say, or audio to play", "response.gateway.say")
+    samples, spare = divmod(len(script.audio), pcm.SAMPLE_BYTES[audio_format.encoding])
+    if spare or samples > wire.MAX_SET_AUDIO_S * audio_format.rate:
+        message = (
+            f"the audio must be whole samples in the output format, for at most {wire.MAX_SET_AUDIO_S} s"
+        )
+        raise CallError("invalid_audio", message, "response.gateway.audio")
+    audio = pcm.decode(script.audio, audio_format.encoding)
+    return replace(request, say=script.say, audio=audio, rate=audio_format.rate)
 
 
 def _input(item: wire.Item) -> Turn | str:
@@ -128,6 +144,9 @@ def _turn(item: wire.Item) -> tuple[Turn, bytes]:
             images.append(inline_bytes(part.image_url, "item.content.image_url"))
         elif part.type == "input_audio" and part.audio and item.role == "user":
             audio += part.audio
+        elif part.audio:
+            message = "an item's audio is never played; send it as gateway.audio in response.create"
+            raise CallError("invalid_value", message, "item.content")
         elif part.type.endswith("audio") and part.transcript is not None:  # A history that is being restored.
             texts.append(part.transcript)
         else:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import UNSET
 
+from duplex.abilities import abilities
 from duplex.config import SessionConfig, VoiceDetection
 from duplex.contract import TOOL_MODES, Tool
 from duplex.effects import Opened, Unsupported
@@ -178,14 +179,17 @@ def describe_format(given: AudioFormat) -> Message:
 
 
 def describe_capabilities(opened: Opened) -> Message:
-    capabilities = opened.capabilities
+    capabilities, features = opened.capabilities, opened.capabilities.features | opened.companion
+    found = abilities(capabilities, opened.companion)
     return {
         "worker": capabilities.name,
         "duplex": capabilities.duplex,
         "composites": capabilities.composites,
-        "tools": "tools" in capabilities.features,
+        "tools": "tools" in features,
         "context_tokens": capabilities.context_tokens,
-        "features": sorted(capabilities.features),
+        "features": sorted(features),
+        "has": {name: each.by for name, each in found.items() if each.by},
+        "lacks": {name: each.remedy for name, each in found.items() if not each.by},
         "max_duration_s": opened.max_duration_s,
         "camera": _describe_camera(opened),
     }

@@ -35,13 +35,10 @@ _TURNS = Capabilities(duplex=False, short_units=True)
 _WATCHER = replace(_TURNS, composites=False, voices=_SPEAKERS)
 _WRITES: set[Feature] = {"instructions", "temperature", "max_output_tokens", "text_input"}
 _PLUGINS: dict[Plugin, tuple[type[UpstreamLink], Capabilities]] = {
-    "personaplex": (
-        PersonaPlexLink,
-        replace(personaplex.FRAME_MODEL, features=personaplex.FEATURES, voices=personaplex.VOICES),
-    ),
+    "personaplex": (PersonaPlexLink, personaplex.MODEL),
     "nemotron": (
         NemotronLink,
-        replace(personaplex.FRAME_MODEL, features=frozenset({"instructions", "tools"})),
+        replace(personaplex.PROMPTED_MODEL, features=frozenset({"instructions", "tools"})),
     ),
     "qwen3": (QwenLink, replace(_TURNS, features=frozenset({*_WRITES, "image_input", "tools"}))),
     "joyai": (WatcherLink, replace(_WATCHER, features=frozenset({*_WRITES, "voice"}))),

@@ -10,7 +10,7 @@ from gateway.links.vllm_omni import wire
 from gateway.links.websocket.frame_link import StreamingLink
 from gateway.links.websocket.upstream import Message, UpstreamEndpoint
 from gateway.prompts import personaplex
-from gateway.prompts.minicpm import system_prompt
+from gateway.prompts.record import system_prompt
 from gateway.protocols.server_events import ServerEvent, decode_event
 
 MAX_TOOLS = 5
@@ -62,7 +62,7 @@ class NemotronLink(_FrameLink):
         if len(tools) > MAX_TOOLS:
             self.answer(Output(0, warning=f"This model takes only the first {MAX_TOOLS} tools."))
         self._seen = {turn.tool_call.id: None for turn in call.history if turn.tool_call}
-        told = system_prompt(call, NEMOTRON_INSTRUCTIONS, personaplex.TRANSCRIPT_CHARACTERS)
+        told = system_prompt(call, NEMOTRON_INSTRUCTIONS)
         self.send_upstream(
             wire.session_update(
                 {"auto_response": True},

@@ -7,7 +7,8 @@ from gateway.links.vllm_omni import wire
 from gateway.links.websocket.unit_link import TrackedLink
 from gateway.links.websocket.unit_tracker import SentUnit
 from gateway.links.websocket.upstream import Message
-from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, plain_word, sliding_window, system_prompt
+from gateway.prompts.minicpm import MINICPM_INSTRUCTIONS, plain_word, sliding_window
+from gateway.prompts.record import system_prompt
 from gateway.protocols.inline import data_url
 from gateway.protocols.server_events import ServerEvent, decode_event
 

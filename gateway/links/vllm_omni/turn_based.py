@@ -10,7 +10,8 @@ from duplex_codecs.pictures import blank_jpeg
 from gateway.links.realtime.link import CONFIRM_S, RESPOND, Response, TurnLink
 from gateway.links.vllm_omni import wire
 from gateway.links.websocket.upstream import Message, UpstreamEndpoint
-from gateway.prompts.minicpm import plain_word, system_prompt
+from gateway.prompts.minicpm import plain_word
+from gateway.prompts.record import system_prompt
 from gateway.protocols.server_events import ServerEvent
 
 APPEND_BYTES = 2 * 5 * RATE

@@ -19,6 +19,8 @@ from gateway.models.cascade.stages import LanguageModel, Synthesiser, Transcribe
 if TYPE_CHECKING:
     from gateway.models.cascade.hardware import Hardware
 
+WHISPER = "openai/whisper-base"
+VOICES = "en_US-ljspeech-medium,en_US-john-medium"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROUTER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SMALL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

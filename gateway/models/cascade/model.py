@@ -21,7 +21,7 @@ from duplex_codecs.change import differs
 from gateway.models.cascade import loading, watching
 from gateway.models.cascade.camera_watcher import CameraWatcher
 from gateway.models.cascade.history import last_request
-from gateway.models.cascade.speaking import speak
+from gateway.models.cascade.speaking import say, speak
 from gateway.models.cascade.stages import Camera, Recognition
 from gateway.protocols.chat_completions import Piece
 
@@ -36,6 +36,7 @@ FEATURES: frozenset[Feature] = frozenset(
         "partial_transcripts",
         "text_input",
         "image_input",
+        "set_sentences",
     }
 )
 # Transcribing at every pause of a longer turn would fall behind the speaker.
@@ -47,9 +48,9 @@ REFRESH_SAMPLES = 3 * RATE
 class Cascade(Model):
     def __init__(
         self,
-        stt: str = "openai/whisper-base",
+        stt: str = loading.WHISPER,
         vlm: str | None = None,
-        tts: str = "en_US-ljspeech-medium,en_US-john-medium",
+        tts: str = loading.VOICES,
         language: str | None = None,
         llm_url: str | None = None,
         llm_model: str | None = None,
@@ -75,6 +76,7 @@ class Cascade(Model):
             short_units=True,
             image_budget=512 * 512,
             features=FEATURES | {"tools"} if self._language_model.offers_tools else FEATURES,
+            history_characters=self._language_model.history_characters,
             voices=self._synthesiser.voices,
             languages=self._transcriber.languages,
         )
@@ -134,6 +136,9 @@ class Cascade(Model):
         assert self._watcher
         self._watcher.prepare(None)
         language = self._heard[1].language
+        if prompt.task == "say":
+            yield from say(prompt, self._synthesiser, self._language)
+            return
         if language and not self._synthesiser.speaks(language):
             yield {"warning": f"No voice speaks the language {language!r}; add one with the option tts=."}
         stages = {"transcription": self._stt_s if prompt.history and prompt.history[-1].spoken else 0.0}

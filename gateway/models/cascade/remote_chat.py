@@ -32,6 +32,8 @@ class RemoteLanguageModel(Server):
     max_sentences: int | None = None
     offers_tools, misses_small_things = True, False
 
+    history_characters: int | None = None
+
     def new_chat(self) -> "RemoteChat":
         return RemoteChat(self._http, Chat(self._server))
 
@@ -42,6 +44,7 @@ class RemoteLanguageModel(Server):
         )
         list(_stream(self._http, request))
         self._server = ChatServer(self.model.id, chat.server.context_tokens, frozenset(request.refused))
+        self.history_characters = self._server.history_characters
 
 
 class RemoteChat:
@@ -50,6 +53,10 @@ class RemoteChat:
         self._frames: dict[str, bytes] = {}  # By its turn's id, the frame that a question was about.
         # The time of each turn would make the server read the whole prompt again.
         self._began = f"The call began on {datetime.now().astimezone():%A, %B %-d, %Y, at %H:%M %Z}."
+
+    @property
+    def takes_images(self) -> bool:
+        return "images" not in self._chat.refused
 
     def prepare(self, history: Sequence[Turn], persona: Persona, frame: bytes | None) -> None:
         """The protocol has no way to work ahead."""
@@ -78,10 +85,10 @@ class RemoteChat:
         asked = " ".join(turn.text for turn in last_request(history))
         if prompt.note:
             shown = self._shown([*history, watching.report_turn(prompt.note)], camera, persona)
-            yield from self._complete(shown, replace(persona, tools=None))
+            yield from self.complete(shown, replace(persona, tools=None))
         elif takes_tools and (camera.seen or camera.watched):
             yield from watch_tool.reply(
-                self._complete, self._shown(history, camera, persona), persona, camera.watch
+                self.complete, self._shown(history, camera, persona), persona, camera.watch
             )
         elif not takes_tools and camera.watched and watching.cancels(asked):
             camera.watch(None)
@@ -89,10 +96,12 @@ class RemoteChat:
         elif not takes_tools and (thing := watching.requested(asked)):
             yield Piece(watching.begin(thing, camera))
         else:
-            yield from self._complete(self._shown(history, camera, persona), persona)
+            yield from self.complete(self._shown(history, camera, persona), persona)
 
-    def _complete(self, turns: Sequence[Turn], persona: Persona) -> Generator[Piece, None, None]:
-        return _stream(self._http, ChatRequest(self._chat, turns, persona))
+    def complete(
+        self, turns: Sequence[Turn], persona: Persona, thinks: bool = True
+    ) -> Generator[Piece, None, None]:
+        return _stream(self._http, ChatRequest(self._chat, turns, persona, thinks=thinks))
 
     def _shown(self, history: Sequence[Turn], camera: Camera, persona: Persona) -> list[Turn]:
         last, told = history[-1], [persona.instructions or f"{SPOKEN_STYLE} {self._began}"]

@@ -35,6 +35,7 @@ OWN_ANSWERS = {
 
 class SmallModels:
     max_sentences: int | None = 3
+    history_characters: int | None = None
     offers_tools, misses_small_things = False, True
 
     def __init__(self, intents: Intents, text: TextModel, vision: SmolVlm) -> None:

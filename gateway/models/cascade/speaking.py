@@ -58,5 +58,17 @@ def speak(
     yield {"metadata": {"usage": usage}}
 
 
+def say(prompt: Prompt, synthesiser: Synthesiser, language: str | None) -> Iterator[Envelope]:
+    """A set sentence. It is cut into clauses so that it begins soon, and nothing in it is changed."""
+    splitter = Clauses(None, language)
+    for clause in splitter.feed(prompt.note) + splitter.flush():
+        envelope: dict[str, object] = {"text": clause}
+        if prompt.speaks and any(map(str.isalnum, clause)):
+            speech = synthesiser.speak(clause, prompt.persona, language)
+            rate = {"audio": {"sample_rate": speech.rate}}
+            envelope |= {"audio": speech.pcm, "warning": speech.warning, "metadata": rate}
+        yield envelope
+
+
 def _is_latin(text: str) -> bool:
     return all(letter < "\u0250" for letter in text if letter.isalpha())

@@ -58,6 +58,7 @@ class Chat(Protocol):
 class LanguageModel(Protocol):
     max_sentences: int | None  # Small models ramble, so they are cut off.
     offers_tools: bool
+    history_characters: int | None
     misses_small_things: bool  # So it is also shown each part of a frame.
 
     def new_chat(self) -> Chat: ...

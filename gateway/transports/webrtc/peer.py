@@ -87,7 +87,7 @@ class Peer:
                 await self._connection.addIceCandidate(candidate)
 
     def deliver(self, update: fx.ClientUpdate) -> None:
-        """AudioChunk goes on the track, and all else on the data channel."""
+        """Audio goes on the track, and all else on the data channel."""
         self._outbound.take(update)
         if isinstance(update, fx.Speech):
             update = replace(update, pcm=b"")

@@ -1,0 +1,1 @@
+"""The built-in companion, made of the cascade's stages."""

@@ -85,6 +85,7 @@ class ToolCall(Struct, frozen=True):
     # The session gives each call an `id` that is unique, and keeps these two for the model alone.
     model_id: str = ""  # The id under which the model made the call.
     extra: str | None = None  # JSON that the model wants back with the call, such as a signature.
+    host: str = ""  # If the gateway runs the tool, and not the client: the label of the tool's server.
 
     @property
     def public_fields(self) -> dict[str, str]:
@@ -177,7 +178,8 @@ class Prompt(Message, frozen=True):
     persona: Persona = Persona()
     speaks: bool = True
     epoch: int = 0
-    # What the model yielded as `speak_up`, or the sentence to say, or the summary so far.
+    # What the model yielded as `speak_up`, or the sentence to say, or the summary so far, or the ids of
+    # the tool calls whose results are to be reported.
     note: str = ""
     # For a server that keeps the conversation: the id that the reply will have, and how many milliseconds
     # were played of each turn in the history that was cut off.

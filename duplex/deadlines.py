@@ -10,11 +10,12 @@ WARNING_S = 30
 
 @dataclass(eq=False)
 class Deadlines:
+    has_client_acted: bool = False
     _active_at: float = 0.0
     _warned: dict[str, float] = field(default_factory=dict)
 
     def client_acted(self, now: float) -> None:
-        self._active_at = now
+        self._active_at, self.has_client_acted = now, True
 
     def expired(self, call: Context) -> str | None:
         """The name of the limit that has been reached, if any."""

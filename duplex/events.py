@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from duplex.config import AutoTools, Origin, TurnDetection, UnitReports
 from duplex.contract import Answer, Capabilities, Feature, Turn
-from duplex.effects import Speech
+from duplex.effects import Speech, Unsupported
 from duplex.errors import CallError
 
 MAX_TOOLS_BYTES = 256 << 10
@@ -66,6 +66,8 @@ class Configure(_ChangesPersona, frozen=True):
     # client secret: it gets no answer, and later replacements start from it.
     kind: Literal["patch", "replacement", "preset"] = "patch"
     keeps_tools: bool = False  # A replacement does not reset them.
+    # What was left out on the way here. Strict clients want their answer first, so it is said after that.
+    left_out: tuple[Unsupported, ...] = ()
 
 
 class Commit(_Tagged, frozen=True):

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from duplex import effects as fx
+from duplex.companion.captions import Captions
 from duplex.context import Context
 from duplex.contract import Turn
 from duplex.conversation import Conversation
@@ -15,7 +16,7 @@ from duplex.errors import CallError
 from duplex.events import Respond
 from duplex.replies.playback import Playback
 from duplex.timeline import RATE
-from duplex.tools import Tools
+from duplex.tools import MAX_OPEN, Tools
 
 MAX_REASONS = 16
 # A client asks for a reply just after it has added an item or committed. Nothing unasked starts in between.
@@ -40,12 +41,16 @@ class Reason(Struct):
     reply_id: str | None = None
     tries: int = 0
     since: float = 0.0
+    results: list[str] | None = None  # It is for the companion to report the results of these tool calls.
 
 
 @dataclass(eq=False)
 class Floor:
     # A duplex model cannot be told to answer speech. Its next reply counts as the answer, or else its last.
     owed: Respond | None = None
+    is_turn_held: bool = False  # The companion is reading the user's turn for tools.
+    is_model_silenced: bool = False  # It has called some, and the user has not spoken since.
+    _results: list[str] = field(default_factory=list)  # Of its calls, those that nobody has asked to hear of.
     _answered_early: bool = False
     _reasons: list[Reason] = field(default_factory=list)
     _has_new_input: bool = False
@@ -59,9 +64,10 @@ class Floor:
         playback: Playback,
         tools: Tools,
         dispatcher: Dispatcher,
+        captions: Captions,
     ) -> None:
         self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
-        self._dispatcher = dispatcher
+        self._dispatcher, self._captions = dispatcher, captions
 
     @property
     def reply_is_owed(self) -> bool:
@@ -104,11 +110,51 @@ class Floor:
         owed, self.owed = self.owed, None
         return owed
 
+    # Tools that the companion calls.
+
+    @property
+    def turn_to_answer(self) -> Reason | None:
+        """A client's request goes before voice detection's, because it may have settings of its own."""
+        found = [each for each in self._reasons if _answers_turn(each) and not self.is_for_second_voice(each)]
+        return max(found, key=lambda each: each.why == "request", default=None)
+
+    def hold_turn(self, is_held: bool) -> None:
+        self.is_turn_held = is_held
+
+    def release_turn(self, reason: Reason) -> None:
+        """No tool is needed. A duplex model may have answered in the meantime."""
+        last = self._conversation.last_said
+        if (
+            self._call.profile.speaks_by_itself
+            and last
+            and last.role == "assistant"
+            and not self._playback.active
+        ):
+            self._reasons.remove(reason)
+
+    def hand_to_tools(self, reason: Reason) -> Respond:
+        self._reasons = [each for each in self._reasons if each is not reason and each.why != "turn"]
+        self.is_model_silenced, owed = True, self.take_owed()
+        return owed if owed and reason.why == "turn" else reason.request
+
+    def add_result(self, call_id: str) -> None:
+        if "tools" in self._call.companion:
+            self._results = [*self._results[1 - MAX_OPEN :], call_id]
+
+    def user_began(self) -> None:
+        self.is_model_silenced = False
+
+    def user_said_something(self) -> None:
+        """The client's next request is about that, and not about earlier results."""
+        self._results = []
+
     def is_for_second_voice(self, reason: Reason) -> bool:
         call, request, last = self._call, reason.request, self._conversation.last_said
         if request.is_scripted:
             return bool(request.audio) or "set_sentences" not in call.capabilities.features
-        if "text_input" not in call.companion:
+        if reason.results is not None:
+            return True
+        if "text_input" not in call.companion or reason.why == "turn":
             return False
         if last and last.role == "user" and not last.spoken:
             return True
@@ -146,20 +192,36 @@ class Floor:
                 "conversation_already_has_active_response", f"{MAX_REASONS} responses are waiting already"
             )
         if self._has_new_input or not request.only_for_new_input:
+            if (
+                self._results
+                and request.in_conversation
+                and request.input is None
+                and not request.is_scripted
+            ):
+                reason.results, self._results = self._results, []
             self._reasons.append(reason)
             self._has_new_input &= request.is_scripted or not request.in_conversation
 
     def add(self, why: Why, request: Respond | None = None) -> None:
         """It replaces an earlier reason of its kind, unless their texts differ. A turn goes first."""
         request = request or Respond()
-        text = request.note or request.say
+        text, results = request.note or request.say, None
+        if why in ("result", "late_result") and "tools" in self._call.companion:
+            earlier = [each for r in self._reasons if r.why == why for each in r.results or ()]
+            results, self._results = [*earlier, *self._results][-MAX_OPEN:], []
         self._reasons = [r for r in self._reasons if (r.why, r.request.note or r.request.say) != (why, text)]
         if text and sum(reason.why == why for reason in self._reasons) == MAX_REASONS:
             self._call.emit(
                 fx.Notice("report_dropped", f"The model has {MAX_REASONS} things to say already.")
             )
             return
-        reason = Reason(why, request, has_new_input=why in (*_NEW_INPUT, "greeting"), since=self._call.now)
+        reason = Reason(
+            why,
+            request,
+            has_new_input=why in (*_NEW_INPUT, "greeting"),
+            since=self._call.now,
+            results=results,
+        )
         self._reasons.insert(0 if why == "turn" else len(self._reasons), reason)
 
     def interrupted(self) -> None:
@@ -168,15 +230,19 @@ class Floor:
         self._reasons = [
             reason
             for reason in self._reasons
-            if reason.why not in ("turn", "result")
-            and not (
-                reason.request.waits and reason.request.origin == "caller" and not reason.request.is_scripted
+            if reason.request.is_scripted
+            or reason.results is not None  # The companion will see whether they are still wanted.
+            or not (
+                reason.why in ("turn", "result")
+                or (reason.request.waits and reason.request.origin == "caller")
             )
         ]
 
     def due(self, user_speaks: bool) -> Iterator[Reason]:
         """The reasons that may be served now. The caller starts a reply for each before it takes the next."""
         self._reasons = [reason for reason in self._reasons if not self._is_done(reason)]
+        if self.is_model_silenced and not (self._tools.issued or self._results or self._reasons):
+            self.is_model_silenced = False
         while (
             self._reasons
             and not self._model_is_busy
@@ -184,6 +250,8 @@ class Floor:
         ):
             if reason.why != "report":
                 self._reasons.remove(reason)
+            if reason.why == "turn" and self._call.profile.speaks_by_itself:
+                continue  # It was there only for the companion to read.
             request = reason.request
             if (
                 request.in_conversation
@@ -192,7 +260,9 @@ class Floor:
             ):
                 # This reply has the whole conversation before it, so it answers these too.
                 self._reasons = [
-                    r for r in self._reasons if r.why not in ("turn", *_NEW_INPUT) or r.request.is_scripted
+                    r
+                    for r in self._reasons
+                    if r.why not in ("turn", *_NEW_INPUT) or r.request.is_scripted or r.results is not None
                 ]
                 self._has_new_input &= reason.why == "request"
             yield reason
@@ -210,7 +280,14 @@ class Floor:
         call = self._call
         if reason.request.is_scripted or self.is_for_second_voice(reason):
             is_early = call.now < reason.since + SECOND_VOICE_WAITS_S and not call.closing
+            if reason.results is not None:
+                # What the user has said since may withdraw the request.
+                user_speaks |= self._captions.are_coming or self.is_turn_held
+                if reason.why != "request" and self._tools.are_awaited:
+                    return False
             return not (is_early and (user_speaks or self._playback.active))
+        if self.is_turn_held and _answers_turn(reason):
+            return False
         if call.profile.speaks_by_itself and self._playback.has_second_voice:
             return False  # The model's answer would not be heard.
         if reason.why in ("turn", "request", "greeting", "idle"):
@@ -263,3 +340,9 @@ class Floor:
             conversation.add(item)
             # The item is silence, to which a model would have nothing to say.
             self.add("idle", Respond(input=(*history, Turn(item.id, "user", SILENCE_NOTE))))
+
+
+def _answers_turn(reason: Reason) -> bool:
+    return (
+        reason.why in ("turn", "request") and reason.request.in_conversation and reason.request.input is None
+    )

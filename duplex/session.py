@@ -44,10 +44,12 @@ class Session:
             state.playback,
             state.tools,
             state.dispatcher.news,
+            state.floor,
             state.companion,
             state.captions,
             state.memory,
             self._voice,
+            state.delegation,
             self._warn_once,
         )
 
@@ -140,9 +142,13 @@ class Session:
         self._playback.fill_with_silence()
         self._replies.end_turn()
         self._floor.check_idle(self._turn.is_speaking, self.position)
+        if self._call.companion or self._floor.is_turn_held:
+            self.state.delegation.advance(self._turn.is_speaking)
         for reason in self._floor.due(self._turn.is_speaking):
             (self._voice if self._floor.is_for_second_voice(reason) else self._replies).start(reason)
         self._captions.send_due()
+        if self.state.deadlines.has_client_acted:  # Before that, a strict client expects only its answer.
+            self.state.companion.warn_of_failure()
         if self.conversation.is_full:
             replies = {reply.ref.item_id for reply in self._playback.audible}
             tools = self._tools.open_items | self._tools.unfinished_items
@@ -238,8 +244,7 @@ class Session:
                 )
             case Transcript(partial_to=None):
                 self._turn.add_transcript(event)
-                if event.text and call.profile.speaks_by_itself:
-                    self._dispatcher.news.text_added(event.item_id)
+                self._companion.transcribed(event)
             case Transcript():
                 self._turn.add_partial_transcript(event)
             case ev.TurnJudged():
@@ -269,15 +274,16 @@ class Session:
     def _configure(self, change: ev.Configure) -> None:
         call, language = self._call, self.config.persona.language
         old = call.for_model(self.config.whole_persona)
-        call.emit(*self._apply(change))
+        left_out = [*change.left_out, *self._apply(change)]
         if self.config.persona.language != language:
             self._companion.language_changed()
         if change.kind == "preset":
+            call.emit(*left_out)
             return
         new = call.for_model(self.config.whole_persona)
         # An update may wait long in the outbox, and no dialect shows the voice.
         shown = replace(self.config.persona, reference_audio=None)
-        call.emit(fx.Updated(replace(self.config, persona=shown)))
+        call.emit(fx.Updated(replace(self.config, persona=shown)), *left_out)
         if new != old and call.profile.speaks_by_itself:
             self._dispatcher.add_news("its new settings")
         # A prompt brings the persona to a turn-based model, and reopening would cost that its images.
@@ -320,7 +326,11 @@ class Session:
             self._floor.client_acted(has_written=True)
         if turn.tool_call and turn.role == "tool":
             self._tools.close(turn.tool_call.id)
+        if turn.role == "user" and turn.text and not event.is_history:
+            self._floor.user_said_something()
+            self.state.delegation.turn_added("text_input" in call.capabilities.features, is_spoken=False)
         if answered:
+            self._floor.add_result(answered.call.id)
             if event.then == "cut_in" and not answered.blocks:
                 self._replies.interrupt("barge_in")
             if event.then != "wait":
@@ -460,6 +470,8 @@ class Session:
         call = self._call
         now, limits, dispatcher, reply = call.now, call.limits, self._dispatcher, self._playback.active
         self._turn.check_deadlines()
+        is_turn_open = self._turn.is_speaking or self._captions.are_coming or self._floor.is_turn_held
+        self._replies.check_held(is_turn_open)
         if self.state.companion.state != "unused":
             self._companion.tick()
         if self._tools.cancel_overdue():

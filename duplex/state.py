@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from duplex.companion.captions import Captions
+from duplex.companion.delegation import Delegation
 from duplex.companion.link import CompanionLink
 from duplex.companion.memory import Memory
 from duplex.config import SessionConfig
@@ -43,6 +44,7 @@ class SessionState:
     floor: Floor = field(default_factory=Floor)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     replies: Replies = field(default_factory=Replies)
+    delegation: Delegation = field(default_factory=Delegation)
     turn: UserTurn = field(default_factory=UserTurn)
     deadlines: Deadlines = field(default_factory=Deadlines)
 
@@ -58,10 +60,21 @@ class SessionState:
         self.memory.attach(call, conversation, self.companion)
         dispatcher.attach(call, conversation, playback, tools)
         user.attach(call, dispatcher, self.captions, self.memory)
-        floor.attach(call, conversation, playback, tools, dispatcher)
+        floor.attach(call, conversation, playback, tools, dispatcher, self.captions)
         stopwatch.attach(call, playback, tools, dispatcher, floor)
         self.replies.attach(
             call, conversation, playback, tools, dispatcher, user, floor, stopwatch, self.companion
+        )
+        self.delegation.attach(
+            call,
+            conversation,
+            playback,
+            tools,
+            dispatcher,
+            floor,
+            self.replies,
+            self.companion,
+            self.captions,
         )
         self.turn.attach(
             call,

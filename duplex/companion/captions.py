@@ -84,10 +84,10 @@ class Captions:
     def link_closed(self, has_failed: bool) -> None:
         if self._sent_at is not None:
             self._sent_at = None
-            turn = self._turns[0]
-            turn.tries += has_failed
-            if turn.tries == MAX_TRIES:
-                self._finish(turn, "", "the companion was lost twice while it had this turn")
+            first = self._turns[0]
+            first.tries += has_failed
+            if first.tries == MAX_TRIES:
+                self._finish(first, "", "the companion was lost twice while it had this turn")
 
     def check_deadlines(self) -> None:
         while self._turns and not self._link.is_up and self._call.now > self._turns[0].ended_at + REJOIN_S:

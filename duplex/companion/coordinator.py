@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from duplex import events as ev
 from duplex.companion.captions import Captions
+from duplex.companion.delegation import Delegation
 from duplex.companion.link import CompanionLink
 from duplex.companion.memory import Memory
 from duplex.companion.second_voice import SecondVoice
@@ -12,6 +13,7 @@ from duplex.context import Context
 from duplex.contract import Answer, Done, Failure, Output, Summary, Transcript
 from duplex.conversation import Conversation
 from duplex.dispatch.news import News
+from duplex.floor import Floor
 from duplex.replies.playback import Playback
 from duplex.tools import Tools
 
@@ -23,10 +25,12 @@ class Coordinator:
     playback: Playback
     tools: Tools
     news: News
+    floor: Floor
     link: CompanionLink
     captions: Captions
     memory: Memory
     voice: SecondVoice
+    delegation: Delegation
     warn_once: Callable[[str], None]
 
     def share_changed(self) -> None:
@@ -54,6 +58,14 @@ class Coordinator:
             case ev.FromCompanion() if self.link.state in ("opening", "up"):
                 self._on_answer(event.answer)
 
+    def transcribed(self, transcript: Transcript) -> None:
+        """By the companion, or by the model."""
+        self.delegation.turn_added(bool(transcript.text), is_spoken=True)
+        if transcript.text:
+            self.floor.user_said_something()
+            if self.call.profile.speaks_by_itself:
+                self.news.text_added(transcript.item_id)
+
     def tick(self) -> None:
         call, link = self.call, self.link
         if link.prompt and call.now - link.progressed_at > call.limits.worker_timeout_s:
@@ -74,8 +86,7 @@ class Coordinator:
                 link.opened()
             case Transcript(partial_to=None):
                 self.captions.transcribed(answer)
-                if answer.text and self.call.profile.speaks_by_itself:
-                    self.news.text_added(answer.item_id)
+                self.transcribed(answer)
             case Summary():
                 earlier = self.conversation.summary
                 self.memory.summarised(answer)
@@ -86,8 +97,9 @@ class Coordinator:
             case Output():
                 self.warn_once(answer.warning and f"From the companion: {answer.warning}")
                 if link.prompt and answer.epoch == link.epoch and answer.unit is None:
+                    reader = self.delegation if self.delegation.is_reading else self.voice
                     link.answered(is_over=answer.end_of_turn)
-                    self.voice.on_output(answer)
+                    reader.on_output(answer)
             case Failure(epoch=None):
                 self._lost(answer.message)
                 link.reconnect()
@@ -95,6 +107,8 @@ class Coordinator:
                 self._prompt_failed(answer.code, answer.message)
 
     def _prompt_failed(self, code: str, message: str) -> None:
+        if self.delegation.is_reading:
+            self.delegation.give_up(message)
         self.voice.fail_reply(code, message)
         self.link.stop()
 
@@ -106,5 +120,7 @@ class Coordinator:
         self.captions.link_closed(has_failed)
         self.memory.link_closed()
         reply = self.playback.active
-        if self.link.prompt and (has_failed or (reply and reply.ref.is_second_voice and reply.has_content)):
+        if self.delegation.is_reading and not has_failed:
+            self.link.stop()  # It is asked again.
+        elif self.link.prompt and (has_failed or (reply and reply.ref.is_second_voice and reply.has_content)):
             self._prompt_failed("companion_unavailable", "the companion was lost")

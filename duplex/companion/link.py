@@ -21,7 +21,7 @@ class CompanionLink:
     _opened_at: float = 0.0
     _units: int = 0
     _position: int = 0
-    _has_failed: bool = False
+    _failure: str = ""
     _has_warned: bool = False
 
     def attach(self, call: Context) -> None:
@@ -34,7 +34,7 @@ class CompanionLink:
     @property
     def is_unavailable(self) -> bool:
         """It has failed and is not back, so nothing should wait for it."""
-        return self._has_failed
+        return bool(self._failure)
 
     @property
     def hung(self) -> bool:
@@ -55,18 +55,18 @@ class CompanionLink:
         self.send_unit()
 
     def opened(self) -> None:
-        self.state, self._has_failed = "up", False
+        self.state, self._failure = "up", ""
         if self.prompt:
             self.send(self.prompt)
 
     def lost(self, cause: str) -> None:
-        self.state, self._has_failed = "down", True
-        if not self._has_warned:
-            message = (
-                f"The companion is not available ({cause}). The call goes on, and it rejoins when it can."
-            )
+        self.state, self._failure = "down", cause
+
+    def warn_of_failure(self) -> None:
+        if self._failure and not self._has_warned:
+            self._has_warned = True
+            message = f"The companion is not available ({self._failure}). It rejoins the call when it can."
             self._call.emit(Notice("companion_unavailable", message))
-        self._has_warned = True
 
     def send(self, request: WorkerRequest) -> None:
         self._call.emit(ToCompanion(request))

@@ -5,10 +5,12 @@ They share the model's floor and playback. While one is heard, whatever a duplex
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from duplex import effects as fx
 from duplex.companion.link import CompanionLink
 from duplex.context import Context
-from duplex.contract import Output
+from duplex.contract import Output, Task
 from duplex.errors import CallError
 from duplex.floor import Reason
 from duplex.replies.lifecycle import Replies
@@ -25,15 +27,16 @@ class SecondVoice:
     def start(self, reason: Reason) -> None:
         request = reason.request
         if self.playback.active:  # The model has had its time to finish.
-            self.replies.interrupt("barge_in")
-        reply, prompt = self.replies.begin(request, "say" if request.say else "reply", is_second_voice=True)
+            self.replies.overrule_model()
+        task: Task = "say" if request.say else "reply" if reason.results is None else "report_results"
+        reply, prompt = self.replies.begin(request, task, is_second_voice=True)
         assert reply
         if request.audio or (request.say and not prompt.speaks):
             self.replies.write(reply, Output(0, request.audio, request.rate, request.say, end_of_turn=True))
         elif self.link.is_unavailable:
             self.fail_reply("companion_unavailable", "the companion is not available, so it cannot speak")
         else:
-            self.link.ask(prompt)
+            self.link.ask(replace(prompt, note=" ".join(reason.results)) if reason.results else prompt)
 
     def on_output(self, output: Output) -> None:
         if (reply := self.playback.active) and reply.ref.is_second_voice:

@@ -85,7 +85,7 @@ class UserTurn:
 
     @property
     def is_speaking(self) -> bool:
-        return self.state != "quiet" or (not self._call.config.turn_detection and self._user.is_audible)
+        return self.state != "quiet" or (not self.detector and self._user.is_audible)
 
     @property
     def is_only_for_captions(self) -> bool:
@@ -175,6 +175,7 @@ class UserTurn:
         elif edge.kind == "paused":
             self.state = "paused" if self.state == "speaking" else self.state
             self._cue_pause(edge.end)
+            self._replies.user_paused()
             if options.eagerness:
                 self._pause = Pause(edge.end, self._gets_partial_transcripts, edge.end - self._noticed_at)
                 self._weigh(self._pause)
@@ -353,6 +354,7 @@ class UserTurn:
         call = self._call
         # What the user has just said, and is still in doubt, is the start of this turn.
         self._start, self._asides = min([self._start, *(each.start for each in self._asides)]), []
+        self._replies.user_began()
         if self.is_only_for_captions:
             self._become("speaking")
             if self._playback.has_second_voice:  # A duplex model yields by itself, but this voice cannot.

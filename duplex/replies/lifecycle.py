@@ -20,6 +20,7 @@ from duplex.events import Respond
 from duplex.floor import Floor, Reason
 from duplex.input.user_input import UserInput
 from duplex.preferences import changed_persona, lacks
+from duplex.replies.held_reply import HeldReply
 from duplex.replies.playback import Playback
 from duplex.replies.reply import Reply
 from duplex.replies.speech_finder import SpeechFinder
@@ -36,6 +37,7 @@ FILL_TO_FINISH_S = 64
 @dataclass(eq=False)
 class Replies:
     _finder: SpeechFinder = field(default_factory=SpeechFinder)
+    _held: HeldReply = field(default_factory=HeldReply)
     _listened_s: int = 0  # With the microphone on, and a reply owed.
 
     def attach(
@@ -72,8 +74,40 @@ class Replies:
             call.emit(fx.Unsupported("instructions", call.lacks("greeting")))
         self._floor.expect_reply(request, is_prompted)
         self._listened_s = 0
+        self._release_held()
         if is_prompted:
             self._prompt(request)
+
+    def user_began(self) -> None:
+        call, detection = self._call, self._call.config.turn_detection
+        self._floor.user_began()
+        if self._held.take():  # It answered only a part of what the user has to say.
+            self._stop_model()
+        if (
+            call.profile.speaks_by_itself
+            and detection
+            and not detection.responds
+            and "transcription" in call.features
+        ):
+            self._held.begin()
+
+    def user_paused(self) -> None:
+        self._held.drop_finished()
+
+    def check_held(self, is_turn_open: bool) -> None:
+        if self._held.is_overdue(self._call.now, is_turn_open) or (
+            self._held.is_holding and self._call.closing
+        ):
+            self._release_held()
+
+    def overrule_model(self) -> None:
+        """A second voice takes the floor. Unlike an interrupt, this leaves tools and other requests alone."""
+        self._held.take()
+        if self._playback.audible:
+            self._playback.raise_epoch()
+            self._playback.silence("turn_detected")
+            self.end("cancelled", "turn_detected")
+        self._stop_model()
 
     def keep_duplex_model_going(self, user_speaks: bool) -> None:
         """Call this at every tick, which is once a second."""
@@ -104,6 +138,7 @@ class Replies:
             self.end("completed")
 
     def model_reopened(self) -> None:
+        self._release_held()
         self._finder = SpeechFinder()
         if not (reply := self._playback.active) or reply.ref.is_second_voice:
             return
@@ -132,7 +167,6 @@ class Replies:
         """The reply to a request, unless the model marks none, and the prompt that asks for it."""
         call = self._call
         persona, unsupported = changed_persona(call.config.whole_persona, request.persona, call)
-        call.emit(*unsupported)
         persona, given = persona if is_second_voice else call.for_model(persona), None
         if request.is_scripted:
             persona, given = replace(persona, instructions=None, tools=None), []
@@ -146,6 +180,7 @@ class Replies:
         if is_second_voice or (call.profile.marks_replies and not reply):
             characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
             reply = self._begin(request, persona, -(-characters // CHARACTERS_PER_TOKEN), is_second_voice)
+        call.emit(*unsupported)
         note, item_id = request.say or request.note, reply.ref.item_id if reply else ""
         return reply, Prompt(history, persona, self._speaks(request), note=note, item_id=item_id, task=task)
 
@@ -155,6 +190,7 @@ class Replies:
         if stops_model := not (playback.active and playback.active.ref.is_background):
             playback.raise_epoch()
         self._stopwatch.stop("interrupted")
+        self._held.drop()
         playback.silence(reason)
         self._finder.mute()
         if stops_model:
@@ -237,19 +273,23 @@ class Replies:
         self._finder.mute()
         self._dispatcher.stop()
 
+    def _release_held(self) -> None:
+        for output in self._held.take():
+            self._from_model(output)
+
     def _from_model(self, output: Output) -> None:
         call, reply, dispatcher = self._call, self._playback.active, self._dispatcher
-        is_overruled = (
-            reply.ref.is_second_voice
-            if reply
-            else call.profile.speaks_by_itself and self._playback.has_second_voice
-        )
+        is_silenced = self._floor.is_model_silenced or self._playback.has_second_voice
+        is_overruled = reply.ref.is_second_voice if reply else call.profile.speaks_by_itself and is_silenced
         if is_overruled:
             if not output.tool_calls:
                 if output.has_content:
                     self._stop_model()
                 return
             output = Output(output.epoch, tool_calls=output.tool_calls, end_of_turn=not reply)
+        elif self._held.is_holding and not reply:
+            self._held.add(output)
+            return
         if output.unit is not None and dispatcher.has_prompt and call.profile.marks_replies:
             output = replace(output, end_of_turn=False)  # What `listen` yields cannot end a prompted reply.
         if output.has_content:

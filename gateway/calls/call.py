@@ -309,8 +309,7 @@ class Call:
         elif (
             isinstance(event, ev.Configure) and event.model and (stays := self.lease.cannot_move(event.model))
         ):
-            self.notify(stays)
-            event = replace(event, model=UNSET)
+            event = replace(event, model=UNSET, left_out=(*event.left_out, stays))
         try:
             event = self.state.rights.allowed_part(event, origin, self._session.conversation, self.notify)
         except CallError as refusal:

@@ -43,9 +43,9 @@ class Lock(NamedTuple):
                     turn_detection=UNSET if self.locks_detection else event.turn_detection,
                     speaks=UNSET if self.locks_modality else event.speaks,
                 )
-                if allowed != event:
-                    warn(_LOCKED)
-                return replace(allowed, kind="patch")
+                return replace(
+                    allowed, kind="patch", left_out=event.left_out + (_LOCKED,) * (allowed != event)
+                )
             case ev.Respond() if event.is_scripted:
                 raise CallError("locked", "only the backend may set what the model says", "response.gateway")
             case ev.Respond():

@@ -9,7 +9,7 @@ import msgspec
 
 from duplex import effects as fx
 from duplex.errors import CallError
-from duplex.events import ClientEvent
+from duplex.events import ClientEvent, Configure
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
@@ -141,7 +141,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
                 if seq <= self.client_seq:
                     return
                 self.client_seq = seq
-            for event in self.events(wire):
+            for event in _answer_first(self.events(wire)):
                 yield event, event_id
         except CallError as refusal:
             yield fx.Problem(refusal.code, refusal.message, refusal.param, event_id), event_id
@@ -168,6 +168,20 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
             "queue_length": update.length,
             "estimated_wait_s": update.wait_s and round(update.wait_s, 1),
         }
+
+
+def _answer_first(events: Decoded) -> Decoded:
+    """A warning about a request comes after the answer to it."""
+    left_out: list[fx.Unsupported] = []
+    for event in events:
+        if isinstance(event, fx.Unsupported):
+            left_out.append(event)
+        elif isinstance(event, Configure):
+            yield msgspec.structs.replace(event, left_out=tuple(left_out))
+            left_out = []
+        else:
+            yield event
+    yield from left_out
 
 
 def ends_a_second(report: fx.UnitReport) -> bool:

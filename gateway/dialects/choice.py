@@ -26,8 +26,8 @@ Resumable = OpenAI | OpenAIBeta | VllmOmni | Gemini
 
 # The User-Agents of clients that raise on an event which OpenAI does not have.
 STRICT_CLIENTS = ("Agents/Python",)
-# Azure has OpenAI's routes under a prefix of its own.
-OPENAI_PREFIXES = ("/v1", "/openai/v1", "/openai")
+STANDARD_PREFIX = "/standard/v1"  # For strict clients that take a base URL and no query.
+OPENAI_PREFIXES = ("/v1", "/openai/v1", "/openai", STANDARD_PREFIX)  # Azure has prefixes of its own.
 OPENAI_SOCKETS = ("/realtime", "/duplex", "/live/sessions", "/live/sessions/{call_id}/attach")
 GEMINI_SOCKETS = (
     "/ws/google.ai.generativelanguage.{version}.GenerativeService.BidiGenerateContent",
@@ -90,7 +90,8 @@ def _is_live(request: HTTPConnection) -> bool:
 
 def _options(request: HTTPConnection) -> dict[str, str]:
     agent, query = request.headers.get("user-agent", ""), request.query_params
-    known = {"extensions": "0" if agent.startswith(STRICT_CLIENTS) else "1", "user_agent": agent}
+    is_strict = agent.startswith(STRICT_CLIENTS) or f"{STANDARD_PREFIX}/" in request.url.path
+    known = {"extensions": "0" if is_strict else "1", "user_agent": agent}
     # A dialect's options go to another gateway when its call moves, so they must hold no key.
     asked = {name: value for name, value in query.items() if not name.endswith(("key", "token"))}
     return known | ({"model": query["deployment"]} if "deployment" in query else {}) | asked

@@ -28,14 +28,14 @@ def restored(session, started_at, encode_picture=lambda picture: picture.data):
 
 
 class Stepped:
-    def __init__(self, capabilities=DUPLEX, meter=loudness_meter, **limits):
+    def __init__(self, capabilities=DUPLEX, meter=loudness_meter, offer=frozenset(), **limits):
         self.now = 0.0
         self.effects = []
         self.takes_speech = True  # As a transport does whose client keeps up.
         self.capabilities = capabilities
         self.session = Session(SessionState(Context("call_test", Limits(**limits))), self.now, meter)
         self._acknowledged = 0
-        self(ev.WorkerReady(capabilities))
+        self(ev.WorkerReady(capabilities, offer))
 
     def __call__(self, event, at=None):
         self.now = self.now if at is None else at

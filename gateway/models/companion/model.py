@@ -14,6 +14,7 @@ from gateway.base import progress
 from gateway.models.cascade import loading
 from gateway.models.cascade.remote_chat import SPOKEN_STYLE, RemoteLanguageModel
 from gateway.models.cascade.speaking import say, speak
+from gateway.models.companion import tool_use
 from gateway.models.companion.summary import Summariser
 
 # A call uses it only between turns. docs/performance.md has how many calls a core keeps up with.
@@ -93,6 +94,9 @@ class Companion(Model):
             assert self._summariser
             frames, self._frames = self._frames, []
             return self._summariser.summarise(prompt, frames)
+        if prompt.task == "choose_tools":
+            assert self._chat
+            return tool_use.choose_tools(self._chat, prompt)
         assert self._synthesiser
         # The model's voice is not one of ours, and its sampling settings are not the chat server's.
         prompt = replace(prompt, persona=replace(prompt.persona, voice=None, sampling=None))
@@ -100,10 +104,11 @@ class Companion(Model):
 
     def _reply(self, prompt: Prompt) -> Iterator[Envelope]:
         assert self._chat and self._synthesiser
-        told, said = (
-            prompt.persona.instructions,
-            [turn for turn in prompt.history if turn.text or turn.tool_call],
-        )
+        if prompt.task == "report_results":
+            if not (wanted := (yield from tool_use.still_wanted(self._chat, prompt))):
+                return
+            prompt = wanted
+        told, said = prompt.persona.instructions, tool_use.with_text(prompt.history)
         turns = [Turn("", "system", f"{told}\n\n{SPOKEN_STYLE}" if told else SPOKEN_STYLE), *said]
         pieces = self._chat.complete(
             turns + [Turn("", "system", GREET)] * (not (said or told)), prompt.persona

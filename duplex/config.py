@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duplex.contract import Capabilities, Persona
+from duplex.contract import Capabilities, Persona, Tool
 from duplex.timeline import RATE, to_samples
 
 Eagerness = Literal["low", "medium", "high"]
@@ -43,6 +43,28 @@ class Delegate(Struct, frozen=True):
     instructions: str | None = None
 
 
+class ToolFilter(Struct, frozen=True):
+    names: frozenset[str] | None = None
+    read_only: bool | None = None
+
+    def matches(self, name: str, is_read_only: bool) -> bool:
+        return (self.names is None or name in self.names) and self.read_only in (None, is_read_only)
+
+
+class McpChoice(Struct, frozen=True):
+    """An MCP server that the client has named. The client sees its calls, and asks for their replies."""
+
+    label: str
+    server: str = ""  # The operator's name for it.
+    allowed: ToolFilter = ToolFilter()
+    # Tools that need approval, besides those for which the operator requires it.
+    always_ask: ToolFilter | None = None
+    never_ask: ToolFilter | None = None
+    # The call takes these two out before its session sees them.
+    url: str | None = None
+    token: str | None = None
+
+
 class SessionConfig(Struct, frozen=True):
     persona: Persona = Persona()
     turn_detection: VoiceDetection | None = None
@@ -54,14 +76,23 @@ class SessionConfig(Struct, frozen=True):
     # Audio leaves at the speed of playback, with silence between replies, and is never taken back.
     continuous: bool = False
     delegate: Delegate | None = None
+    delegates_to_client: bool = False  # The model may hand a request over to the client.
+    mcp: tuple[McpChoice, ...] = ()
+    mcp_events: bool = False  # The client sees the calls of servers that it has not named, and can approve.
+    hosted_tools: tuple[Tool, ...] = ()  # Those that the gateway runs.
 
     @property
     def whole_persona(self) -> Persona:
-        """What the model is given."""
-        if not (self.delegate and self.delegate.instructions):
-            return self.persona
-        both = f"{self.persona.instructions or ''}\n\n{self.delegate.instructions}"
-        return replace(self.persona, instructions=both.lstrip())
+        """With the delegate's instructions and the gateway's tools."""
+        persona = self.persona
+        if self.delegate and self.delegate.instructions:
+            both = f"{persona.instructions or ''}\n\n{self.delegate.instructions}"
+            persona = replace(persona, instructions=both.lstrip())
+        return (
+            replace(persona, tools=(*(persona.tools or ()), *self.hosted_tools))
+            if self.hosted_tools
+            else persona
+        )
 
 
 class Profile(Struct, frozen=True):
@@ -106,4 +137,5 @@ class Limits(Struct, frozen=True, kw_only=True):
     close_timeout_s: float = 15
     busy_timeout_s: float = 90  # For a closing call whose model says that it is still busy.
     tool_timeout_s: float = 120
+    mcp_servers: tuple[str, ...] = ()  # The names of those that this call may use.
     transport_plays: bool = False  # It plays the speech out itself, and so can soften and pause it.

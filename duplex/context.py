@@ -38,7 +38,9 @@ class Context:
     def for_model(self, persona: Persona) -> Persona:
         """Without what only the companion takes."""
         if "tools" in self.companion:
-            persona = replace(persona, tools=None, tool_choice=None)
+            is_shared = persona.instructions == self.config.whole_persona.instructions
+            instructions = (self.config.persona if is_shared else persona).instructions  # Not the delegate's.
+            persona = replace(persona, instructions=instructions, tools=None, tool_choice=None)
         if "transcription" in self.companion:
             persona = replace(persona, language=None)
         return (

@@ -92,6 +92,14 @@ class ToolCall(Struct, frozen=True):
         return {"id": self.id, "name": self.name, "arguments": self.arguments}
 
 
+class ListedTool(Struct, frozen=True):
+    """A tool of an MCP server."""
+
+    tool: Tool
+    is_read_only: bool
+    needs_approval: bool  # By the operator's rule.
+
+
 class Persona(Struct, frozen=True, kw_only=True):
     """How the client wants the model to behave. `None` leaves the choice to the model."""
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from duplex.config import Origin, SessionConfig, UnitReports
-from duplex.contract import Capabilities, Cue, Feature, Open, Prompt, Stop, ToolCall, Turn
+from duplex.contract import Capabilities, Cue, Feature, ListedTool, Open, Prompt, Stop, ToolCall, Turn
 from duplex.input.slicer import Slice
 
 
@@ -181,6 +181,38 @@ class ToolsIssued(ClientUpdate, frozen=True):
 
 class ToolsCancelled(ClientUpdate, frozen=True):
     call_ids: tuple[str, ...]
+
+
+class Delegated(ClientUpdate, frozen=True):
+    """The model has handed the user's request to the client."""
+
+    id: str
+
+
+class McpListing(ClientUpdate, frozen=True):
+    item_id: str
+    label: str
+    state: Literal["in_progress", "completed", "failed"]
+    tools: tuple[ListedTool, ...] = ()
+    is_retrieved: bool = False  # The client has asked for the item.
+
+
+class McpCall(ClientUpdate, frozen=True):
+    """The state of a call to an MCP server. If it has failed, `output` says why."""
+
+    item_id: str
+    reply_id: str
+    call: ToolCall
+    state: Literal["awaits_approval", "in_progress", "completed", "failed"]
+    output: str = ""
+    approval_id: str | None = None
+    is_retrieved: bool = False
+
+
+class Approved(ClientUpdate, frozen=True):
+    item_id: str
+    request_id: str
+    is_approved: bool
 
 
 class Speech(ClientUpdate, frozen=True):
@@ -385,9 +417,23 @@ ReplyUpdate = (
     | ToolArguments
     | ToolCallEnded
     | ToolsIssued
+    | McpCall
     | ReplyEnded
 )
 WorkerRequest = Open | Slice | Cue | Prompt | Stop
+
+
+class ListTools(Struct, frozen=True):
+    server: str
+
+
+class RunTool(Struct, frozen=True):
+    """`ToolsCancelled` stops it."""
+
+    call_id: str
+    server: str
+    name: str
+    arguments: str
 
 
 class ToCompanion(Struct, frozen=True):
@@ -396,7 +442,17 @@ class ToCompanion(Struct, frozen=True):
     request: WorkerRequest | None
 
 
-Effect = ClientUpdate | WorkerRequest | ToCompanion | Reconnect | Cut | JudgeTurn | DropVerdict
+Effect = (
+    ClientUpdate
+    | WorkerRequest
+    | ToCompanion
+    | ListTools
+    | RunTool
+    | Reconnect
+    | Cut
+    | JudgeTurn
+    | DropVerdict
+)
 
 
 def size_of(update: ClientUpdate) -> int:
@@ -404,6 +460,8 @@ def size_of(update: ClientUpdate) -> int:
     match update:
         case Speech() | Heard():
             return 256 + len(update.pcm)
+        case McpCall():
+            return 256 + len(update.output) + len(update.call.arguments)
         case ToolArguments():
             return 256 + len(update.text)
         case ItemAdded() | ItemRetrieved() | Earlier():

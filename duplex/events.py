@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from duplex.config import AutoTools, Origin, TurnDetection, UnitReports
-from duplex.contract import Answer, Capabilities, Feature, Turn
+from duplex.config import AutoTools, McpChoice, Origin, TurnDetection, UnitReports
+from duplex.contract import Answer, Capabilities, Feature, ListedTool, Turn
 from duplex.effects import Speech, Unsupported
 from duplex.errors import CallError
 
@@ -62,6 +62,9 @@ class Configure(_ChangesPersona, frozen=True):
     model: str | UnsetType = UNSET
     continuous: bool | UnsetType = UNSET
     delegate: dict[str, Any] | UnsetType = UNSET  # The fields that change.
+    delegates_to_client: bool | UnsetType = UNSET
+    mcp: tuple[McpChoice, ...] | UnsetType = UNSET
+    mcp_events: bool | UnsetType = UNSET
     # A "patch" changes what it names, and a "replacement" also resets the rest. A "preset" comes from a
     # client secret: it gets no answer, and later replacements start from it.
     kind: Literal["patch", "replacement", "preset"] = "patch"
@@ -103,6 +106,13 @@ class AddItem(_Tagged, frozen=True):
     is_open: bool = False  # It is a tool call that the client is still running.
     origin: Origin = "caller"
     say: str = ""  # If the model cannot read the item, this is spoken in its place.
+
+
+class Approve(_Tagged, frozen=True):
+    request_id: str
+    is_approved: bool
+    reason: str = ""
+    item_id: str = ""
 
 
 class DeleteItem(_Tagged, frozen=True):
@@ -213,6 +223,18 @@ class CompanionLost(Struct, frozen=True):
     cause: str
 
 
+class ToolsListed(Struct, frozen=True):
+    server: str
+    tools: tuple[ListedTool, ...]
+    failure: str = ""
+
+
+class ToolRan(Struct, frozen=True):
+    call_id: str
+    output: str
+    has_failed: bool = False
+
+
 class Moving(Struct, frozen=True):
     """The call is about to be saved, and to go on in another process."""
 
@@ -231,6 +253,7 @@ ClientEvent = (
     | Mute
     | ClearInput
     | AddItem
+    | Approve
     | DeleteItem
     | RetrieveItem
     | Respond
@@ -242,4 +265,16 @@ ClientEvent = (
 )
 CompanionEvent = CompanionReady | FromCompanion | CompanionLost
 WorkerEvent = Answer | WorkerReady | WorkerLost | CompanionEvent
-Event = ClientEvent | WorkerEvent | End | Settle | Sent | Wake | Tick | TurnJudged | Moving
+Event = (
+    ClientEvent
+    | WorkerEvent
+    | End
+    | Settle
+    | Sent
+    | Wake
+    | Tick
+    | TurnJudged
+    | Moving
+    | ToolsListed
+    | ToolRan
+)

@@ -28,7 +28,9 @@ def configured(
     """What the model or the gateway cannot honour is left out, and listed."""
     persona, left_out = changed_persona(config.persona, change.persona, call)
     given = {
-        name: value for name in config.__struct_fields__ if (value := getattr(change, name)) is not UNSET
+        name: value
+        for name in config.__struct_fields__
+        if (value := getattr(change, name, UNSET)) is not UNSET
     }
     if isinstance(change.turn_detection, str):
         detection = VoiceDetection(
@@ -41,9 +43,12 @@ def configured(
         left_out.append(Unsupported("turn_detection", NO_DETECTOR))
         given["turn_detection"] = None
     config = replace(config, **given | {"persona": persona})
+    if (change.mcp or change.delegates_to_client) and "tools" not in call.features:
+        left_out.append(Unsupported("tools", call.lacks("tools")))
     if config.delegate and config.delegate.instructions:
-        _, refused = changed_persona(persona, {"instructions": config.whole_persona.instructions}, call)
-        if refused:
+        both = config.whole_persona.instructions
+        accepted, refused = changed_persona(persona, {"instructions": both}, call)
+        if accepted.instructions != both:
             return replace(config, delegate=Delegate(config.delegate.model)), left_out + refused
     return config, left_out
 

@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex import events as ev
-from duplex.abilities import companion_share, history_room, takes_notes
+from duplex.abilities import companion_share
 from duplex.companion.coordinator import Coordinator
 from duplex.companion.second_voice import SecondVoice
 from duplex.config import Profile, SessionConfig
 from duplex.context import Closing
-from duplex.contract import Done, Failure, Feature, Output, Transcript, Turn
+from duplex.contract import Done, Failure, Feature, Output, Persona, Transcript, Turn
 from duplex.errors import CallError
-from duplex.preferences import configured, lacks
+from duplex.new_items import add_item, add_items, delete_item
+from duplex.preferences import configured
 from duplex.state import MakeMeter, SessionState
 
 # Model servers drop a connection that opens no session.
@@ -36,7 +37,7 @@ class Session:
         self._call, self.conversation, self._playback = state.call, state.conversation, state.playback
         self._tools, self._dispatcher, self._user = state.tools, state.dispatcher, state.user
         self._floor, self._replies, self._turn = state.floor, state.replies, state.turn
-        self._captions = state.captions
+        self._captions, self._hosted = state.captions, state.hosted
         self._voice = SecondVoice(state.call, state.playback, state.companion, state.replies)
         self._companion = Coordinator(
             state.call,
@@ -140,6 +141,9 @@ class Session:
         """Do what the event, or the time that has passed, has made possible."""
         self._playback.release()
         self._playback.fill_with_silence()
+        if self._hosted.is_used:
+            is_coming = self._captions.are_coming or self._dispatcher.awaits_transcript
+            add_items(self.state, self._hosted.advance(has_all_transcripts=not is_coming))
         self._replies.end_turn()
         self._floor.check_idle(self._turn.is_speaking, self.position)
         if self._call.companion or self._floor.is_turn_held:
@@ -193,13 +197,12 @@ class Session:
                 self._floor.client_acted()
                 call.emit(fx.InputCleared())
             case ev.AddItem():
-                self._add_item(event)
+                add_item(self.state, event)
+            case ev.Approve():
+                add_items(self.state, self._hosted.approve(event))
             case ev.DeleteItem():
-                if self.conversation.require(event.item_id, "delete").turn.role == "system":
-                    self._notes_changed()
-                self.conversation.delete(event.item_id)
-                self._tools.cancel([each for each in self._tools.issued if each.item_id == event.item_id])
-            case ev.RetrieveItem():
+                delete_item(self.state, event.item_id)
+            case ev.RetrieveItem() if not self._hosted.retrieve(event.item_id):
                 item = self.conversation.require(event.item_id, "retrieve")
                 call.emit(fx.ItemRetrieved(item.turn, item.origin))
             case ev.Respond():
@@ -212,7 +215,7 @@ class Session:
                 if (truncated := self._playback.played(event)) and truncated is self._playback.active:
                     self._replies.interrupt("client_cancelled")
             case ev.Rejoined():
-                open_calls = tuple(each.call for each in self._tools.issued)
+                open_calls = tuple(each.call for each in self._tools.issued if not each.call.host)
                 call.emit(fx.Recap(self._playback.heard_so_far(), open_calls, tuple(self._tools.cancelled)))
             case ev.Close():
                 detection = call.config.turn_detection
@@ -257,7 +260,15 @@ class Session:
                 self._worker_ready(event)
             case ev.WorkerLost():
                 self._worker_lost(event.cause)
+            case ev.ToolsListed():
+                old = call.for_model(self.config.whole_persona)
+                self._hosted.listed(event)
+                call.config = replace(call.config, hosted_tools=self._hosted.offered())
+                self._persona_changed(old)
+            case ev.ToolRan():
+                add_items(self.state, self._hosted.ran(event))
             case ev.Moving():
+                add_items(self.state, self._hosted.leave())
                 self._companion.leave()
                 self._dispatcher.leave(asks_again=not self._replies.break_off("model_reopened"))
             case ev.Tick():
@@ -277,19 +288,26 @@ class Session:
         left_out = [*change.left_out, *self._apply(change)]
         if self.config.persona.language != language:
             self._companion.language_changed()
-        if change.kind == "preset":
-            call.emit(*left_out)
-            return
+        if change.kind != "preset":
+            # An update may wait long in the outbox, and no dialect shows the voice.
+            call.emit(
+                fx.Updated(replace(self.config, persona=replace(self.config.persona, reference_audio=None)))
+            )
+        call.emit(*left_out)
+        call.config = replace(call.config, hosted_tools=self._hosted.offered())
+        self._hosted.list_due(named=change.mcp or ())
+        if change.kind != "preset":
+            self._persona_changed(old)
+            self._dispatcher.open()
+
+    def _persona_changed(self, old: Persona) -> None:
+        call = self._call
         new = call.for_model(self.config.whole_persona)
-        # An update may wait long in the outbox, and no dialect shows the voice.
-        shown = replace(self.config.persona, reference_audio=None)
-        call.emit(fx.Updated(replace(self.config, persona=shown)), *left_out)
         if new != old and call.profile.speaks_by_itself:
             self._dispatcher.add_news("its new settings")
         # A prompt brings the persona to a turn-based model, and reopening would cost that its images.
         elif new != old and (new.language != old.language or not self._tools.paired_history()):
             self._dispatcher.reopen_now()
-        self._dispatcher.open()
 
     def _apply(self, change: ev.Configure) -> list[fx.Unsupported]:
         call = self._call
@@ -297,71 +315,12 @@ class Session:
         if change.keeps_tools:
             now = call.config.persona
             base = replace(base, persona=replace(base.persona, tools=now.tools, tool_choice=now.tool_choice))
+            base = replace(base, mcp=call.config.mcp)
         call.config, left_out = configured(base, change, call, self._can_detect)
         if change.kind == "preset":
             self.state.defaults = call.config
         self._turn.fit_detector()
         return left_out
-
-    def _add_item(self, event: ev.AddItem) -> None:
-        call, turn, answered = self._call, event.turn, None
-        reads = "text_input" in call.features
-        if event.say and "text_input" not in call.capabilities.features:
-            call.emit(fx.ItemTaken(turn))
-            if "set_sentences" in call.features:
-                self._floor.add("remark", ev.Respond(say=event.say, origin=event.origin))
-            else:
-                call.emit(fx.Unsupported("set_sentences", call.lacks("set_sentences")))
-            return
-        if turn.text and turn.role == "user" and not (reads or event.is_history):
-            raise CallError("unsupported_feature", lacks(call.capabilities, "text_input"), "item.content")
-        if turn.role == "tool":
-            turn, answered = self._tools.answer(turn)
-        turn = replace(turn, id=self.conversation.unused_id(turn.id))
-        self.conversation.add(turn, event.origin, event.after)
-        if event.is_open and turn.tool_call:
-            self._tools.adopt(turn.id, turn.tool_call)
-        self._floor.new_input()
-        if turn.text or turn.tool_call:
-            self._floor.client_acted(has_written=True)
-        if turn.tool_call and turn.role == "tool":
-            self._tools.close(turn.tool_call.id)
-        if turn.role == "user" and turn.text and not event.is_history:
-            self._floor.user_said_something()
-            self.state.delegation.turn_added("text_input" in call.capabilities.features, is_spoken=False)
-        if answered:
-            self._floor.add_result(answered.call.id)
-            if event.then == "cut_in" and not answered.blocks:
-                self._replies.interrupt("barge_in")
-            if event.then != "wait":
-                self._floor.add("result" if answered.blocks or event.then == "cut_in" else "late_result")
-        elif turn.role == "system":
-            self._notes_changed(turn.text)
-            is_greeting = event.then == "greet" and not (
-                self.conversation.last_said or self._turn.is_speaking
-            )
-            if reads and (event.then == "speak" or is_greeting):
-                self._floor.add("remark")
-        elif turn.text and not turn.tool_call and "text_input" not in call.capabilities.features:
-            if not history_room(call.capabilities):
-                call.emit(fx.Unsupported("memory", call.lacks("memory")))
-            elif call.profile.speaks_by_itself:
-                self._dispatcher.add_news("a new item")
-        # Clients with no video event send their camera as image items.
-        for image in turn.images if "image_input" not in call.capabilities.features else ():
-            self._user.add_frame(ev.Frame(image, byte_count=len(image)))
-
-    def _notes_changed(self, added: str = "") -> None:
-        call, room = self._call, history_room(self._call.capabilities)
-        reads = "text_input" in call.capabilities.features
-        if not takes_notes(call.capabilities):
-            call.emit(*[fx.Unsupported("notes", call.lacks("notes"))] * bool(added))
-        elif call.profile.speaks_by_itself or not reads:
-            self._dispatcher.add_news("a system item")
-            notes = (item.turn.text for item in self.conversation.items if item.turn.role == "system")
-            if added and sum(map(len, notes)) > room:
-                message = f"this model is given only the newest {room} characters of system items"
-                call.emit(fx.Unsupported("notes", message))
 
     def _cancel(self, event: ev.Interrupt) -> None:
         audible = [reply.ref.id for reply in self._playback.audible]
@@ -418,6 +377,7 @@ class Session:
         if self.state.defaults is None:
             self._apply(ev.Configure(turn_detection="auto", kind="preset"))
             call.emit(self._opened())
+            self._hosted.list_due()
         else:
             self._replies.model_reopened()
 
@@ -472,6 +432,9 @@ class Session:
         self._turn.check_deadlines()
         is_turn_open = self._turn.is_speaking or self._captions.are_coming or self._floor.is_turn_held
         self._replies.check_held(is_turn_open)
+        if limits.mcp_servers and self.state.deadlines.has_client_acted:
+            self._hosted.list_due()
+            self._hosted.warn()
         if self.state.companion.state != "unused":
             self._companion.tick()
         if self._tools.cancel_overdue():

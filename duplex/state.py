@@ -13,6 +13,7 @@ from duplex.conversation import Conversation
 from duplex.deadlines import Deadlines
 from duplex.dispatch.dispatcher import Dispatcher
 from duplex.floor import Floor
+from duplex.hosted_tools import HostedTools
 from duplex.input.turn_detector import VoiceMeter
 from duplex.input.user_input import UserInput
 from duplex.input.user_turn import UserTurn
@@ -36,6 +37,7 @@ class SessionState:
     conversation: Conversation = field(default_factory=Conversation)
     playback: Playback = field(default_factory=Playback)
     tools: Tools = field(default_factory=Tools)
+    hosted: HostedTools = field(default_factory=HostedTools)
     companion: CompanionLink = field(default_factory=CompanionLink)
     captions: Captions = field(default_factory=Captions)
     memory: Memory = field(default_factory=Memory)
@@ -55,6 +57,7 @@ class SessionState:
         conversation.attach(call)
         playback.attach(call, conversation)
         tools.attach(call, conversation, playback)
+        self.hosted.attach(call, conversation, playback, tools)
         self.companion.attach(call)
         self.captions.attach(call, conversation, self.companion)
         self.memory.attach(call, conversation, self.companion)

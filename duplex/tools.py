@@ -26,12 +26,16 @@ class OpenCall(Struct):
     call: ToolCall
     blocks: bool  # The conversation waits for its result.
     issued_at: float = 0.0
+    reply_id: str = ""
 
 
 @dataclass(eq=False)
 class Tools:
     issued: list[OpenCall] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)  # The ids of the last such calls that got no result.
+    hosts: dict[str, str] = field(
+        default_factory=dict
+    )  # By its name, the host of each tool that the gateway runs.
     _writing: dict[str, OpenCall] = field(default_factory=dict)  # By the model's own id for it.
 
     def attach(self, call: Context, conversation: Conversation, playback: Playback) -> None:
@@ -57,6 +61,9 @@ class Tools:
         if "tools" not in (self._call.companion if for_companion else self._call.capabilities.features):
             return tuple(turn for turn in turns if not turn.tool_call)
         return tuple(paired(turns, {each.call.id for each in self.issued}))
+
+    def set_hosts(self, hosts: dict[str, str]) -> None:
+        self.hosts = hosts
 
     def write(self, reply: Reply, piece: ToolCall) -> None:
         if piece.id not in self._writing and piece.name:
@@ -86,7 +93,7 @@ class Tools:
         named = result.tool_call
         for each in self.issued:
             if each.call.id == named.id or (not named.id and each.call.name == named.name):
-                return replace(result, tool_call=ToolCall(each.call.id)), each
+                return replace(result, tool_call=ToolCall(each.call.id, host=each.call.host)), each
         turns = (item.turn for item in reversed(self._conversation.items))
         last = next((turn for turn in turns if turn.tool_call and turn.tool_call.id == named.id), None)
         if last and last.role == "tool":
@@ -126,10 +133,15 @@ class Tools:
         conversation = self._conversation
         # Servers number their calls anew in each reply, and clients match results by id.
         made, item = (
-            ToolCall(conversation.new_id("call"), piece.name, model_id=piece.id),
+            ToolCall(
+                conversation.new_id("call"),
+                piece.name,
+                model_id=piece.id,
+                host=self.hosts.get(piece.name, ""),
+            ),
             Turn(conversation.new_id("item"), "assistant"),
         )
-        self._writing[piece.id] = OpenCall(item.id, made, self._blocks(made))
+        self._writing[piece.id] = OpenCall(item.id, made, self._blocks(made), reply_id=reply.ref.id)
         # The item stays empty until the call is issued, so no history has a call that was never run.
         previous_id = conversation.store(item, "model", is_tool=True) if reply.ref.in_conversation else None
         self._playback.send_ahead(
@@ -158,8 +170,8 @@ class Tools:
             for each in finished:
                 each.issued_at = call.now
                 self._conversation.update(each.item_id, tool_call=each.call)
-            calls = tuple(each.call for each in finished)
-            self._playback.send_ahead(reply, fx.ToolsIssued(calls, self._playback.heard_so_far()))
+            if calls := tuple(each.call for each in finished if not each.call.host):
+                self._playback.send_ahead(reply, fx.ToolsIssued(calls, self._playback.heard_so_far()))
             self.issued += finished
             self.cancel(self.issued[:-MAX_OPEN])
 

@@ -1,7 +1,7 @@
 // Joins the page's controls to a DuplexCall. It keeps no state of the call, and only draws the call's own.
 import { DuplexCall } from "./client.js";
 import { Notices } from "./notices.js";
-import { clearPanels, element, showCaption, showImages, showTiming } from "./panels.js";
+import { clearPanels, element, showCaption, showImages, showTiming, showToolCall } from "./panels.js";
 
 const STATES = {
   idle: "Not connected", connecting: "Connecting…", waiting: "Waiting", reconnecting: "Reconnecting…",
@@ -73,9 +73,11 @@ function start() {
     model: new URLSearchParams(location.search).get("model") ?? "",
     instructions: element("instructions").value,
     unitReports: "thumbnails",
+    mcpEvents: true,
   });
   for (const type of /** @type {const} */ (["state", "session", "microphone", "video"])) call.on(type, draw);
   call.on("caption", showCaption);
+  call.on("tool", (tool) => showToolCall(tool, (approve) => call.approve(tool.approvalId ?? "", approve)));
   call.on("notice", showNotice);
   call.on("levels", ({ you, model }) => { [element("level-you").value, element("level-model").value] = [you, model]; });
   call.on("unit", (unit) => {
@@ -85,6 +87,7 @@ function start() {
   call.on("unsent", (text) => { element("typed").value = `${element("typed").value} ${text}`.trim(); });
   call.on("ended", (cause) => {
     notices.clear();
+    for (const buttons of document.querySelectorAll("#captions .approval")) buttons.remove();
     if (cause) notices.add(cause);
     notices.draw(call);
   });

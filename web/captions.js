@@ -2,7 +2,7 @@
 const LONGEST_CAPTION = 2000;
 const CHARACTERS_PER_MS = 0.015;
 
-/** @typedef {{ id: string, role: string, text: string, interrupted: boolean, pending?: boolean, picture?: string }} Caption */
+/** @typedef {{ id: string, role: string, text: string, interrupted: boolean, pending?: boolean, picture?: string, after?: string | null }} Caption */
 
 /** @param {any} item */
 const textOf = (item) => (item.content ?? []).map((/** @type {any} */ part) => part.text ?? part.transcript ?? "").join("");
@@ -44,7 +44,7 @@ export class Captions {
       case "response.output_payload":
         return this.#picture = { id: event.item_id, picture: event.payload.image };
       case "conversation.item.added":
-        return event.item.role && this.#caption(event.item.id, event.item.role, textOf(event.item));
+        return event.item.role && this.#caption(event.item.id, event.item.role, textOf(event.item), false, event.previous_item_id);
       case "conversation.item.input_audio_transcription.completed":
         return this.#caption(event.item_id, "user", event.transcript);
       case "response.output_audio_transcript.delta":
@@ -74,9 +74,9 @@ export class Captions {
     this.#send({ type: "conversation.item.retrieve", item_id: id });
   }
 
-  /** @param {string} id @param {string} role @param {string} text */
-  #caption(id, role, text, interrupted = false) {
+  /** @param {string} id @param {string} role @param {string} text @param {string | null} [after] */
+  #caption(id, role, text, interrupted = false, after) {
     const { picture } = this.#picture.id === id ? this.#picture : {};
-    this.#show({ id, role, text: text.slice(-LONGEST_CAPTION), interrupted, ...(picture && { picture }) });
+    this.#show({ id, role, text: text.slice(-LONGEST_CAPTION), interrupted, ...(picture && { picture }), ...(after !== undefined && { after }) });
   }
 }

@@ -1,6 +1,6 @@
 export class DuplexCall extends EventTarget {
     /** @param {Options} [options] */
-    constructor({ url, transport, video, key, model, instructions, unitReports }?: Options);
+    constructor({ url, transport, video, key, model, instructions, unitReports, mcpEvents }?: Options);
     /** @type {State} */
     state: State;
     /** The gateway's session object, once the call is open. @type {any} */
@@ -26,6 +26,8 @@ export class DuplexCall extends EventTarget {
     say(text: string): void;
     /** Ends the user's turn, for a gateway without voice detection. */
     finishTurn(): void;
+    /** Answers a `tool` event whose state is "awaits_approval". @param {string} approvalId @param {boolean} approve */
+    approve(approvalId: string, approve: boolean): void;
     interrupt(): void;
     /** @param {boolean} muted */
     setMuted(muted: boolean): void;
@@ -64,6 +66,10 @@ export type Options = {
     model?: string | undefined;
     instructions?: string | undefined;
     unitReports?: "none" | "timings" | "thumbnails" | "pictures" | undefined;
+    /**
+     * The page shows the calls of the gateway's MCP tools, and asks for approvals.
+     */
+    mcpEvents?: boolean | undefined;
 };
 /**
  * The `detail` of each event.
@@ -72,6 +78,7 @@ export type Details = {
     state: State;
     session: any;
     caption: import("./captions.js").Caption;
+    tool: import("./tool-calls.js").ToolCall;
     levels: {
         you: number;
         model: number;

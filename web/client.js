@@ -4,6 +4,7 @@ import { Captions } from "./captions.js";
 import { Camera, Microphone } from "./devices.js";
 import { CallError, explained } from "./errors.js";
 import { AudioGraph } from "./audio.js";
+import { ToolCalls } from "./tool-calls.js";
 import { TypedMessages } from "./typed.js";
 import { WebRtcLink } from "./webrtc-link.js";
 import { WebSocketLink } from "./websocket-link.js";
@@ -20,10 +21,12 @@ import { WebSocketLink } from "./websocket-link.js";
  * @property {string} [model]
  * @property {string} [instructions]
  * @property {"none" | "timings" | "thumbnails" | "pictures"} [unitReports]
+ * @property {boolean} [mcpEvents] The page shows the calls of the gateway's MCP tools, and asks for approvals.
  * @typedef {object} Details The `detail` of each event.
  * @property {State} state
  * @property {any} session
  * @property {import("./captions.js").Caption} caption
+ * @property {import("./tool-calls.js").ToolCall} tool
  * @property {{ you: number, model: number }} levels
  * @property {any} unit
  * @property {"on" | "muted" | "off"} microphone
@@ -70,6 +73,7 @@ export class DuplexCall extends EventTarget {
   /** @type {WebSocketLink | WebRtcLink | null} */
   #link = null;
   #captions = new Captions((caption) => this.#emit("caption", caption), (event) => this.send(event));
+  #toolCalls = new ToolCalls((tool) => this.#emit("tool", tool));
   #activity = { hearing: false, thinking: false, modelLost: false };
   #secret = "";
   #callId = "";
@@ -86,10 +90,10 @@ export class DuplexCall extends EventTarget {
 
   /** @param {Options} [options] */
   constructor({ url = new URL(".", import.meta.url), transport = "websocket", video,
-                key = "", model = "", instructions = "", unitReports = "none" } = {}) {
+                key = "", model = "", instructions = "", unitReports = "none", mcpEvents = false } = {}) {
     super();
     video ??= document.createElement("video");
-    this.#options = { url: String(url).replace(/^ws/, "http"), transport, video, key, model, instructions, unitReports };
+    this.#options = { url: String(url).replace(/^ws/, "http"), transport, video, key, model, instructions, unitReports, mcpEvents };
     this.transport = transport;
     this.#microphone = new Microphone(() => this.#microphoneChanged());
     this.#camera = new Camera(video, (lost) => this.#cameraChanged(lost));
@@ -157,6 +161,11 @@ export class DuplexCall extends EventTarget {
   finishTurn() {
     this.send({ type: "input_audio_buffer.commit" });
     this.send({ type: "response.create" });
+  }
+
+  /** Answers a `tool` event whose state is "awaits_approval". @param {string} approvalId @param {boolean} approve */
+  approve(approvalId, approve) {
+    this.send({ type: "conversation.item.create", item: { type: "mcp_approval_response", approval_request_id: approvalId, approve } });
   }
 
   interrupt() {
@@ -250,6 +259,7 @@ export class DuplexCall extends EventTarget {
     this.#emit("event", event);
     this.#captions.follow(event, this.#link?.delayMs ?? 0);
     this.#typed.follow(event);
+    this.#toolCalls.follow(event);
     switch (event.type) {
       case "session.created":
         return this.#configure(event.session);
@@ -309,7 +319,7 @@ export class DuplexCall extends EventTarget {
 
   /** @param {any} created The session as the gateway has begun it. */
   #configure(created) {
-    const { instructions, unitReports } = this.#options;
+    const { instructions, unitReports, mcpEvents } = this.#options;
     const { input = {}, output = {}, gateway = {} } = this.#link?.settingsFor(created) ?? {};
     // Only the gateway's own default is replaced, and not what a client secret has set.
     const { type, silence_duration_ms: silenceMs, create_response: responds } = created.audio.input.turn_detection ?? {};
@@ -317,7 +327,7 @@ export class DuplexCall extends EventTarget {
     const session = {
       type: "realtime",
       audio: { input: { ...input, ...detection }, output },
-      gateway: { ...gateway, unit_reports: unitReports },
+      gateway: { ...gateway, unit_reports: unitReports, mcp_events: mcpEvents },
       ...(instructions && { instructions }),
     };
     this.#callId = created.id;

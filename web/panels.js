@@ -31,9 +31,35 @@ function follow() {
   if (following) log.scrollTop = log.scrollHeight;
 }
 
+/**
+ * A duplex model may answer before the user's turn is known to be over, so a line can belong further up.
+ * @param {string} id @param {string} className @param {string | null} [after] Null is the very start.
+ */
+function addLine(id, className, after) {
+  const next = after === null ? log.firstElementChild : element(`caption-${after}`)?.nextElementSibling;
+  return log.insertBefore(make("p", { id: `caption-${id}`, className }), next?.matches(".assistant") ? next : null);
+}
+
+const TOOL_STATES = { called: "Called", awaits_approval: "Allow this?", running: "Running", completed: "Done", failed: "Failed" };
+
+/** @param {import("./tool-calls.js").ToolCall} tool @param {(approve: boolean) => void} answer */
+export function showToolCall({ id, name, arguments: given, state, error }, answer) {
+  const line = element(`caption-${id}`) ?? addLine(id, "tool-call");
+  line.replaceChildren(make("b", {}, `${TOOL_STATES[state]} `), name, make("code", {}, given), error ?? "");
+  if (state === "awaits_approval") {
+    const buttons = make("span", { className: "approval" });
+    const button = (/** @type {string} */ label, /** @type {boolean} */ approve) =>
+      make("button", { type: "button", onclick: () => { buttons.remove(); answer(approve); } }, label);
+    buttons.append(button("Allow", true), button("Deny", false));
+    line.append(buttons);
+    following = true;
+  }
+  follow();
+}
+
 /** @param {import("./captions.js").Caption} caption */
-export function showCaption({ id, role, text, interrupted, pending = false, picture }) {
-  const line = element(`caption-${id}`) ?? log.appendChild(make("p", { id: `caption-${id}`, className: role }));
+export function showCaption({ id, role, text, interrupted, pending = false, picture, after }) {
+  const line = element(`caption-${id}`) ?? addLine(id, role, after);
   line.textContent = text.trim();
   if (picture) line.prepend(make("img", { src: `data:image/jpeg;base64,${picture}`, alt: "What the model saw" }));
   line.classList.toggle("interrupted", interrupted);

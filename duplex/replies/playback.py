@@ -165,6 +165,13 @@ class Playback:
         self._held_bytes += fx.size_of(update)
         self.release()
 
+    def send_after_calls(self, update: fx.McpCall) -> None:
+        """News of a tool call must not overtake the call itself, which may wait behind earlier speech."""
+        calls = (at for at, each in enumerate(self._held) if isinstance(each, fx.ToolCallEnded | fx.McpCall))
+        self._held.insert(max(calls, default=-1) + 1, update)
+        self._held_bytes += fx.size_of(update)
+        self.release()
+
     def end(self, reply: Reply, status: fx.ReplyStatus, reason: str | None) -> None:
         if not reply.tool_count:
             self._begin_message(reply)

@@ -1,4 +1,5 @@
 import hashlib
+import importlib.util
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Literal
 from duplex.config import Limits
 from gateway.base.companion_spec import parse_companion
 from gateway.base.errors import UserError
+from gateway.base.mcp_spec import parse_servers
 from gateway.base.worker_spec import parse_spec
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -21,6 +23,7 @@ class Settings:
 
     workers: Sequence[str] = ("cascade",)
     companion: str = field(default="auto", repr=False)
+    mcp: Sequence[str] = field(default=(), repr=False)
     worker_secret: str | None = field(default=None, repr=False)
     reference_audio: Path | None = None
     stack_frames: int = 5
@@ -54,6 +57,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         parse_companion(self.companion)
+        if parse_servers(self.mcp) and not importlib.util.find_spec("mcp"):
+            raise UserError("--mcp needs the mcp package: run `pip install '.[mcp]'` in the project's folder")
         children = [text for text in self.workers if parse_spec(text).is_child]
         if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")

@@ -26,6 +26,7 @@ class _Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_duration_s: Annotated[float, Meta(ge=1, le=1e9)] | None = None
     webhook_url: str | None = None
     webhook_secret: str | None = None
+    mcp: tuple[str, ...] | None = None  # Each is SERVER or SERVER.TOOL. None allows all.
 
     def __post_init__(self) -> None:
         if self.webhook_url is not None and not re.fullmatch(r"https?://[^\s/]+\S*", self.webhook_url):
@@ -37,6 +38,13 @@ class _Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Tenant(_Entry, frozen=True, kw_only=True):
     id: str = ""  # What owns its calls, here and in the store.
     name: str = ""
+
+    def may_use(self, server: str, tool: str | None = None) -> bool:
+        """With no `tool`: whether it may use any of that server's."""
+        entries = (entry.partition(".") for entry in self.mcp or ())
+        return self.mcp is None or any(
+            name == server and (not its or tool in (None, its)) for name, _, its in entries
+        )
 
     def __repr__(self) -> str:
         return f"Tenant({self.id!r})"
@@ -85,6 +93,12 @@ class Tenants:
         if settings.tenants:
             text, named = _read(settings.tenants)
             tenants += named
+        servers = {text.partition("=")[0] for text in settings.mcp}
+        for tenant in tenants:
+            if unknown := {entry.partition(".")[0] for entry in tenant.mcp or ()} - servers:
+                raise UserError(
+                    f"--tenants {settings.tenants}: tenants.{tenant.name}: no --mcp is named {min(unknown)!r}"
+                )
         known: dict[str, tuple[str, Tenant]] = {}
         for key, tenant in ((key, each) for each in tenants for key in each.keys):
             if (other := known.setdefault(id_of_key(key), (key, tenant))[1]) is not tenant:

@@ -23,6 +23,7 @@ from gateway.base.reasons import reason_for
 from gateway.base.tasks import Alarm, race
 from gateway.calls.companion_connection import CompanionConnection
 from gateway.calls.intake import Intake
+from gateway.calls.mcp_requests import McpRequests
 from gateway.calls.media_work import MediaWork
 from gateway.calls.outbox import Outbox
 from gateway.calls.side_channels import SideChannels
@@ -57,6 +58,7 @@ class Call:
         new_session: Callable[[], Session],
         worker: WorkerConnection,
         companion: CompanionConnection,
+        mcp: McpRequests,
         media: MediaWork,
         judge: TurnJudge,
         stats: CallStats,
@@ -76,7 +78,7 @@ class Call:
         self.ended = asyncio.Event()
         self.end_reason, self._has_failed = "", False
         self._new_session = new_session
-        self._worker, self._companion = worker, companion
+        self._worker, self._companion, self._mcp = worker, companion, mcp
         self.media = media
         media.wanted_reports = self._wanted_reports
         self._judge = judge
@@ -224,6 +226,7 @@ class Call:
                 self._alarm.run(lambda: self._handle(ev.Wake())),
                 self._judge.run(self._from_worker),
                 self._worker.run(listeners),
+                self._mcp.run(self._from_worker),
                 self._companion.run(self.state.session.call, self._from_worker),
             )
             self._unlinked.set()
@@ -266,6 +269,8 @@ class Call:
     def _observe(self, update: fx.ClientUpdate) -> None:
         self.reporter.observe(update, self._text_of)
         self.stats.observe(update)
+        if isinstance(update, fx.ToolsCancelled):
+            self._mcp.cancel(*update.call_ids)
         if self._recorder and self._session:
             self._recorder.observe(update)
 
@@ -315,7 +320,7 @@ class Call:
         except CallError as refusal:
             self.notify(fx.Problem(refusal.code, refusal.message, refusal.param, event_id))
             return
-        self._handle(event, event_id, origin)
+        self._handle(self._mcp.checked(event) if isinstance(event, ev.Configure) else event, event_id, origin)
         if isinstance(event, ev.Configure):
             self._apply_settings()
 
@@ -341,6 +346,8 @@ class Call:
                 self._worker.reconnect(effect)
             elif isinstance(effect, fx.ToCompanion):
                 self._companion.send(effect)
+            elif isinstance(effect, fx.ListTools | fx.RunTool):
+                self._mcp.send(effect)
             elif isinstance(effect, fx.JudgeTurn):
                 self._judge.ask(effect)
             elif isinstance(effect, fx.DropVerdict):

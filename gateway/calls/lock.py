@@ -39,6 +39,7 @@ class Lock(NamedTuple):
                 allowed = replace(
                     event,
                     persona={},
+                    mcp=UNSET,
                     delegate=event.delegate and {},
                     turn_detection=UNSET if self.locks_detection else event.turn_detection,
                     speaks=UNSET if self.locks_modality else event.speaks,

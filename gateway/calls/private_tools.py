@@ -1,5 +1,6 @@
 """With `backend_tools`, the caller can neither see the tools, their calls and results, nor answer them."""
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from duplex import effects as fx
@@ -8,13 +9,25 @@ from duplex.contract import Turn
 from duplex.conversation import Conversation, no_such_item
 from duplex.errors import CallError
 
-_TOOL_UPDATES = fx.ToolCallStarted | fx.ToolArguments | fx.ToolCallEnded | fx.ToolsIssued | fx.ToolsCancelled
+_TOOL_UPDATES = (
+    fx.McpListing
+    | fx.McpCall
+    | fx.Approved
+    | fx.Delegated
+    | fx.ToolCallStarted
+    | fx.ToolArguments
+    | fx.ToolCallEnded
+    | fx.ToolsIssued
+    | fx.ToolsCancelled
+)
 
 
 def allowed_part(event: ev.ClientEvent, conversation: Conversation) -> ev.ClientEvent:
     """Raises `CallError` if no part of it is."""
     match event:
         case ev.AddItem() if event.turn.tool_call:
+            raise _refusal()
+        case ev.Approve():
             raise _refusal()
         case ev.AddItem(after=str(item_id)) | ev.RetrieveItem(item_id) | ev.DeleteItem(item_id):
             if item_id in conversation.tool_item_ids:
@@ -26,7 +39,7 @@ def allowed_part(event: ev.ClientEvent, conversation: Conversation) -> ev.Client
         case ev.Configure() | ev.Respond():
             persona = {name: value for name, value in event.persona.items() if not name.startswith("tool")}
             # A replacement would go back to the secret's tools, and undo what the backend has set since.
-            more = {"keeps_tools": True} if isinstance(event, ev.Configure) else {}
+            more = {"keeps_tools": True, "mcp": UNSET} if isinstance(event, ev.Configure) else {}
             return replace(event, persona=persona, **more)
     return event
 
@@ -37,10 +50,10 @@ def visible_part(update: fx.ClientUpdate) -> fx.ClientUpdate | None:
             return None
         case fx.Opened() | fx.Updated():
             persona = replace(update.config.persona, tools=None, tool_choice=None)
-            return replace(update, config=replace(update.config, persona=persona))
+            return replace(update, config=replace(update.config, persona=persona, mcp=()))
         case fx.Recap():
             return replace(update, open_calls=(), cancelled_calls=())
-        case fx.Notice(code="tool_timeout"):
+        case fx.Notice(code="tool_timeout" | "mcp_unavailable"):
             return None
     return None if isinstance(update, _TOOL_UPDATES) else update
 

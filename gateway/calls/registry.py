@@ -15,6 +15,7 @@ from duplex.errors import CallError
 from duplex.input.turn_detector import VoiceMeter
 from duplex.session import Session
 from duplex.state import SessionState
+from gateway.base.mcp_spec import parse_servers
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
 from gateway.base.tasks import Job, in_background
@@ -22,6 +23,7 @@ from gateway.base.tenants import Tenant, Tenants
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.call import Call
 from gateway.calls.companion_connection import CompanionConnection
+from gateway.calls.mcp_requests import McpRequests
 from gateway.calls.media_work import MediaWork
 from gateway.calls.rights import Rights
 from gateway.calls.state import CallState
@@ -77,6 +79,7 @@ class CallRegistry:
         self.make_meter: Callable[[], VoiceMeter] | None = (
             Silero(vad_model).gated_meter if vad_model else None
         )
+        self._mcp = parse_servers(settings.mcp)
         self._companion = companion or Companion("off", LinkOptions())
         pool.on_worker_ready = lambda model: self._companion.prepare(model, self.make_meter is not None)
         self._turn_model = TurnModel(settings.turn_model)
@@ -104,7 +107,12 @@ class CallRegistry:
         shortest_s = min(
             filter(None, (limits.max_duration_s, tenant.max_duration_s, longest_s)), default=None
         )
-        limits = replace(limits, max_duration_s=shortest_s, transport_plays=is_webrtc)
+        limits = replace(
+            limits,
+            max_duration_s=shortest_s,
+            transport_plays=is_webrtc,
+            mcp_servers=tuple(filter(tenant.may_use, self._mcp)),
+        )
         account.model = model if model in self.pool.models else None
         state = CallState(
             account, SessionState(Context(account.id, limits)), rights, is_connected=not is_webrtc
@@ -174,6 +182,7 @@ class CallRegistry:
             lambda: Session(saved, time.monotonic() - saved.call.now, self.make_meter),
             WorkerConnection(lease, media, stats),
             CompanionConnection(self._companion, self.make_meter is not None, media),
+            McpRequests(self._mcp, tenant, state.mcp_tokens),
             media,
             TurnJudge(self._turn_model),
             stats,

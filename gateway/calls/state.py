@@ -13,6 +13,7 @@ class CallState(Struct, eq=False):
     session: SessionState
     rights: Rights = Rights()
     pending: PendingInput = field(default_factory=PendingInput)
+    mcp_tokens: dict[str, str] = {}
     is_connected: bool = True  # A WebRTC call has its slot before its caller is known to get through.
     left_at: float | None = None  # On the session's clock, while the client is away.
 

@@ -34,6 +34,9 @@ def serve(
     companion: Annotated[
         str, setting("--companion WORKER", "What adds captions, memory and tools: auto, off or a URL.")
     ] = "auto",
+    mcp: Annotated[
+        Texts, setting("--mcp NAME=URL", "An MCP server whose tools calls get. Repeatable.")
+    ] = None,
     worker_secret: Annotated[str | None, shared.WORKER_SECRET] = None,
     device: Annotated[str | None, shared.DEVICE] = None,
     llm_url: Annotated[str | None, shared.LLM_URL] = None,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 
 from gateway.base.settings import DialectName
@@ -68,7 +69,9 @@ def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
 
 
 def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    return (Sideband if _is_live(request) else OpenAI).for_request(call_id, _options(request))
+    if _is_live(request):
+        return Sideband.for_request(call_id, _options(request))
+    return replace(OpenAI.for_request(call_id, _options(request)), sees_all_tools=True)
 
 
 def check_session(session: dict[str, Any]) -> None:

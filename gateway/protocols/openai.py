@@ -95,6 +95,17 @@ class GatewayOptions(Struct, forbid_unknown_fields=True):
     max_ahead_ms: Annotated[int, Meta(ge=200, le=60_000)] | UnsetType | None = UNSET
     reference_audio: str | UnsetType | None = UNSET
     sampling: Sampling | UnsetType | None = UNSET
+    mcp_events: bool | UnsetType = UNSET
+
+
+class ToolFilter(Struct):
+    tool_names: Annotated[list[Name], Meta(max_length=MAX_TOOLS)] | None = None
+    read_only: bool | None = None
+
+
+class Approvals(Struct):
+    always: ToolFilter | None = None
+    never: ToolFilter | None = None
 
 
 class Tool(Struct):
@@ -102,6 +113,15 @@ class Tool(Struct):
     name: Name = ""
     description: Text | None = None
     parameters: dict[str, Any] | None = None
+    # For the type "mcp".
+    server_label: Name = ""
+    server_url: Text | None = None
+    server_description: Any = None
+    connector_id: Any = None
+    authorization: Text | None = None
+    headers: dict[Name, Text] | None = None
+    allowed_tools: Annotated[list[Name], Meta(max_length=MAX_TOOLS)] | ToolFilter | None = None
+    require_approval: Literal["always", "never"] | Approvals | None = None
 
 
 class Behaviour(Struct):
@@ -135,6 +155,9 @@ class Item(Struct):
     id: Name | None = None
     role: Literal["user", "assistant", "system"] = "user"
     content: Annotated[list[Part], Meta(max_length=16)] = []
+    approval_request_id: Name | None = None
+    approve: bool | None = None
+    reason: Text | None = None
     call_id: Name | None = None
     name: Name | None = None
     arguments: Annotated[str, Meta(max_length=MAX_RESULT_LENGTH)] | None = None

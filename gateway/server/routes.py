@@ -131,6 +131,10 @@ class Routes:
         choice.check_session(session)  # A bad session is refused now, not when a browser uses it.
         expires_at = int(time.time()) + (asked.expires_after or _Expiry()).seconds
         value = self._access.client_secret(permit, expires_at, session, asked.gateway or Terms())
+        # Backends often hand this whole answer to the browser.
+        secret_keys = ("authorization", "headers", "server_url")
+        if tools := session.get("tools"):
+            session["tools"] = [{k: v for k, v in tool.items() if k not in secret_keys} for tool in tools]
         return JSONResponse(
             {"value": value, "expires_at": expires_at, "session": {"type": "realtime", **session}}
         )

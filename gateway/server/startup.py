@@ -1,6 +1,7 @@
 """Puts a gateway's parts together from its settings, and takes them apart again."""
 
 import asyncio
+import importlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import lru_cache, partial
@@ -35,6 +36,8 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
     for spec in specs:
         if not spec.is_child:
             endpoint_for(spec.target)  # A malformed URL is an error now, not at the first call.
+    if settings.mcp:  # Importing it takes seconds, for which no call should wait.
+        await asyncio.to_thread(importlib.import_module, "gateway.mcp.client")
     async with AsyncExitStack() as stack:
         stack.push_async_callback(options.aclose)
         store = await stack.enter_async_context(aclosing(open_store(settings.store)))

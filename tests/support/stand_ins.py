@@ -276,7 +276,7 @@ class Speech(StandIn):
 
     def __init__(self, **state):
         super().__init__(**state)
-        self.spoken, self.hears = [], True
+        self.spoken, self.hears, self.transcript = [], True, "Hello."
 
     def routes(self):
         async def models(_):
@@ -293,7 +293,11 @@ class Speech(StandIn):
             return Response(to_wav(tone(0.1), 16_000), media_type="audio/wav")
 
         async def transcribe(_):
-            return JSONResponse({"text": "Hello."}) if self.hears else JSONResponse({"detail": "Busy"}, 500)
+            return (
+                JSONResponse({"text": self.transcript})
+                if self.hears
+                else JSONResponse({"detail": "Busy"}, 500)
+            )
 
         posts = {"/v1/audio/speech": speak, "/v1/audio/transcriptions": transcribe}
         return [Route("/v1/models", models), *(Route(*each, methods=["POST"]) for each in posts.items())]

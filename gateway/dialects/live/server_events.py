@@ -78,7 +78,9 @@ class EventWriter(Dialect):
                 yield {"type": f"session.{kind}.appended", "start_ms": now_ms, "end_ms": now_ms}
             case fx.ReplyStarted() | fx.ToolsIssued() | fx.ReplyEnded():
                 yield from self._delegation(update)
-            case fx.Earlier(is_open=True) if call := update.turn.tool_call:
+            case fx.Delegated():
+                yield self._delegation_created(update.id, "client")
+            case fx.Earlier(is_open=True) if (call := update.turn.tool_call) and not call.host:
                 yield self._wrapped(_tool_call(call))
             case fx.Opened() | fx.Updated() | fx.Ended():
                 yield from self._session(update)
@@ -124,11 +126,17 @@ class EventWriter(Dialect):
         elif self._reply:
             if not self._is_delegated:
                 self._is_delegated, self.delegation_id = True, f"delegation_{self._reply.id}"
-                delegation = {"id": self.delegation_id, "type": "delegation", "target": "responses"}
-                at = {"offset_ms": round(1000 * self._now_s)}
-                yield {"type": "session.delegation.created", "delegation": delegation, **at}
+                yield self._delegation_created(self.delegation_id, "responses")
                 yield self._response("response.created", "in_progress")
             yield from (self._wrapped(_tool_call(call)) for call in update.calls)
+
+    def _delegation_created(self, delegation_id: str, target: str) -> Message:
+        delegation = {"id": delegation_id, "type": "delegation", "target": target}
+        return {
+            "type": "session.delegation.created",
+            "delegation": delegation,
+            "offset_ms": round(1000 * self._now_s),
+        }
 
     def _response(self, kind: str, status: str, **more: Message) -> Message:
         assert self._reply

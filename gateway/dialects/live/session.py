@@ -37,6 +37,7 @@ def start(fields: dict[str, Any]) -> tuple[wire.Session, list[AddItem | Unsuppor
         model=given.model,
         continuous=True,
         delegate=delegate,
+        delegates_to_client=bool(given.delegation and given.delegation.type == "client"),
     )
     return given, [*map(_history, given.input or ()), *_left_out(fields, given), settings]
 

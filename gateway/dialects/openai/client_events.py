@@ -115,6 +115,11 @@ def _input(item: wire.Item) -> Turn | str:
 
 
 def create_item(item: wire.Item, dialect: Dialect, after: str | None = None) -> Decoded:
+    if item.type == "mcp_approval_response":
+        if not item.approval_request_id or item.approve is None:
+            raise CallError("invalid_value", "the item needs an approval_request_id and approve", "item")
+        yield ev.Approve(item.approval_request_id, item.approve, item.reason or "", item.id or "")
+        return
     turn, audio = _turn(item)
     if turn.text or turn.images or not audio:
         yield ev.AddItem(replace(turn, id="") if audio else turn, after)

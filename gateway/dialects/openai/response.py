@@ -9,6 +9,7 @@ from duplex.contract import Turn
 from duplex_codecs.pcm import SAMPLE_BYTES
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import Message
+from gateway.dialects.openai.mcp import call_item
 
 _REASONS = {
     "turn_detected": "turn_detected",
@@ -23,6 +24,8 @@ def describe_item(turn: Turn, status: str = "completed") -> Message:
     item = {"id": turn.id, "object": "realtime.item", "status": status}
     if (call := turn.tool_call) and turn.role == "tool":
         return item | {"type": "function_call_output", "call_id": call.id, "output": turn.text}
+    if call and call.host:
+        return call_item(turn.id, call)
     if call:
         return item | {
             "type": "function_call",
@@ -76,6 +79,19 @@ class ResponseWriter(Struct):
                 yield {"type": "response.output_payload", **self._ids, **payload}
             case fx.ToolCallStarted():
                 yield from self._add(describe_item(update.item, "in_progress"), update.previous_id)
+            case fx.ToolArguments(item_id, text) if self._is_mcp(item_id):
+                yield {
+                    "type": "response.mcp_call_arguments.delta",
+                    **self._place(item_id),
+                    "item_id": item_id,
+                    "delta": text,
+                }
+            case fx.ToolCallEnded(item_id, call) if self._is_mcp(
+                item_id
+            ):  # Its item is done once it has run.
+                self._items[item_id] = call_item(item_id, call), self._items[item_id][1]
+                whole = {"item_id": item_id, "arguments": call.arguments}
+                yield {"type": "response.mcp_call_arguments.done", **self._place(item_id), **whole}
             case fx.ToolArguments(item_id, text) if item_id in self._items:
                 yield {
                     "type": "response.function_call_arguments.delta",
@@ -140,6 +156,9 @@ class ResponseWriter(Struct):
         if self.reply.in_conversation:
             previous_id = self._items[item["id"]][1]
             yield {"type": f"conversation.item.{step}", "previous_item_id": previous_id, "item": item}
+
+    def _is_mcp(self, item_id: str) -> bool:
+        return item_id in self._items and self._items[item_id][0]["type"] == "mcp_call"
 
     def _place(self, item_id: str) -> Message:
         return {"response_id": self.reply.id, "output_index": list(self._items).index(item_id)}

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from duplex import effects as fx
 from duplex.config import SessionConfig
+from duplex.contract import ToolCall, Turn
+from duplex.hosted_tools import CLIENT
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
 from duplex_codecs.stream import AudioEncoder
@@ -16,6 +18,7 @@ from gateway.dialects.base import (
     unit_report,
     warning,
 )
+from gateway.dialects.openai import mcp
 from gateway.dialects.openai import session as sessions
 from gateway.dialects.openai.response import ResponseWriter, describe_item
 from gateway.protocols.openai import error_fields
@@ -33,6 +36,7 @@ class EventWriter(Dialect):
 
     # Set when the first session that the client sees must already hold what it has asked for.
     created_on_update: bool = False
+    sees_all_tools: bool = False
     _opened: fx.Opened | None = None
     _config: SessionConfig = SessionConfig()
     _response: ResponseWriter | None = None
@@ -52,6 +56,8 @@ class EventWriter(Dialect):
             yield message
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
+        if self._hides(update):
+            return
         if isinstance(update, fx.ReplyStarted):
             self._response = ResponseWriter(update.reply)
         if self._response:
@@ -94,6 +100,8 @@ class EventWriter(Dialect):
                 yield {"type": "error", "error": error_fields(problem)}
             case fx.Notice():
                 yield warning(update.code, update.message)
+            case fx.McpListing() | fx.McpCall() | fx.Approved():
+                yield from mcp.messages(update)
             case Direct():
                 yield update.message
             case _:
@@ -111,6 +119,27 @@ class EventWriter(Dialect):
         if self.resume_token and kind != "session.updated":
             event |= {"resume_token": self.resume_token, "attachment_generation": generation}
         return event
+
+    def _hides(self, update: fx.ClientUpdate) -> bool:
+        """Few clients know MCP's items, so only those that have asked get them."""
+        match update:
+            case (
+                fx.McpListing(label=host)
+                | fx.McpCall(call=ToolCall(host=host))
+                | fx.ToolCallStarted(item=Turn(tool_call=ToolCall(host=host)))
+            ):
+                pass
+            case fx.ItemAdded(Turn(role=role, tool_call=ToolCall(host=host))) | fx.Earlier(
+                Turn(role=role, tool_call=ToolCall(host=host))
+            ):
+                if host and role == "tool":  # A result is shown in its call's item.
+                    return True
+            case _:
+                return False
+        is_asked_for = (
+            self.sees_all_tools or self._config.mcp_events or any(e.label == host for e in self._config.mcp)
+        )
+        return host == CLIENT or bool(host and not is_asked_for)
 
     def _resumption(self, update: Resumption) -> Message:
         call = {"session_id": self.call_id}
@@ -155,7 +184,7 @@ def _conversation_messages(update: fx.ClientUpdate) -> Iterator[Message]:
         case fx.Earlier(turn, previous_id, is_open):
             for kind in ("conversation.item.added", "conversation.item.done"):
                 yield {"type": kind, "previous_item_id": previous_id, "item": describe_item(turn)}
-            if is_open and (call := turn.tool_call):
+            if is_open and (call := turn.tool_call) and not call.host:
                 ids = {"response_id": "", "item_id": turn.id, "output_index": 0, "call_id": call.id}
                 whole = {"name": call.name, "arguments": call.arguments}
                 yield {"type": "response.function_call_arguments.done", **ids, **whole}

@@ -14,6 +14,7 @@ from duplex.errors import CallError
 from duplex.events import Configure
 from duplex_codecs.pcm import AudioFormat, Encoding
 from gateway.dialects.base import Dialect, Message
+from gateway.dialects.openai import mcp
 from gateway.protocols import openai as wire
 from gateway.protocols.inline import AudioFile, inline_bytes
 
@@ -56,8 +57,19 @@ def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsup
                 "transcription.model": transcription.model,
                 "transcription.prompt": transcription.prompt,
             }
-    asked |= {f"{tool.type} tools": True for tool in known.tools or () if tool.type != "function"}
-    return left_out(asked)
+    return left_out(
+        asked | unsupported_tools(known.tools or [], takes_mcp=isinstance(known, wire.SessionFields))
+    )
+
+
+def unsupported_tools(tools: list[wire.Tool], takes_mcp: bool) -> dict[str, Any]:
+    asked: dict[str, Any] = {}
+    for tool in tools:
+        if tool.type == "mcp" and takes_mcp:
+            asked |= {name: value for name, value in mcp.left_out(tool).items() if value}
+        elif tool.type != "function":
+            asked[f"{tool.type} tools" + " in a single response" * (tool.type == "mcp")] = True
+    return asked
 
 
 def left_out(asked: dict[str, Any]) -> Iterator[Unsupported]:
@@ -107,6 +119,8 @@ def to_configure(fields: wire.SessionFields) -> Configure:
         options.unit_reports,
         options.max_ahead_ms,
         model=fields.model or UNSET,
+        mcp=mcp.choices(fields.tools),
+        mcp_events=options.mcp_events,
     )
 
 
@@ -132,7 +146,8 @@ def describe(config: SessionConfig, source: AudioFormat, target: AudioFormat) ->
         "instructions": persona.instructions or "",
         "output_modalities": ["audio" if config.speaks else "text"],
         "max_output_tokens": persona.max_output_tokens or "inf",
-        "tools": [{"type": "function", **msgspec.structs.asdict(tool)} for tool in persona.tools or ()],
+        "tools": [{"type": "function", **msgspec.structs.asdict(tool)} for tool in persona.tools or ()]
+        + list(map(mcp.describe_choice, config.mcp)),
         "tool_choice": choice if choice in TOOL_MODES else {"type": "function", "name": choice},
         "audio": {
             "input": {

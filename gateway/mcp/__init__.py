@@ -1,0 +1,1 @@
+"""The way to the operator's MCP servers."""

@@ -67,7 +67,7 @@ def abilities(model: Capabilities, companion: frozenset[Feature]) -> dict[str, A
         "notes": Ability("model")
         if takes_notes(model)
         else Ability(None, "this model takes no instructions"),
-        "greeting": source("text_input", think) if model.duplex else Ability("model"),
+        "greeting": source("text_input", think),
         "set_sentences": source("set_sentences", speak),
         "tools": source("tools", think),
         "camera": Ability("model") if model.pictures else Ability(None, "this model takes no images"),

@@ -81,6 +81,10 @@ class SessionConfig(Struct, frozen=True):
     mcp_events: bool = False  # The client sees the calls of servers that it has not named, and can approve.
     hosted_tools: tuple[Tool, ...] = ()  # Those that the gateway runs.
 
+    def shows_calls_to(self, host: str) -> bool:
+        """Few clients know MCP's items, so only those that have asked get them."""
+        return not host or self.mcp_events or any(choice.label == host for choice in self.mcp)
+
     @property
     def whole_persona(self) -> Persona:
         """With the delegate's instructions and the gateway's tools."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from duplex.abilities import HISTORY_CHARACTERS
 from duplex.config import Origin
 from duplex.context import Context
-from duplex.contract import Turn
+from duplex.contract import ToolCall, Turn
 from duplex.effects import Earlier, ItemAdded, ItemDeleted
 from duplex.errors import CallError
 from duplex.history import fitting, has_text
@@ -32,6 +32,7 @@ class Item(Struct):
     origin: Origin
     number: float  # It keeps the item's place once the items around it have been archived.
     is_tool: bool = False  # A call or a result, even a call that was never finished.
+    host: str = ""  # Of a tool that the gateway runs.
     is_announced: bool = False  # A reply that waits behind paced speech has not been.
 
 
@@ -68,16 +69,18 @@ class Conversation:
         self._call.emit(ItemAdded(turn, previous_id, origin))
 
     def store(
-        self, turn: Turn, origin: Origin, after: str | None = None, is_tool: bool = False
+        self, turn: Turn, origin: Origin, after: str | None = None, call: ToolCall | None = None
     ) -> str | None:
-        """Returns the id of the item before it."""
+        """Returns the id of the item before it. `call` is the tool call that the item is to become."""
         place = len(self.items) if after is None else 0 if after == "root" else self._place(after) + 1
         self._stored += 1
         number = float(self._stored)
         if place < len(self.items):
             following = self.items[place].number
             number = (following + (self.items[place - 1].number if place else following - 1)) / 2
-        self.items.insert(place, Item(turn, origin, number, is_tool or bool(turn.tool_call)))
+        self.items.insert(
+            place, Item(turn, origin, number, bool(call or turn.tool_call), call.host if call else "")
+        )
         if turn.images:
             self._forget_old_images()
         self._newest_id = turn.id

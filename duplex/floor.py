@@ -156,8 +156,8 @@ class Floor:
             return True
         if "text_input" not in call.companion or reason.why == "turn":
             return False
-        if last and last.role == "user" and not last.spoken:
-            return True
+        if (last.role == "user" and not last.spoken) if last else not call.profile.speaks_by_itself:
+            return True  # It is typed text, or a greeting from a model that answers only speech.
         return call.profile.speaks_by_itself and (
             reason.why in ("greeting", "remark")
             or request.input is not None

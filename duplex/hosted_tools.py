@@ -52,7 +52,7 @@ class HostedTools:
         call = self._call
         found = {DELEGATE.name: (CLIENT, DELEGATE)} if call.config.delegates_to_client else {}
         for choice, listed in self._allowed():
-            if self._can_approve(choice) or not self._needs_approval(choice, listed):
+            if self._call.config.shows_calls_to(choice.label) or not self._needs_approval(choice, listed):
                 name = _model_name(choice, listed)
                 found[name] = choice.label, replace(listed.tool, name=name)
         own = {tool.name for tool in call.config.persona.tools or ()}
@@ -91,7 +91,7 @@ class HostedTools:
             if failure:
                 self._warn_once(f"The tools of {server!r} could not be listed: {failure}.")
         for choice, listed in self._allowed():
-            if not self._can_approve(choice) and self._needs_approval(choice, listed):
+            if not self._call.config.shows_calls_to(choice.label) and self._needs_approval(choice, listed):
                 self._warn_once(
                     f"Some tools of {choice.label!r} need approval, which this client cannot give."
                 )
@@ -190,9 +190,6 @@ class HostedTools:
             for listed in self._listed.get(choice.server, ()):
                 if choice.allowed.matches(listed.tool.name, listed.is_read_only):
                     yield choice, listed
-
-    def _can_approve(self, choice: McpChoice) -> bool:
-        return self._call.config.mcp_events or choice in self._call.config.mcp
 
     def _needs_approval(self, choice: McpChoice, listed: ListedTool) -> bool:
         """A client can ask for more approvals than the operator does, and never for fewer."""

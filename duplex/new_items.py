@@ -33,7 +33,10 @@ def add_item(state: SessionState, event: ev.AddItem) -> None:
         if answered and answered.call.host and event.origin != "model":
             raise CallError("invalid_tool_call_id", "the gateway runs that tool itself", "item.call_id")
     turn = replace(turn, id=state.conversation.unused_id(turn.id))
-    state.conversation.add(turn, event.origin, event.after)
+    if answered and answered.call.host:  # The client is shown it as a part of the call's own item.
+        state.conversation.store(turn, event.origin)
+    else:
+        state.conversation.add(turn, event.origin, event.after)
     if event.is_open and turn.tool_call:
         state.tools.adopt(turn.id, turn.tool_call)
     floor.new_input()

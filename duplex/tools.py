@@ -143,7 +143,7 @@ class Tools:
         )
         self._writing[piece.id] = OpenCall(item.id, made, self._blocks(made), reply_id=reply.ref.id)
         # The item stays empty until the call is issued, so no history has a call that was never run.
-        previous_id = conversation.store(item, "model", is_tool=True) if reply.ref.in_conversation else None
+        previous_id = conversation.store(item, "model", call=made) if reply.ref.in_conversation else None
         self._playback.send_ahead(
             reply, fx.ToolCallStarted(reply.ref, replace(item, tool_call=made), previous_id)
         )

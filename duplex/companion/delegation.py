@@ -119,6 +119,7 @@ class Delegation:
         calls = tuple(self._pieces)
         self._finish()
         request = self._floor.hand_to_tools(reason)
+        self._dispatcher.answered({item.turn.id for item in self._conversation.items})
         self._replies.overrule_model()
         reply, _ = self._replies.begin(replace(request, speaks=None), "choose_tools", is_second_voice=True)
         assert reply

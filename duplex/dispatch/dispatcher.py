@@ -148,7 +148,8 @@ class Dispatcher:
 
     def give_news_if_idle(self) -> None:
         """For a quiet call whose microphone is off, so that no unit is coming."""
-        if self.news.is_due and self.connected and self._opened and self.idle and not self.prompt:
+        is_due = self.news.is_due or self._reopens_now
+        if is_due and self.connected and self._opened and self.idle and not self.prompt:
             self._disconnect(same_slot=True)
 
     def stop(self) -> None:

@@ -65,6 +65,10 @@ class Replies:
             if reason.why not in ("turn", "report"):
                 self._user.show_camera()
             self._prompt(request)
+            if reason.why == "request" and not (
+                self._conversation.last_said or "text_input" in call.features
+            ):
+                call.emit(fx.Unsupported("greeting", call.lacks("greeting")))
             return
         takes_prompts = not call.capabilities.features.isdisjoint({"text_input", "tools"})
         is_prompted = takes_prompts and (reason.has_new_input or request.input is not None)

@@ -186,8 +186,7 @@ class Call:
     def notify(self, update: fx.ClientUpdate, asked_by: Origin = "caller") -> None:
         if self.ended.is_set():
             return
-        conversation = self._session.conversation if self._session else None
-        if visible := self.state.rights.visible_part(update, asked_by, conversation):
+        if visible := self.state.rights.visible_part(update, asked_by, self._session):
             if isinstance(visible, fx.UnitReport):
                 visible = visible.showing(self.session.config.unit_reports)
             self.outbox.put(visible)

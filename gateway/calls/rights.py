@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from duplex import effects as fx
 from duplex import events as ev
 from duplex.config import Origin
+from duplex.contract import ToolCall, Turn
 from duplex.conversation import Conversation
+from duplex.session import Session
 from gateway.calls import private_tools
 from gateway.calls.lock import Lock, backends_items
 
@@ -37,21 +39,33 @@ class Rights(Struct, frozen=True):
         return self.lock.allowed_part(event, conversation, warn) if self.lock else event
 
     def visible_part(
-        self, update: fx.ClientUpdate, asked_by: Origin, conversation: Conversation | None
+        self, update: fx.ClientUpdate, asked_by: Origin, session: Session | None
     ) -> fx.ClientUpdate | None:
         if isinstance(update, fx.TurnTimed):
             return None
-        if not (self.lock or self.backend_tools):
-            return update
-        if asked_by == "backend" and isinstance(update, fx.Problem) and not update.ours:
+        is_restricted = self.lock or self.backend_tools
+        if is_restricted and asked_by == "backend" and isinstance(update, fx.Problem) and not update.ours:
             return None
-        visible: fx.ClientUpdate | None = update
-        if conversation and self.backend_tools:
-            visible = private_tools.visible_part(update)
-        if conversation and self.lock and visible:
+        if not session or not (is_restricted or session.state.call.limits.mcp_servers):
+            return update
+        conversation, shows = session.conversation, session.config.shows_calls_to
+        visible = update if shows(_host(update)) else None
+        if visible and self.backend_tools:
+            visible = private_tools.visible_part(visible)
+        if visible and self.lock:
             visible = self.lock.visible_part(visible, conversation)
-        if conversation and isinstance(visible, fx.ItemAdded | fx.MessageStarted | fx.ToolCallStarted):
-            hidden = conversation.tool_item_ids if self.backend_tools else set()
+        if isinstance(visible, fx.ItemAdded | fx.MessageStarted | fx.ToolCallStarted):
+            hidden = {item.turn.id for item in conversation.items if not shows(item.host)}
+            hidden |= conversation.tool_item_ids if self.backend_tools else set()
             hidden |= backends_items(conversation) if self.lock else set()
             return replace(visible, previous_id=conversation.last_known(visible.previous_id, hidden))
         return visible
+
+
+def _host(update: fx.ClientUpdate) -> str:
+    match update:
+        case fx.McpListing(label=host) | fx.McpCall(call=ToolCall(host=host)):
+            return host
+        case fx.ToolCallStarted(item=Turn(tool_call=ToolCall(host=host))):
+            return host
+    return ""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 
 from gateway.base.settings import DialectName
@@ -69,9 +68,7 @@ def webrtc_dialect(request: HTTPConnection, call_id: str) -> Dialect:
 
 
 def side_channel_dialect(request: HTTPConnection, call_id: str) -> Dialect:
-    if _is_live(request):
-        return Sideband.for_request(call_id, _options(request))
-    return replace(OpenAI.for_request(call_id, _options(request)), sees_all_tools=True)
+    return (Sideband if _is_live(request) else OpenAI).for_request(call_id, _options(request))
 
 
 def check_session(session: dict[str, Any]) -> None:

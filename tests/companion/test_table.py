@@ -19,7 +19,7 @@ from tests.support.companion import companion, think
 from tests.support.media import DATA, shape, speech
 from tests.support.model_servers import EVERY_KIND, Moshi, SglangOmni, VllmOmni
 from tests.support.models import WEATHER
-from tests.support.servers import ROOT, gateway, worker
+from tests.support.servers import ROOT, gateway, until, worker
 
 COLUMNS = ("captions", "memory", "summary", "notes", "greeting", "set_sentences", "tools", "camera")
 SHORT = {"reply": 0.4}
@@ -112,6 +112,8 @@ async def try_each_cell(call, say, cells, peer, running):
 
         await eventually(is_given)
 
+    is_duplex = running.session.state.call.capabilities.duplex
+    await call.configure(tools=[WEATHER] * is_duplex)  # The turn-based peers would call it to greet.
     await call.send("response.create")
     greeting = (await call.next("response.done"))["response"]
     assert greeting["status"] == "completed" and call.text()
@@ -119,8 +121,6 @@ async def try_each_cell(call, say, cells, peer, running):
     await was_sent("Please hold.")
     await call.configure(tools=[WEATHER])
     await call.frame(shape("red"))
-    if running.session.state.call.capabilities.duplex and cells["tools"] == "model":
-        await asyncio.sleep(4)  # It gets its tools when it is reopened, at a quiet moment.
     say(speech("france"))
     await was_sent("response.function_call_arguments.done")
     await was_sent("input_audio_transcription.completed")
@@ -134,9 +134,10 @@ async def try_each_cell(call, say, cells, peer, running):
     for item in ({"type": "function_call_output", "call_id": made["call_id"], "output": "dry"}, note):
         await call.send("conversation.item.create", item=item)
     await call.configure(tools=[])
+    await until(lambda: not running.session.state.dispatcher.backlog.turn_start)  # Its audio is gone.
     running._from_worker(ev.WorkerLost("it was killed"))
     await call.next("gateway.worker_back")
-    if not running.session.state.call.capabilities.duplex:
+    if not is_duplex:
         say(speech("see"))
     if cells["notes"] != "no":
         await was_given("Order 77 has shipped.")

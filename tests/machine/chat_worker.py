@@ -12,7 +12,7 @@ from duplex import Prompt
 from duplex.contract import Failure, Output
 from gateway.base.tasks import in_background
 from gateway.links.base import LinkOptions
-from gateway.links.chat import ChatEndpoint
+from gateway.links.chat import SPOKEN_TURNS, ChatEndpoint
 from tests.machine.judge import tokens
 from tests.machine.models import Link, Worker
 from tests.machine.neighbour import BAD_TOOL
@@ -48,7 +48,9 @@ class ChatWorker(Worker):
                 return httpx.Response(400, text="Invalid tools[0].function.name")
             return httpx.Response(200, content=_event(content="nbr2") + b"data: [DONE]\n")
         prompt, events = self.link.asked
-        said = {word for turn in prompt.history for word in tokens(turn.text)}
+        # The newest spoken turns go as audio, in place of their captions.
+        as_audio = [turn for turn in prompt.history if turn.id in self.link.committed][-SPOKEN_TURNS:]
+        said = {word for turn in prompt.history if turn not in as_audio for word in tokens(turn.text)}
         check("nbr" not in text, "11: a request has the second caller's text")
         check(names == [tool.name for tool in prompt.persona.tools or ()], "11: a request lost its tools")
         check(said <= set(tokens(text)), "10: a request lacks some of its prompt")

@@ -10,6 +10,7 @@ import numpy as np
 from duplex_codecs import pcm
 from gateway.client.dialects import GeminiClientDialect
 from gateway.dialects.gemini.handle import Handle
+from tests.machine.judge import WORD_LEVEL
 
 TOOLS = ("quick", "slow")
 IDLE_MS = 2000
@@ -58,7 +59,7 @@ class OpenAI(Client):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.items, self.errors, self.call_of_item = [], [], {}
-        self.warnings = []
+        self.warnings, self.approvals = [], []
         self._count = self._seq = self._tapped_seq = 0
         self._requests, self.reply = {}, None
 
@@ -80,7 +81,7 @@ class OpenAI(Client):
 
     def _behaviour(self):
         tools = [{"type": "function", "name": name} for name in TOOLS]
-        return {"tools": tools, "gateway": {"max_ahead_ms": self.options.max_ahead_ms}}
+        return {"tools": tools, "gateway": {"max_ahead_ms": self.options.max_ahead_ms, "mcp_events": True}}
 
     def _detection(self):
         options = self.options
@@ -88,6 +89,7 @@ class OpenAI(Client):
         return options.detection and {
             "type": options.detection,
             "interrupt_response": options.interrupts,
+            "create_response": options.responds or not self.judge.model.duplex,
             **idle,
         }
 
@@ -128,6 +130,17 @@ class OpenAI(Client):
     def ask(self, text):
         self.add("user", text)
         self.respond()
+
+    def have_said(self, word=None):
+        """With a `word`, it brings its own audio."""
+        audio = {"audio": np.full(24_000, WORD_LEVEL + int(word[3:]), "<i2").tobytes()} if word else {}
+        metadata = {"mark": f"reply {id(self)} {self._count}", "is_scripted": "yes", "word": word or ""}
+        asked = {"metadata": metadata, "gateway": {"say": f" {word or 'Hold on.'}", **audio}}
+        self.send("response.create", awaits=metadata["mark"], response=asked)
+
+    def approve(self, is_approved):
+        answer = {"approval_request_id": self.approvals.pop(), "approve": is_approved}
+        self.send("conversation.item.create", item={"type": "mcp_approval_response", **answer})
 
     def respond_aside(self):
         self.respond(conversation="none", output_modalities=["text"])
@@ -196,7 +209,12 @@ class OpenAI(Client):
         elif kind == "response.function_call_arguments.done":
             self.calls[event["call_id"]] = event["name"]
             self.call_of_item[event["item_id"]] = event["call_id"]
-        elif kind == self.added_event:
+        elif kind == self.added_event and event["item"]["type"] == "mcp_approval_request":
+            self.approvals.append(event["item"]["id"])
+        elif kind == self.added_event and event["item"]["type"] not in (
+            "mcp_list_tools",
+            "mcp_approval_response",
+        ):
             assert event["previous_item_id"] in (None, *self.items) or not self.is_caller, (
                 "7: an unknown item"
             )

@@ -14,7 +14,16 @@ import numpy as np
 
 from duplex import Cue, Open, Prompt, Unit
 from duplex.contract import Stop
-from duplex.effects import Notice, Silenced, SpeechStopped
+from duplex.effects import (
+    IdleTimeout,
+    ItemAdded,
+    ItemDeleted,
+    Notice,
+    ReplyStarted,
+    Silenced,
+    SpeechStopped,
+    Transcribed,
+)
 from duplex.floor import REPORT_TRIES
 from tests.machine.camera import Camera
 
@@ -55,6 +64,9 @@ class Judge:
         self.non_blocking = set()
         self.has_private_tools = False
         self.has_lost_calls = False  # One may have gone into a dead link, and been cancelled there.
+        # The companion.
+        self.summarised, self.uncaptioned = set(), set()
+        self.may_be_dropped = set()  # Words of a reply that the client had not asked for yet.
         # Who is owed what.
         self.prompts, self.answered = [], set()
         self.owed_after = None  # A prompt of this number or later must be answered.
@@ -71,6 +83,7 @@ class Judge:
             self.faults.append(fault)
 
     awaits_stop, _just_cut, _interrupted_at = False, frozenset(), None
+    has_captions, _idle_item = False, None
 
     # What the steps do.
 
@@ -91,6 +104,18 @@ class Judge:
         if prompt and prompt.note in self.reports:
             self.reports[prompt.note].words.append(word)
         return f" {word}", np.full(round(seconds * 24_000), WORD_LEVEL + int(word[3:]), "<i2").tobytes()
+
+    def new_second_word(self, word, seconds):
+        self.written.append(word)
+        return f" {word}", np.full(round(seconds * 24_000), WORD_LEVEL + int(word[3:]), "<i2").tobytes()
+
+    def overruled(self, word):
+        self.silenced.add(word)
+        self.unheard.add(word)
+
+    def was_summarised(self, turns):
+        self._check_words(turns)
+        self.check(not self.summarised & {turn.id for turn in turns}, "14: a turn was summarised twice")
 
     def owe_reply(self):
         self.owed_after = len(self.prompts)
@@ -131,11 +156,11 @@ class Judge:
 
     @property
     def is_owed_anything(self):
-        return self.reports or self.owed_after is not None
+        return self.reports or self.uncaptioned or self.owed_after is not None
 
     @property
     def is_playing(self):
-        unsent = set(self.written) - self.silenced - self.plays_at.keys()
+        unsent = set(self.written) - self.silenced - self.may_be_dropped - self.plays_at.keys()
         return bool(unsent) or self._played_to > time.monotonic()
 
     def session_decided(self, effects):
@@ -147,6 +172,17 @@ class Judge:
             elif isinstance(effect, Notice) and effect.code == "report_dropped":
                 for note, report in self.reports.items():
                     report.was_dropped |= sum(each.note == note for each in self.prompts) >= REPORT_TRIES
+            elif isinstance(effect, ReplyStarted) and effect.reply.is_second_voice:
+                if word := (effect.reply.metadata or {}).get("word"):
+                    self.new_second_word(word, 0)
+                elif not (effect.reply.metadata or {}).get("is_scripted"):
+                    self.owed_after = None
+            elif isinstance(effect, ItemAdded) and effect.turn.spoken and self.has_captions:
+                self.uncaptioned |= {effect.turn.id} - {self._idle_item}
+            elif isinstance(effect, IdleTimeout):
+                self._idle_item = effect.item_id
+            elif isinstance(effect, Transcribed | ItemDeleted):
+                self.uncaptioned.discard(effect.item_id)
             elif isinstance(effect, SpeechStopped) and not self.model.duplex:
                 self.owe_reply()
 
@@ -209,13 +245,13 @@ class Judge:
                 is_crossing = self._interrupted_at == time.monotonic()
                 crossed = self._just_cut & {w for turn in request.history for w in tokens(turn.text)}
                 self.awaits_stop = is_crossing and bool(crossed)
-                self._check_history(request.history, crossed if is_crossing else ())
+                self.check_history(request.history, crossed if is_crossing else ())
             case Stop():
                 self.awaits_stop = False
             case Prompt():
                 self.check(link.prompt is None, "2: a second prompt came during a reply")
                 self.prompts.append(request)
-                self._check_history(request.history)
+                self.check_history(request.history)
                 self._check_floor(request)
                 self._check_turn_was_heard(request, link)
 
@@ -228,11 +264,13 @@ class Judge:
                     "4: a history has words that were never played",
                 )
 
-    def _check_history(self, history, excused=()):
+    def check_history(self, history, excused=()):
         self._check_words(history, excused)
         calls = [turn.tool_call.id for turn in history if turn.tool_call and turn.role == "assistant"]
         results = Counter(turn.tool_call.id for turn in history if turn.role == "tool")
-        self.stored_calls |= set(calls)
+        self.stored_calls |= set(calls) - {
+            turn.tool_call.id for turn in history if turn.tool_call and turn.tool_call.host
+        }
         self.check(results.keys() <= set(calls), "5: a result has no call")
         self.check(max(results.values(), default=0) <= 1, "5: a call has two results")
         if self.is_current:
@@ -266,6 +304,7 @@ class Judge:
 
     def check_settled(self):
         self.check(self.owed_after is None, "8: a turn was never answered")
+        self.check(not self.uncaptioned, "14: a turn got neither a caption nor a failure")
         self.check(not self.commits, "3: a commit did not cover all the audio before it")
         self.check(not self.is_playing, "4: speech was neither sent nor interrupted")
         self.check(

@@ -81,6 +81,7 @@ class Link:
     def __init__(self, worker):
         self.capabilities = worker.capabilities
         self.is_open = False
+        self.opening = None
         self.prompt = None  # The one that it is answering.
         self.epoch = 0
         self.unit = None
@@ -107,7 +108,7 @@ class Link:
         self._worker.judge.model_got(request, self)
         match request:
             case Open():
-                self.is_open, self.persona = True, request.persona
+                self.is_open, self.opening = True, request
             case Unit():
                 self.unit = request.index
             case Prompt() if not self.capabilities.endless_speech:

@@ -26,6 +26,7 @@ from duplex.floor import MAX_REASONS
 from gateway.access.credentials import Terms
 from tests.machine.chat_worker import ChatWorker
 from tests.machine.clients import DIALECTS, TOOLS, SideChannel
+from tests.machine.companion import OFFERS, CompanionWorker, McpServer
 from tests.machine.judge import Judge, Report, tokens
 from tests.machine.models import CONTEXT_TOKENS, MODELS, Worker
 from tests.machine.neighbour import BAD_TOOL, Neighbour
@@ -34,6 +35,7 @@ from tests.machine.world import KEY, World
 STEPS = int(os.environ.get("MACHINE_STEPS", 24_000))
 STEPS_PER_CALL = 40
 sides = st.sampled_from(["caller", "backend"])
+MCP_NAMES = ("home__read", "home__write")
 
 
 class Options(NamedTuple):
@@ -46,6 +48,9 @@ class Options(NamedTuple):
     is_locked: bool
     has_backend: bool
     backend_tools: bool
+    companion: str | None
+    has_mcp: bool
+    responds: bool
 
 
 options = st.builds(
@@ -59,6 +64,9 @@ options = st.builds(
     st.booleans(),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([None, *OFFERS]),
+    st.sampled_from([False, False, True]),
+    st.sampled_from([True, True, False]),
 )
 
 
@@ -89,7 +97,15 @@ class CallMachine(RuleBasedStateMachine):
         self.judge = Judge(self.model, options.is_locked)
         self.worker = (ChatWorker if options.model == "real chat link" else Worker)(self.model, self.judge)
         spare = Worker(self.model, Judge(self.model, False))
-        self.world = World(lambda url: self.worker if "main" in url else spare, self.judge.session_decided)
+        self.companion = options.companion and CompanionWorker(options.companion, self.judge)
+        self.mcp = options.has_mcp and McpServer(self.judge)
+        self.judge.has_captions = bool(self.companion) and "transcription" not in self.model.features
+        self.world = World(
+            lambda url: self.worker if "main" in url else spare,
+            self.judge.session_decided,
+            self.companion,
+            self.mcp,
+        )
         self.instructions = self.judge.token("bak") if options.is_locked else None
         session = {"instructions": self.instructions, "tools": [{"name": name} for name in TOOLS]}
         terms = Terms(locked=options.is_locked, backend_tools=options.has_backend and options.backend_tools)
@@ -103,6 +119,7 @@ class CallMachine(RuleBasedStateMachine):
             bool(options.detection) if getattr(self.caller, "sets_detection", True) else not self.model.duplex
         )
         self.rule = None  # The newest system item.
+        self.is_news_owed = False
         self.begun = self.has_called = False  # The last prompts whose replies have content, and tool calls.
         self.committed_to, self.kills, self.deleted = 0, 0, set()
         self.disturbed_at, self.may_end = None, False
@@ -114,6 +131,10 @@ class CallMachine(RuleBasedStateMachine):
     @property
     def is_live(self):
         return not self.call.ended.is_set()
+
+    @property
+    def can_read(self):
+        return "text_input" in self.model.features or self.options.companion == "full"
 
     def able(self, side, name):
         client = getattr(self, side)
@@ -270,7 +291,7 @@ class CallMachine(RuleBasedStateMachine):
         text = self.judge.token("sys" if client.is_caller else "bak")
         client.add("system", text)
         if not (client.is_caller and self.options.is_locked):
-            self.rule = text
+            self.rule, self.is_news_owed = text, True
 
     @step(
         lambda self: self.able("caller", "delete") and (self.rule or self.caller.items),
@@ -343,15 +364,9 @@ class CallMachine(RuleBasedStateMachine):
         if len(caller.errors + caller.warnings) > told or not judge.is_current:
             return
         assert getattr(self.call.session.config.persona, name) == value, "10: a setting was ignored"
-        if self.model.duplex and caller.audio and self.worker.link and not self.worker.link.prompt:
-            self.pause(2.5)
-            self.flush(0.5)
-            if self.is_live and judge.is_current and not self.worker.link.prompt:
-                assert getattr(self.worker.link.persona, name) == value, (
-                    "10: a setting never reached the model"
-                )
+        self.is_news_owed = True
 
-    @step(lambda self: can("add")(self) and "text_input" not in self.model.features and self.judge.is_current)
+    @step(lambda self: can("add")(self) and not self.can_read and self.judge.is_current)
     def type_to_a_model_that_cannot_read(self):
         if hasattr(self.caller, "errors"):  # Gemini's protocol has no error event.
             errors = len(self.caller.errors)
@@ -375,6 +390,36 @@ class CallMachine(RuleBasedStateMachine):
         slots = self.world.busy_slots() - bool(self.neighbour)
         assert (socket.close_code, slots) == (1008, 1), "1: a bad setup was not refused"
 
+    # The second voice, and the tools that the gateway runs.
+
+    @step(can("have_said", "backend"), side=sides, brings_audio=st.booleans())
+    def have_a_sentence_spoken(self, side, brings_audio):
+        self.client(side, "have_said").have_said(self.judge.token("wrd") if brings_audio else None)
+
+    @step(
+        lambda self: self.options.companion == "full" and (self.backend or hasattr(self.caller, "answer")),
+        names=st.lists(st.sampled_from([*TOOLS, *MCP_NAMES]), min_size=1, max_size=2),
+    )
+    def ask_for_something_that_needs_tools(self, names):
+        self.companion.wanted_tools = names
+        if self.able("caller", "audio"):
+            self.speak(0.9, "Why?")
+            self.pause(2.5)
+
+    @step(lambda self: self.approver, is_approved=st.booleans())
+    def approve(self, is_approved=True):
+        self.mcp.approvals += is_approved
+        self.approver.approve(is_approved)
+
+    @property
+    def approver(self):
+        sides = (side for side in ("caller", "backend") if self.able(side, "approve"))
+        return next((getattr(self, side) for side in sides if getattr(self, side).approvals), None)
+
+    @step(lambda self: self.companion, state=st.sampled_from(["is_dead", "is_stalled"]))
+    def kill_or_stall_companion_or_undo_that(self, state):
+        self.companion.change(**{state: not getattr(self.companion, state)})
+
     # The model.
 
     @step(may_speak, seconds=st.sampled_from([0.1, 1, 6]), ends=st.booleans())
@@ -387,6 +432,14 @@ class CallMachine(RuleBasedStateMachine):
             return
         is_announced = self.judge.is_current and not self.judge.is_playing and self.able("caller", "retrieve")
         text, sound = self.judge.new_word(seconds, link.prompt)
+        state = self.call.session.state
+        if not link.prompt and (state.playback.has_second_voice or state.floor.is_model_silenced):
+            if not state.playback.active or state.playback.active.ref.is_second_voice:
+                self.judge.overruled(text.strip())
+                is_announced, ends = False, True
+        elif state.replies._held.is_holding:
+            self.judge.may_be_dropped.add(text.strip())
+            ends = True
         link.output(text=text, pcm=sound)
         self.flush()
         reply = is_announced and self.caller.reply
@@ -400,12 +453,15 @@ class CallMachine(RuleBasedStateMachine):
 
     @step(
         lambda self: may_speak(self) and self.worker.link.prompt and self.worker.link.prompt.persona.tools,
-        names=st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3),
+        names=st.lists(st.sampled_from([*TOOLS, *MCP_NAMES]), min_size=1, max_size=3),
         is_whole=st.booleans(),
     )
     def call_tools(self, names, is_whole):
         arguments = "{}" if is_whole else '{"city":'
-        if self.worker.link.prompt.speaks and (self.backend or hasattr(self.caller, "answer")):
+        names = [
+            name for name in names if name in [tool.name for tool in self.worker.link.prompt.persona.tools]
+        ]
+        if names and self.worker.link.prompt.speaks and (self.backend or hasattr(self.caller, "answer")):
             self.worker.link.output(
                 tool_calls=tuple(ToolCall(self.judge.token("id"), n, arguments) for n in names)
             )
@@ -536,18 +592,23 @@ class CallMachine(RuleBasedStateMachine):
         """End all trouble, and answer everything, until nothing more is owed."""
         self.worker.stall(False)
         self.caller.socket.reading.set()
+        if self.companion:
+            self.companion.change(is_dead=False, is_stalled=False, wanted_tools=[])
         self.flush()
         if self.is_live and self.caller.socket.is_cut:
             self.resume()
         quiet_s, deadline = 0, self.world.now + 100
         while (
             self.is_live
-            and quiet_s < (7 if self.judge.is_owed_anything else 2.5)
+            and quiet_s < (17 if self.awaits_answers else 7 if self.judge.is_owed_anything else 2.5)
             and self.world.now < deadline
         ):
             is_idle_prompt = may_speak(self) and "said nothing" in str(self.worker.link.prompt)
             if any(self.able(side, "answer") and getattr(self, side).calls for side in ("caller", "backend")):
                 self.answer_tool()
+                quiet_s = 0
+            elif self.approver:
+                self.approve()
                 quiet_s = 0
             elif may_speak(self) and (self.worker.link.prompt or not quiet_s):
                 self.finish() if is_idle_prompt or not self.worker.link.prompt else self.say()
@@ -558,7 +619,29 @@ class CallMachine(RuleBasedStateMachine):
             self.judge.check_settled()
             self.disturbed_at = None
             self.check_clients()
+            self.check_news()
         self.check()
+
+    @property
+    def awaits_answers(self):
+        return any(each.awaited for each in (self.caller, self.backend) if each)
+
+    def check_news(self):
+        """A quiet duplex model learns of notes and settings by being opened again."""
+        if not (self.model.duplex and self.is_news_owed):
+            return
+        self.is_news_owed, wanted = False, self.call.session.config.persona.instructions
+        for _ in range(40):
+            opening = self.worker.link and self.worker.link.opening
+            notes = {turn.text for turn in opening.history} if opening else set()
+            if not self.is_live or (
+                opening and opening.persona.instructions == wanted and {self.rule} - {None} <= notes
+            ):
+                return
+            if may_speak(self):
+                self.finish()
+            self.flush(1)
+        assert self.call.session.state.tools.are_awaited, "10: a note or a setting never reached the model"
 
     def check_clients(self):
         caller, backend = self.caller, self.backend

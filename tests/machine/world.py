@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import json
 import time
 from contextlib import ExitStack
@@ -18,6 +19,8 @@ from gateway.base.tasks import in_background
 from gateway.base.tenants import ANYONE, Tenants, id_of_key
 from gateway.base.worker_spec import parse_spec
 from gateway.calls.registry import CallRegistry
+from gateway.links.base import LinkOptions
+from gateway.links.companion import Companion
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
 from gateway.server.routes import Routes
@@ -35,6 +38,7 @@ METRICS = Metrics()
 # Small enough for a short run to reach them.
 LIMITS = {
     "duplex.conversation.MAX_ITEMS": 6,
+    "duplex.companion.memory.MAX_ITEMS": 6,
     "duplex.replies.playback.MAX_QUEUED_S": 3,
     "gateway.calls.outbox.MAX_BYTES": 500_000,
 }
@@ -112,7 +116,7 @@ class Socket:
 
 
 class World:
-    def __init__(self, endpoint_for, on_effects):
+    def __init__(self, endpoint_for, on_effects, companion=None, mcp=None):
         self.session, self._on_effects = None, on_effects  # The first call's.
         self._stack = stack = ExitStack()
         self._loop = stack.enter_context(stepped_runner()).get_loop()
@@ -120,6 +124,16 @@ class World:
             stack.enter_context(mock.patch(name, value))
         stack.enter_context(mock.patch("gateway.calls.registry.packaged_model", lambda: None))
         stack.enter_context(mock.patch("gateway.calls.registry.Session", self._new_session))
+        self._companion, self._settings = (
+            Companion("ws://companion" if companion else "off", LinkOptions()),
+            SETTINGS,
+        )
+        self._companion.endpoint = companion
+        if mcp:
+            self._settings = dataclasses.replace(SETTINGS, mcp=["home=http://home"])
+            stack.enter_context(
+                mock.patch.multiple("gateway.mcp.client", list_tools=mcp.list_tools, call_tool=mcp.call_tool)
+            )
         self._stop, self._sockets = asyncio.Event(), []
         self._running = self._loop.create_task(self._run(endpoint_for))
         self.wait()
@@ -191,7 +205,10 @@ class World:
             MemoryStore(time.monotonic), list(map(parse_spec, SETTINGS.workers)), SETTINGS, endpoint_for
         )
         async with in_background(pool.run()), asyncio.TaskGroup() as tasks:
-            self.registry = CallRegistry(SETTINGS, pool, METRICS, None, tasks, Tenants(SETTINGS))
+            await self._companion.probe()
+            self.registry = CallRegistry(
+                self._settings, pool, METRICS, None, tasks, Tenants(SETTINGS), companion=self._companion
+            )
             self.registry.make_meter = loudness_meter
             self._routes = Routes(self.registry)
             await self._stop.wait()

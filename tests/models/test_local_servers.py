@@ -1,16 +1,9 @@
 """llama.cpp's server and Ollama, both real, with SmolLM2-135M-Instruct."""
 
 import json
-import os
-import shutil
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 
 from duplex import Persona, Tool, Turn
 from duplex_codecs.pcm import to_wav
@@ -18,11 +11,11 @@ from gateway.prompts.chat_request import Chat, ChatRequest, ChatServer
 from gateway.protocols import chat_completions
 from tests.support import stand_ins
 from tests.support.clients import client, said
+from tests.support.llama_cpp import llama_cpp
 from tests.support.media import tone
-from tests.support.servers import free_port, gateway
+from tests.support.servers import gateway
 
 pytestmark = pytest.mark.timeout(600)
-PROGRAMS = Path(__file__).parents[2] / ".venvs/programs/bin"
 # ChatML that insists on user, assistant, user, as Gemma's and Mistral's templates do.
 STRICT = """
 {%- set told = 1 if messages[0].role == 'system' else 0 %}
@@ -54,45 +47,6 @@ WITH_TOOLS = """
 CITY = {"type": "object", "properties": {"city": {"type": "string", "enum": ["Paris"]}}, "required": ["city"]}
 
 
-@contextmanager
-def serving(arguments, url, **options):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, arguments)), **quiet, **options) as server:
-        try:
-            for _ in range(600):
-                with suppress(httpx.HTTPError):
-                    httpx.get(f"{url}/models").raise_for_status()
-                    break
-                assert server.poll() is None
-                time.sleep(0.1)
-            yield url
-        finally:
-            server.terminate()
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    """Its URL, and the GGUF file that it has made of the hub's weights."""
-    home, address = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
-    files = ["*.json", "*.txt", "model.safetensors"]
-    shutil.copytree(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files), home / "m"
-    )
-    (home / "Modelfile").write_text("FROM ./m")
-    own = {"HOME": str(home), "OLLAMA_MODELS": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    with serving([PROGRAMS / "ollama", "serve"], f"http://{address}/v1", env=os.environ | own) as url:
-        create = [PROGRAMS / "ollama", "create", "tiny"]
-        subprocess.run(create, env=os.environ | own, cwd=home, check=True, capture_output=True)
-        yield url, max((home / "blobs").iterdir(), key=lambda file: file.stat().st_size)
-    shutil.rmtree(home)
-
-
-def llama_cpp(ollama, *flags):
-    place = ["--host", "127.0.0.1", "--port", port := free_port(), "--offline", "--alias", "tiny"]
-    arguments = [PROGRAMS / "llama-server", "-m", ollama[1], "-c", 512, "-np", 1, *place, *flags]
-    return serving(arguments, f"http://127.0.0.1:{port}/v1")
-
-
 @pytest.fixture(params=["chat", "cascade"])
 async def route(request):
     """The worker that reaches a server by one of the two routes. The speech servers are stand-ins."""
@@ -107,7 +61,7 @@ async def ask(call, text):
 
 
 async def test_talk_goes_on_with_a_strict_template_after_a_greeting_and_past_the_context(ollama, route):
-    with llama_cpp(ollama, "--jinja", "--chat-template", STRICT) as url:
+    with llama_cpp(ollama[1], "--jinja", "--chat-template", STRICT) as url:
         async with gateway(route(url)) as server, client(server) as call:
             await call.configure(output_modalities=["text"], max_output_tokens=12, temperature=0)
             await call.send("response.create")
@@ -122,7 +76,7 @@ async def test_talk_goes_on_with_a_strict_template_after_a_greeting_and_past_the
 
 
 async def test_a_tool_call_is_streamed_and_half_of_one_is_never_offered(ollama, route):
-    with llama_cpp(ollama, "--jinja", "--chat-template", WITH_TOOLS) as url:
+    with llama_cpp(ollama[1], "--jinja", "--chat-template", WITH_TOOLS) as url:
         async with gateway(route(url)) as server:
             for most in (21, 100):
                 async with client(server) as call:
@@ -140,7 +94,7 @@ async def test_a_tool_call_is_streamed_and_half_of_one_is_never_offered(ollama, 
 
 
 async def test_a_reply_with_no_sound_brings_a_warning(ollama):
-    with llama_cpp(ollama) as url:
+    with llama_cpp(ollama[1]) as url:
         async with gateway(f"chat+{url}") as server, client(server) as call:
             await call.configure(max_output_tokens=5)
             await ask(call, "Hello.")
@@ -163,7 +117,7 @@ def test_ollama_is_asked_again_without_the_tools_that_its_model_lacks(ollama):
 
 
 def test_both_are_asked_again_with_sound_in_the_form_that_they_take(ollama):
-    with llama_cpp(ollama) as url:
+    with llama_cpp(ollama[1]) as url:
         for each in (url, ollama[0]):
             request = ChatRequest(
                 Chat(ChatServer("tiny")), [Turn("a", "user")], Persona(), {"a": to_wav(tone(1), 16_000)}

@@ -13,7 +13,7 @@ ARGUMENTS = {"city": "Paris", "request": QUESTION}
 
 
 def think(body):
-    """Calls the last tool for a question about rain, says any result, and otherwise says hello."""
+    """Calls the first tool for a question about rain, says any result, and otherwise says hello."""
     last = body["messages"][-1]
     results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
     if "Later words" in str(last):
@@ -21,7 +21,7 @@ def think(body):
     if results and "NONE" not in body["messages"][0]["content"]:
         return [{"content": f"It is {results[-1]}."}]
     if body.get("tools") and ("rain" in str(last["content"]) or "audio_url" in str(last)):
-        tool = body["tools"][-1]["function"]
+        tool = body["tools"][0]["function"]
         given = {name: ARGUMENTS[name] for name in tool["parameters"].get("properties", ())}
         return [
             {

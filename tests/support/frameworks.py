@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -22,17 +23,23 @@ NO_TELEMETRY = {
 
 
 @asynccontextmanager
-async def framework(name, address, key, dialect, folder, **variables):
+async def framework(name, address, key, dialect, folder, script="call", **variables):
     """Yields a function that lets the user begin, and returns the user's report."""
     for sound, source in (("question", "france"), ("interruption", "stop")):
         if not (file := folder / f"{sound}.pcm").exists():
             file.write_bytes(resample(speech(source), 16_000, 24_000))
     (folder / "picture.jpg").write_bytes(shape("red"))
-    name, script = ("openai_agents", "gemini_call") if name == "google_genai" else (name, "call")
+    name, script = ("openai_agents", "gemini_call") if name == "google_genai" else (name, script)
     if name.endswith("_js"):
         shutil.copy(EXAMPLES / "openai-agents-session.mjs", folder)
         (folder / "node_modules").symlink_to(PEERS / name / "node_modules")
         program = ["node", PEERS / name / f"{script}.mjs"]
+    elif name == "open_webui":
+        (packages,) = ROOT.glob(f".venvs/{name}/lib/*/site-packages")
+        program, variables = (
+            [sys.executable, PEERS / name / f"{script}.py"],
+            {"PYTHONPATH": f"{folder}:{packages}"} | variables,
+        )
     else:
         program = [ROOT / ".venvs" / name / "bin/python", PEERS / name / f"{script}.py"]
     # The peers' own folders have the names of packages, so only the user's module is put on the path.

@@ -36,14 +36,15 @@ class StandIn:
     async def health(self, _):
         return JSONResponse({"status": "healthy"})
 
+    lifespan = "off"
+
+    def app(self):
+        return Starlette(routes=[Route("/health", self.health), *self.routes()])
+
     @asynccontextmanager
     async def running(self):
-        app = Starlette(routes=[Route("/health", self.health), *self.routes()])
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app, log_config=None, ws="websockets-sansio", lifespan="off", timeout_graceful_shutdown=1
-            )
-        )
+        options = {"ws": "websockets-sansio", "lifespan": self.lifespan, "timeout_graceful_shutdown": 1}
+        server = uvicorn.Server(uvicorn.Config(self.app(), log_config=None, **options))
         server.capture_signals = contextmanager(lambda: (yield))
         with listen("127.0.0.1", 0) as listener:
             self.url = self.URL.format(listener.getsockname()[1])

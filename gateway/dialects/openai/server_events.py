@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from duplex import effects as fx
 from duplex.config import SessionConfig
-from duplex.contract import ToolCall, Turn
 from duplex.hosted_tools import CLIENT
 from duplex.timeline import RATE, to_ms
 from duplex_codecs.pcm import AudioFormat
@@ -36,7 +35,6 @@ class EventWriter(Dialect):
 
     # Set when the first session that the client sees must already hold what it has asked for.
     created_on_update: bool = False
-    sees_all_tools: bool = False
     _opened: fx.Opened | None = None
     _config: SessionConfig = SessionConfig()
     _response: ResponseWriter | None = None
@@ -56,8 +54,12 @@ class EventWriter(Dialect):
             yield message
 
     def messages(self, update: fx.ClientUpdate) -> Iterator[Message]:
-        if self._hides(update):
-            return
+        if (
+            isinstance(update, fx.ToolCallStarted)
+            and update.item.tool_call
+            and update.item.tool_call.host == CLIENT
+        ):
+            return  # A side channel must not take Live's delegation for a tool that it could run.
         if isinstance(update, fx.ReplyStarted):
             self._response = ResponseWriter(update.reply)
         if self._response:
@@ -119,27 +121,6 @@ class EventWriter(Dialect):
         if self.resume_token and kind != "session.updated":
             event |= {"resume_token": self.resume_token, "attachment_generation": generation}
         return event
-
-    def _hides(self, update: fx.ClientUpdate) -> bool:
-        """Few clients know MCP's items, so only those that have asked get them."""
-        match update:
-            case (
-                fx.McpListing(label=host)
-                | fx.McpCall(call=ToolCall(host=host))
-                | fx.ToolCallStarted(item=Turn(tool_call=ToolCall(host=host)))
-            ):
-                pass
-            case fx.ItemAdded(Turn(role=role, tool_call=ToolCall(host=host))) | fx.Earlier(
-                Turn(role=role, tool_call=ToolCall(host=host))
-            ):
-                if host and role == "tool":  # A result is shown in its call's item.
-                    return True
-            case _:
-                return False
-        is_asked_for = (
-            self.sees_all_tools or self._config.mcp_events or any(e.label == host for e in self._config.mcp)
-        )
-        return host == CLIENT or bool(host and not is_asked_for)
 
     def _resumption(self, update: Resumption) -> Message:
         call = {"session_id": self.call_id}

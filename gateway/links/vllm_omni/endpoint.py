@@ -32,7 +32,7 @@ PROMPT_MARGIN_STEPS = 256
 Plugin = Literal["minicpm", "personaplex", "nemotron", "qwen3", "joyai", "aura"]
 _SPEAKERS = frozenset({"vivian", "serena", "uncle_fu", "dylan", "eric", "ryan", "aiden", "ono_anna", "sohee"})
 _TURNS = Capabilities(duplex=False, short_units=True)
-_WATCHER = replace(_TURNS, composites=False, voices=_SPEAKERS)
+_WATCHER = replace(_TURNS, composites=False, voices=_SPEAKERS, history_characters=6000)
 _WRITES: set[Feature] = {"instructions", "temperature", "max_output_tokens", "text_input"}
 _PLUGINS: dict[Plugin, tuple[type[UpstreamLink], Capabilities]] = {
     "personaplex": (PersonaPlexLink, personaplex.MODEL),

@@ -3,13 +3,16 @@
 import msgspec
 from msgspec.structs import replace
 
-from duplex.contract import Cue, Open, Output, Persona, Prompt, Request, Unit
+from duplex.abilities import history_room
+from duplex.contract import Cue, Open, Output, Persona, Prompt, Request, Turn, Unit
+from duplex.history import clipped, newest_notes
 from duplex.input.turn_detector import MAX_TURN_SAMPLES
 from duplex.timeline import RATE
 from duplex_codecs.pictures import blank_jpeg
 from gateway.links.realtime.link import CONFIRM_S, RESPOND, Response, TurnLink
 from gateway.links.vllm_omni import wire
 from gateway.links.websocket.upstream import Message, UpstreamEndpoint
+from gateway.prompts.chat_history import CALL_BEGINS
 from gateway.prompts.minicpm import plain_word
 from gateway.prompts.record import system_prompt
 from gateway.protocols.server_events import ServerEvent
@@ -17,6 +20,7 @@ from gateway.protocols.server_events import ServerEvent
 APPEND_BYTES = 2 * 5 * RATE
 # What a model says unasked is held until the call is quiet. Beyond this, the rest of it is left out.
 MAX_HELD_BYTES = 4 << 20
+JOYAI_TURNS = 7
 WATCHING = -1  # In place of an epoch, for a response to the camera alone.
 
 
@@ -70,7 +74,13 @@ class QwenLink(TurnLink):
             self.send_best_effort(
                 {"type": "session.update", "session": {k: v for k, v in settings.items() if v is not None}}
             )
-        self.send_best_effort(*self.items.changes(prompt.history, prompt.played_ms))
+        # The server gives no response unless the user has said something, so a greeting needs this.
+        begins = (
+            []
+            if any(turn.role == "user" for turn in prompt.history)
+            else [Turn("begins", "user", CALL_BEGINS)]
+        )
+        self.send_best_effort(*self.items.changes([*prompt.history, *begins], prompt.played_ms))
 
     def take_event(self, event: ServerEvent, now: float) -> None:
         if event.type == "response.output_audio.delta":
@@ -137,7 +147,14 @@ class WatcherLink(QwenLink):
 
     def respond(self, prompt: Prompt) -> None:
         if "text_input" in self.capabilities.features:
-            self.prepare(prompt)
+            # JoyAI's plugin drops system items and old turns, so those go in the instructions.
+            room, said = (
+                history_room(self.capabilities),
+                [turn for turn in prompt.history if turn.role != "system"],
+            )
+            dropped = (*newest_notes(prompt.history, room), *clipped(said[:-JOYAI_TURNS], room))
+            told = system_prompt(Open(prompt.persona, dropped), "") or None
+            self.prepare(replace(prompt, persona=replace(prompt.persona, instructions=told)))
         self._commit()
 
     def take_event(self, event: ServerEvent, now: float) -> None:

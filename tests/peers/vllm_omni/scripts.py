@@ -246,11 +246,12 @@ class Watcher(Turns):
     def step(self, unit, audio, fence):
         is_loud, frames = unit["rms"] > LOUD_RMS, unit["frames"]
         heard = [Stage(0, text="A question?" * is_loud, finished=True)] if len(audio) else []
-        typed = unit["prompt"].count("Typed?") > self.session.setdefault("typed", 0)
+        questions = unit["prompt"].count("Typed?") + unit["prompt"].count("The call begins.")
+        typed = questions > self.session.setdefault("typed", 0)
         sees_blue = bool(frames) and frames[-1]["colour"][2] > 200 > frames[-1]["colour"][0]
         if not (is_loud or typed or sees_blue):
             return [*heard, Stage(1, text=self.silence, finished=True)]
-        self.session["typed"] = unit["prompt"].count("Typed?") or self.session["typed"]
+        self.session["typed"] = questions or self.session["typed"]
         text, sound = self.speech(unit)
         return [*heard, Stage(1, text=self.opening + text, finished=True), Stage(3, sound, finished=True)]
 

@@ -7,6 +7,7 @@ import uvloop
 from bench import (
     capacity,
     chat,
+    companion,
     cost,
     deploy,
     endurance,
@@ -16,6 +17,7 @@ from bench import (
     opus,
     steps,
     tiling,
+    tool_use,
     turns,
     watching,
 )
@@ -37,6 +39,9 @@ BENCHMARKS = {
     "admission": endurance.admission,
     "opus": opus.opus,
     "loss": loss.loss,
+    "companion": companion.companion_cost,
+    "captions": companion.captions,
+    "tools": tool_use.tools,
     "first-audio": first_audio.first_audio,
     "chat": chat.chat,
     "views": chat.views,

@@ -99,6 +99,7 @@ def _voice(name):
     return Voice(name)
 
 
+@cache
 def say(text, voice):
     """At 16 kHz, from the first sound to the last."""
     speaker = _voice(voice)

@@ -31,6 +31,7 @@ const RANKED = {
 /** @type {Record<string, string>} */
 const REWORDED = {
   worker_lost: "The model is gone. Please wait: the call goes on when it is back.",
+  model_reopening: "The model reads this in the next pause.",
   overload: "The model is slower than the call, so its answers may come late.",
 };
 

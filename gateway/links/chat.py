@@ -4,7 +4,7 @@ import asyncio
 import io
 import wave
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import httpx
 import numpy as np
@@ -114,16 +114,22 @@ class ChatLink:
         endpoint, told = self._endpoint, prompt.persona.instructions
         turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
         request = ChatRequest(self._chat, turns, prompt.persona, self._clips, prompt.speaks)
-        url = endpoint.url_of("chat/completions")
+        http, url = endpoint.options.http, endpoint.url_of("chat/completions")
         with chat_completions.named_failures():
             while True:
-                async with endpoint.options.http.stream(
+                sent = http.build_request(
                     "POST",
                     url,
                     json=request.body(),
                     headers=endpoint.headers,
                     timeout=chat_completions.TIMEOUT,
-                ) as response:
+                )
+                try:
+                    response = await http.send(sent, stream=True)
+                except (httpx.RemoteProtocolError, httpx.ReadError) as error:
+                    request.dropped(error)
+                    continue
+                async with aclosing(response):
                     if not response.is_error:
                         return await self._relay(prompt, request, response)
                     said = await anext(response.aiter_bytes(), b"")

@@ -96,7 +96,7 @@ class ChatRequest:
         again = (name for name, value in chat.refused.copy().items() if value == self._values.get(name))
         self.refused = {*chat.server.refused, *again}
         self._room = min(chat.most_tokens, PROMPT_SHARE * chat.server.context_tokens)
-        self._server_has_failed = False
+        self._server_has_failed = self._was_dropped = False
 
     def body(self) -> dict[str, Any]:
         persona, refused = self._persona, self.refused
@@ -138,6 +138,12 @@ class ChatRequest:
                     self.refused.remove(name)
         if self.body() == sent:
             raise refusal
+
+    def dropped(self, error: Exception) -> None:
+        """No answer came: llama.cpp closes connections that it has offered to keep open."""
+        if self._was_dropped:
+            raise error
+        self._was_dropped = True
 
     def was_taken(self) -> list[str]:
         """Returns warnings of what this request lost. A server's own failure teaches nothing."""

@@ -33,7 +33,9 @@ def obey(body):
     last = body["messages"][-1]
     if last["role"] == "tool":
         return [{"content": last["content"]}]
-    name, _, given = last["content"].replace("Is it raining in Paris?", "weather").partition(" ")
+    name, _, given = (
+        last["content"].partition(" (")[0].replace("Is it raining in Paris?", "weather").partition(" ")
+    )
     if f"home__{name}" not in [tool["function"]["name"] for tool in body.get("tools", ())]:
         return [{"content": "I cannot."}]
     made = {"name": f"home__{name}", "arguments": given or '{"city": "Paris"}'}

@@ -137,8 +137,8 @@ async def try_each_cell(call, say, cells, peer, running):
     await until(lambda: not running.session.state.dispatcher.backlog.turn_start)  # Its audio is gone.
     running._from_worker(ev.WorkerLost("it was killed"))
     await call.next("gateway.worker_back")
-    if not is_duplex:
-        say(speech("see"))
+    if not is_duplex and cells["greeting"] == "model":  # It reads the conversation when it is prompted.
+        await call.type("Typed?")
     if cells["notes"] != "no":
         await was_given("Order 77 has shipped.")
     if cells["memory"] != "no":

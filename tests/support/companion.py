@@ -18,7 +18,7 @@ def think(body):
     results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
     if "Later words" in str(last):
         return [{"content": "CANCELLED" if "Never mind" in last["content"] else "STANDS"}]
-    if results and "NONE" not in body["messages"][0]["content"]:
+    if results and "NONE" not in str(last):
         return [{"content": f"It is {results[-1]}."}]
     if body.get("tools") and ("rain" in str(last["content"]) or "audio_url" in str(last)):
         tool = body["tools"][0]["function"]

@@ -33,8 +33,9 @@ def serving(arguments, url, **options):
 
 @contextmanager
 def ollama_with(name, home):
-    """Its URL, and the GGUF file that it has made."""
+    """Its URL, and a GGUF file of the model."""
     address = f"127.0.0.1:{free_port()}"
+    home.mkdir(exist_ok=True)
     shutil.copytree(
         snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]), home / "m"
     )
@@ -43,7 +44,12 @@ def ollama_with(name, home):
     with serving([PROGRAMS / "ollama", "serve"], f"http://{address}/v1", env=os.environ | own) as url:
         create = [PROGRAMS / "ollama", "create", "tiny"]
         subprocess.run(create, env=os.environ | own, cwd=home, check=True, capture_output=True)
-        yield url, max((home / "blobs").iterdir(), key=lambda file: file.stat().st_size)
+        made = max((home / "blobs").iterdir(), key=lambda file: file.stat().st_size)
+        # On a CPU, 8 bits are five times as fast as 16.
+        subprocess.run(
+            [PROGRAMS / "llama-quantize", made, home / "q8.gguf", "Q8_0"], check=True, capture_output=True
+        )
+        yield url, home / "q8.gguf"
     shutil.rmtree(home)
 
 

@@ -118,7 +118,14 @@ class RemoteChat:
 def _stream(http: httpx.Client, request: ChatRequest) -> Generator[Piece, None, None]:
     with chat_completions.named_failures():
         while True:
-            with http.stream("POST", "chat/completions", json=request.body()) as response:
+            try:
+                response = http.send(
+                    http.build_request("POST", "chat/completions", json=request.body()), stream=True
+                )
+            except (httpx.RemoteProtocolError, httpx.ReadError) as error:
+                request.dropped(error)
+                continue
+            with closing(response):
                 if not response.is_error:
                     yield from (Piece(warning=warning) for warning in request.was_taken())
                     reader = chat_completions.StreamReader()

@@ -12,7 +12,7 @@ from duplex.errors import CallError
 from duplex.model import Envelope
 from gateway.base import progress
 from gateway.models.cascade import loading
-from gateway.models.cascade.remote_chat import SPOKEN_STYLE, RemoteLanguageModel
+from gateway.models.cascade.remote_chat import RemoteLanguageModel
 from gateway.models.cascade.speaking import say, speak
 from gateway.models.companion import tool_use
 from gateway.models.companion.summary import Summariser
@@ -108,10 +108,7 @@ class Companion(Model):
             if not (wanted := (yield from tool_use.still_wanted(self._chat, prompt))):
                 return
             prompt = wanted
-        told, said = prompt.persona.instructions, tool_use.with_text(prompt.history)
-        turns = [Turn("", "system", f"{told}\n\n{SPOKEN_STYLE}" if told else SPOKEN_STYLE), *said]
-        pieces = self._chat.complete(
-            turns + [Turn("", "system", GREET)] * (not (said or told)), prompt.persona
-        )
+        greet = [] if prompt.history or prompt.persona.instructions else [Turn("", "system", GREET)]
+        pieces = self._chat.complete([*tool_use.conversation(prompt), *greet], prompt.persona)
         with closing(speak(pieces, prompt, self._synthesiser, self._heard_language, None, {})) as spoken:
             yield from spoken

@@ -1,7 +1,7 @@
 """Asks the language model whether a turn needs a tool, and whether a result is still wanted."""
 
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -9,14 +9,11 @@ from msgspec.structs import replace
 from duplex import Persona, Prompt, Turn
 from duplex.input.turn_signals import is_backchannel
 from duplex.model import Envelope
-from gateway.models.cascade.remote_chat import RemoteChat
+from gateway.models.cascade.remote_chat import SPOKEN_STYLE, RemoteChat
 from gateway.models.cascade.speakable import Speakable
 from gateway.prompts.record import quoted
 
-CHOOSE = (
-    "Another model talks with the user, and you run the tools. If the user's last message needs one of the "
-    "tools, call it. Otherwise answer with the one word NONE."
-)
+CHOOSE = "If that needs a tool, call it. If not, answer NONE."
 # Some models say a sentence before they call a tool. More text than this is an answer.
 LONGEST_PREAMBLE = 160
 WANTED = (
@@ -33,8 +30,7 @@ WITHDRAWN = "The user has withdrawn or changed this request, so do not mention i
 
 
 def choose_tools(chat: RemoteChat, prompt: Prompt) -> Iterator[Envelope]:
-    told = "\n\n".join(filter(None, [prompt.persona.instructions, CHOOSE]))
-    turns = [Turn("", "system", told), *with_text(prompt.history)]
+    turns = [*conversation(prompt), Turn("", "system", CHOOSE)]
     plain, text, has_called = Speakable(False), "", False
     persona = Persona(temperature=0, tools=prompt.persona.tools, tool_choice=prompt.persona.tool_choice)
     with closing(chat.complete(turns, persona, thinks=False)) as pieces:
@@ -71,8 +67,10 @@ def still_wanted(chat: RemoteChat, prompt: Prompt) -> Generator[Envelope, None, 
     return replace(prompt, history=tuple(marked))
 
 
-def with_text(history: Sequence[Turn]) -> list[Turn]:
-    return [turn for turn in history if turn.text or turn.tool_call]
+def conversation(prompt: Prompt) -> list[Turn]:
+    """Every request of a call begins with this, so that the server need not read the tools again."""
+    told = "\n\n".join(filter(None, [prompt.persona.instructions, SPOKEN_STYLE]))
+    return [Turn("", "system", told), *(turn for turn in prompt.history if turn.text or turn.tool_call)]
 
 
 def _is_cancelled(chat: RemoteChat, asked: str, since: str) -> Generator[Envelope, None, bool]:

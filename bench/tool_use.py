@@ -42,7 +42,8 @@ TOOLS = [
 RESULTS = {"get_weather": "sunny", "set_timer": "started", "turn_on_light": "on", "find_part": "3 in stock"}
 # The prompts were tuned on other sentences.
 TURNS = {
-    "get_weather": "What is the weather like in Madrid?|Is it raining in London?|How cold is it in Oslo today?|"
+    "get_weather": "What is the weather like in Madrid?|Is it raining in London?|"
+    "How cold is it in Oslo today?|"
     "Do I need an umbrella in Dublin?|Tell me the forecast for Rome.",
     "set_timer": "Set a timer for ten minutes.|Start a timer for one hour.|"
     "Give me a five minute timer.|"

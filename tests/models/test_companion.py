@@ -45,11 +45,11 @@ async def test_whisper_and_piper_start_by_themselves_for_vllm_omni_and_moshi(tmp
 
 
 async def test_a_part_number_from_minute_2_is_given_to_the_model_in_minute_40(ollama, monkeypatch):
-    """The audio goes faster than real time, so the pauses between summaries and reopenings are left out."""
+    """The user speaks once a minute. The audio goes faster than real time, so the gateway's pauses are left out."""
     monkeypatch.setattr("duplex.companion.memory.MIN_GAP_S", 0)
     monkeypatch.setattr("duplex.dispatch.news.REFRESH_GAP_S", 0)
-    turn = (speech("see") + silence(30))[: len(silence(30))]
-    with llama_cpp(ollama[1], context=4096) as url:
+    turn = (speech("see") + silence(60))[: len(silence(60))]
+    with llama_cpp(ollama[1], "--n-predict", 80, context=4096) as url:
         async with (
             stand_ins.Speech().running() as served,
             worker(
@@ -62,8 +62,8 @@ async def test_a_part_number_from_minute_2_is_given_to_the_model_in_minute_40(ol
             await call.configure(instructions="Help with spare parts.")
             (running,) = server.registry.calls.values()
             state = running.session.state
-            for number in range(80):
-                served.transcript = "The part number is XK-4471." if number == 3 else SMALL_TALK[number % 4]
+            for number in range(40):
+                served.transcript = "The part number is XK-4471." if number == 1 else SMALL_TALK[number % 4]
                 await call.append(turn, 32_000)
                 await call.next(CAPTION)
                 running._handle(ev.Tick())

@@ -38,6 +38,8 @@ HOLD_S = 5
 MAX_SKIPPED = 8
 # If the client of a duplex model has asked for no voice detection, this finds the turns for its captions.
 FOR_CAPTIONS = VoiceDetection(responds=False, interrupts=False)
+# Nobody waits for that detection, so it is done in larger and cheaper batches, and not ahead of a unit.
+CAPTION_BATCH = RATE // 4
 
 # "held" is push-to-talk: there is no voice detection, and the client has yet to commit what it has sent.
 State = Literal["quiet", "undecided", "speaking", "paused", "held"]
@@ -60,6 +62,7 @@ class UserTurn:
     _ducked: fx.Ducked = field(default_factory=lambda: fx.Ducked(soft=False))
     _words_shown: int = 0
     _transcribed_to: int = 0
+    _unjudged: bytes = b""
     _recent: bytearray = field(default_factory=bytearray)
 
     def attach(
@@ -96,6 +99,8 @@ class UserTurn:
     def missing(self) -> int:
         """The fewest further samples that could close a unit or start or end a turn."""
         for_unit = self._user.slicer.missing
+        if self._detects_in_batches:
+            return min(for_unit, max(1, CAPTION_BATCH - len(self._unjudged) // 2))
         return min(for_unit, self.detector.missing) if self.detector else for_unit
 
     @property
@@ -110,6 +115,7 @@ class UserTurn:
     def fit_detector(self) -> None:
         """Call this when the settings or the companion's share have changed."""
         call = self._call
+        self._judge_batch()
         options = call.config.turn_detection
         if not options and self._captions.is_on and call.profile.speaks_by_itself:
             options = FOR_CAPTIONS
@@ -125,14 +131,32 @@ class UserTurn:
 
     def add_audio(self, pcm: bytes) -> None:
         self._note_audio()
-        for edge in self._edges(pcm):
-            before = 2 * (edge.at - self._user.position)
-            self._hear(pcm[:before])
-            pcm = pcm[before:]
-            self._on_edge(edge)
-        self._hear(pcm)
+        if self._detects_in_batches:
+            closes_unit = len(pcm) >= 2 * self._user.slicer.missing
+            self._unjudged += pcm
+            self._hear(pcm)
+            if len(self._unjudged) < 2 * CAPTION_BATCH * (1 + closes_unit):
+                return
+            self._judge_batch()
+        else:
+            self._judge_batch()
+            for edge in self._edges(pcm):
+                before = 2 * (edge.at - self._user.position)
+                self._hear(pcm[:before])
+                pcm = pcm[before:]
+                self._on_edge(edge)
+            self._hear(pcm)
         if self._captions.is_on:
             self._captions.forget_audio(before=self.needed_from)
+
+    @property
+    def _detects_in_batches(self) -> bool:
+        return self.is_only_for_captions and not self._playback.has_second_voice
+
+    def _judge_batch(self) -> None:
+        pcm, self._unjudged = self._unjudged, b""
+        for edge in self._edges(pcm) if pcm else ():
+            self._on_edge(edge)
 
     def _note_audio(self) -> None:
         self._user.note_audio()
@@ -224,6 +248,7 @@ class UserTurn:
         self._playback.set_paused(ducked.paused or is_in_doubt)
 
     def end_speech(self) -> None:
+        self._judge_batch()
         self._on_edge(self.detector.stop(self._user.position) if self.detector else None)
 
     def check_deadlines(self) -> None:
@@ -237,6 +262,7 @@ class UserTurn:
 
     def commit(self) -> None:
         user = self._user
+        self._judge_batch()
         if user.position == (
             start := self._client_committed_to if self.is_only_for_captions else self._start
         ):
@@ -248,6 +274,7 @@ class UserTurn:
 
     def add_audio_item(self, item: AudioItem) -> None:
         """It goes on the timeline, perhaps in the middle of the microphone's turn."""
+        self._judge_batch()
         item_id, start = self._conversation.unused_id(item.item_id), self._user.position
         self._note_audio()
         self._user.add_audio(item.pcm)
@@ -262,6 +289,7 @@ class UserTurn:
         self._tell_model(self._commit(Cue("committed", item_id, start, end), item.origin))
 
     def clear(self) -> None:
+        self._judge_batch()
         self._start = self._client_committed_to = self._user.position
         self._skipped = []
         self._become("quiet")

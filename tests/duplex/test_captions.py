@@ -32,7 +32,7 @@ def test_the_model_gets_what_it_would_without_captions_and_the_client_no_speech_
 def test_the_companion_gets_the_turn_as_soon_as_it_is_over_and_nothing_else():
     call = Accompanied()
     call.wait(5)
-    call.say("Hello.", then_s=0.6)
+    call.say("Hello.", then_s=0.9)
     sent = [each.request for each in call.all(fx.ToCompanion)]
     (turn,) = [each.pcm for each in sent if isinstance(each, Slice) and each.pcm]
     assert tone(0.6) in turn and len(turn) < len(tone(1.2))

@@ -50,7 +50,7 @@ class Accompanied(Stepped):
     def transcribe(self):
         self(ev.FromCompanion(Transcript(self.cues[-1].item_id, self.words.pop(0))))
 
-    def say(self, words, then_s=0.8):
+    def say(self, words, then_s=1.1):
         """The user does."""
         self.words.append(words)
         self.stream(tone(0.6))

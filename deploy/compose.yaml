@@ -4,7 +4,7 @@ x-shared: &shared
   DUPLEX_WORKER_SECRET: ${DUPLEX_WORKER_SECRET:?choose a secret for the workers}
 
 x-gateway: &gateway
-  build: ..
+  build: {context: .., args: {EXTRAS: ""}}
   depends_on: [valkey]
   stop_grace_period: 80s # For --drain-timeout, and then the last webhooks.
   environment:
@@ -18,7 +18,7 @@ services:
     command: [valkey-server, --appendonly, "yes"]
 
   worker:
-    build: ..
+    build: {context: .., args: {EXTRAS: ""}}
     command: [worker, --model, echo, --host, 0.0.0.0, --slots, "4"]
     depends_on: [valkey]
     stop_grace_period: 70s

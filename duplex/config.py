@@ -109,6 +109,7 @@ class Profile(Struct, frozen=True):
     cuts_at_turn_end: bool = False
     resends_turn: bool = False  # A new worker gets the whole unanswered turn, and not just the last units.
     rolls_over_in_silence: bool = True
+    is_live: bool = False  # It runs at the pace of speech.
 
     def steps_in(self, seconds: float) -> int:
         return -(-round(seconds * RATE) // self.step)
@@ -124,6 +125,7 @@ class Profile(Struct, frozen=True):
             cuts_at_turn_end=model.short_units or not model.duplex,
             resends_turn=not model.duplex,
             rolls_over_in_silence=model.duplex,
+            is_live=model.duplex and model.step_ms < 1000,
         )
 
 

@@ -31,7 +31,8 @@ Task = Literal["reply", "say", "summarise", "choose_tools", "report_results"]
 CHARACTERS_PER_TOKEN = 3
 MAX_MEMO = 16_000
 TOOL_MODES = ("auto", "none", "required")
-_TOKEN_COUNTS = ("input_tokens", "output_tokens")
+TOKEN_KINDS = ("input_audio_tokens", "input_image_tokens", "cached_tokens", "output_audio_tokens")
+_TOKEN_COUNTS = ("input_tokens", "output_tokens", *TOKEN_KINDS)
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -194,6 +195,7 @@ class Prompt(Message, frozen=True):
     item_id: str = ""
     played_ms: dict[str, int] = {}
     task: Task = "reply"
+    in_conversation: bool = True  # If not, a server's own conversation is to be left as it is.
 
 
 class Stop(Message, frozen=True):

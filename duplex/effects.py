@@ -264,6 +264,15 @@ class ReplyEnded(ClientUpdate, frozen=True):
     text: str
     input_tokens: int = 0
     output_tokens: int = 0
+    token_kinds: dict[str, int] = {}  # The parts of those two that the model has counted, by `TOKEN_KINDS`.
+
+
+class TokensCounted(ClientUpdate, frozen=True):
+    """For the account: a reply's true counts have come after its ending, and differ from it by this much."""
+
+    input_tokens: int
+    output_tokens: int
+    token_kinds: dict[str, int]
 
 
 class TurnOver(ClientUpdate, frozen=True):
@@ -358,6 +367,7 @@ class Notice(ClientUpdate, frozen=True):
     code: str
     message: str
     ends_in_s: float | None = None  # If it announces the end of the call.
+    skipped_s: float = 0  # Of the user's audio.
 
 
 class Unsupported(ClientUpdate, frozen=True):

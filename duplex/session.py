@@ -430,6 +430,7 @@ class Session:
         call = self._call
         now, limits, dispatcher, reply = call.now, call.limits, self._dispatcher, self._playback.active
         self._turn.check_deadlines()
+        dispatcher.present.tick()
         is_turn_open = self._turn.is_speaking or self._captions.are_coming or self._floor.is_turn_held
         self._replies.check_held(is_turn_open)
         if limits.mcp_servers and self.state.deadlines.has_client_acted:
@@ -444,8 +445,8 @@ class Session:
         elif not dispatcher.connected:
             if now - dispatcher.changed_at > limits.failover_timeout_s:
                 self._end("worker_unavailable", f"no worker came back within {limits.failover_timeout_s:g} s")
-        elif dispatcher.hung:
-            self._worker_lost(f"no answer for {limits.worker_timeout_s:g} s")
+        elif dispatcher.hung_s:
+            self._worker_lost(f"no answer for {dispatcher.hung_s:.0f} s")
         elif dispatcher.overloaded:
             self._end(
                 "worker_overloaded", f"the model is more than {limits.max_backlog_s:g} s behind the call"

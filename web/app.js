@@ -32,6 +32,7 @@ const notices = new Notices(ACTIONS);
 
 /** @param {import("./client.js").Notice} notice */
 function showNotice(notice) {
+  if (notice.code === "audio_skipped") notices.remove("model_starting");
   if (notice.code === "overload_over") notices.remove("overload");
   else notices.add(notice);
   notices.draw(call);

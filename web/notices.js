@@ -23,6 +23,8 @@ const RANKED = {
   queued: (call) => call.state === "waiting" || (call.state === "reconnecting" && !call.session),
   worker_back: (_, ageMs) => ageMs < PASSING_MS,
   context_rollover: (_, ageMs) => ageMs < PASSING_MS,
+  model_starting: () => true,
+  audio_skipped: (_, ageMs) => ageMs < PASSING_MS,
   model_reopening: (_, ageMs) => ageMs < PASSING_MS,
   companion_unavailable: (_, ageMs) => ageMs < PASSING_MS,
   no_camera: (call) => call.video === "off",

@@ -18,7 +18,9 @@ def read_live(url: str, rate: int) -> Iterator[TimedAudio | TimedFrame]:
     """Everything is timed by its arrival, because the clocks of a camera's two streams often disagree."""
     resampler, samples, started_at = av.AudioResampler("s16", "mono", rate), 0, None
     try:
-        with av.open(url, timeout=TIMEOUT_S, metadata_errors="replace") as source:
+        # UDP often never arrives, as in a container.
+        options = {"rtsp_flags": "prefer_tcp"} if url.startswith("rtsp") else {}
+        with av.open(url, options=options, timeout=TIMEOUT_S, metadata_errors="replace") as source:
             streams = [*source.streams.video[:1], *source.streams.audio[:1]]
             if not streams:
                 raise MediaError("the source has neither audio nor video")

@@ -29,6 +29,7 @@ class Entry(Struct, tag=True, eq=False):
     in_silence: bool = False  # The user has said nothing in it, or for some seconds before it.
     sent_at: float = 0.0
     shed_frames: int = 0
+    shed_level: int = 0
     spoke: bool = False
     answered_before: bool = False  # It is being sent again, and the client already has its report.
 
@@ -45,6 +46,7 @@ class Backlog:
     # A turn-based model has acknowledged these, but another worker would need them to finish the turn.
     _kept: list[Entry | Cue] = field(default_factory=list)
     _due_at: float = -math.inf
+    prompts: int = 0  # Among those that wait.
 
     def __post_init__(self) -> None:
         # A unit that is both kept and in flight is one object, but two once it has been saved and restored.
@@ -62,7 +64,13 @@ class Backlog:
             self.waiting.append(Entry(request, now, self._due_at, in_silence))
         else:
             fresh = (e for e in self.waiting if not (isinstance(e, Cue) and e.is_outdated_by(request)))
-            self.waiting = [*fresh, request]
+            self._replace_waiting([*fresh, request])
+
+    def remove(self, entries: list[Entry]) -> None:
+        gone = set(map(id, entries))
+        self.waiting = [each for each in self.waiting if id(each) not in gone]
+        if not self.waiting:
+            self._due_at = -math.inf
 
     def saturated(self, now: float, model: Profile) -> bool:
         return len(self.waiting) >= model.steps_in(READ_AHEAD_S if self._due_at > now + 1 else MAX_WAITING_S)
@@ -79,14 +87,19 @@ class Backlog:
         """Drop frames of waiting units as far as the lag demands: 0 none, 1 composites, 2 all."""
         lag_s = self.lag_s(now)
         level = (lag_s > limits.shed_composites_s) + (lag_s > limits.shed_frames_s)
-        for entry in self.waiting if level else ():
-            # A unit with no audio is a snapshot, which may be the only image of the user's question.
-            if isinstance(entry, Entry) and entry.unit.pcm:
-                entry.shed(base_too=level == 2)
+        for entry in reversed(self.waiting) if level else ():
+            if isinstance(entry, Entry):
+                if entry.shed_level >= level:  # So are all before it.
+                    break
+                entry.shed_level = level
+                # A unit with no audio is a snapshot, which may be the only image of the user's question.
+                if entry.unit.pcm and entry.unit.frame_count:
+                    entry.shed(base_too=level == 2)
         return level
 
     def take(self, now: float, keep: bool) -> Entry | Cue | Prompt:
         request = self.waiting.pop(0)
+        self.prompts -= isinstance(request, Prompt)
         if isinstance(request, Entry):
             request.sent_at = now
             self.in_flight.append(request)
@@ -125,12 +138,14 @@ class Backlog:
         self._kept = [entry for entry in self._kept if isinstance(entry, Cue) or entry.unit.index >= index]
 
     def drop_prompts(self) -> None:
-        self.waiting = [request for request in self.waiting if not isinstance(request, Prompt)]
+        self._replace_waiting([request for request in self.waiting if not isinstance(request, Prompt)])
 
     def rewind(self, prompt: Prompt | None) -> None:
         """Queue again what a new worker needs: a turn-based model's open turn, or the unanswered units."""
         again = self._kept or [entry for entry in self.in_flight if not entry.spoke]
-        self.waiting = [*again, *filter(None, [prompt]), *self.waiting]
+        self._replace_waiting([*again, *filter(None, [prompt]), *self.waiting])
+        for entry in self._unanswered():
+            entry.shed_level = 0
         self.in_flight.clear()
         self._kept.clear()
 
@@ -139,6 +154,9 @@ class Backlog:
         due_at = now
         for entry in self._unanswered():
             entry.due_at = due_at = max(entry.due_at, due_at)
+
+    def _replace_waiting(self, waiting: list[Entry | Cue | Prompt]) -> None:
+        self.waiting, self.prompts = waiting, sum(isinstance(request, Prompt) for request in waiting)
 
     def _unanswered(self) -> Iterator[Entry]:
         yield from self.in_flight

@@ -16,11 +16,14 @@ from duplex.contract import CHARACTERS_PER_TOKEN, Cue, Done, Open, Prompt, Stop,
 from duplex.conversation import Conversation
 from duplex.dispatch.backlog import IN_FLIGHT_S, Backlog, Entry
 from duplex.dispatch.news import News
+from duplex.dispatch.present import Present
 from duplex.dispatch.reports import Reports
 from duplex.effects import Notice, Reconnect, WorkerBack
 from duplex.history import clipped, newest_notes
+from duplex.input.pace import Pace
 from duplex.input.slicer import Slice
 from duplex.replies.playback import Playback
+from duplex.timeline import RATE
 from duplex.tools import Tools
 
 # From this share of its free context on, a model is reopened at the first quiet moment.
@@ -50,6 +53,8 @@ class Dispatcher:
     context_tokens: int = 0
     busy_until: int | None = None  # The model is busy until it has answered this unit without saying so.
     news: News = field(default_factory=News)
+    present: Present = field(default_factory=Present)
+    _pace: Pace = field(default_factory=Pace)
     _reports: Reports = field(default_factory=Reports)
     _committed: list[Committed] = field(default_factory=list)
     _memo: str = ""
@@ -68,6 +73,7 @@ class Dispatcher:
     def attach(self, call: Context, conversation: Conversation, playback: Playback, tools: Tools) -> None:
         self._call, self._conversation, self._playback, self._tools = call, conversation, playback, tools
         self.news.attach(call)
+        self.present.attach(call, self.backlog)
 
     @property
     def idle(self) -> bool:
@@ -75,7 +81,7 @@ class Dispatcher:
 
     @property
     def has_prompt(self) -> bool:
-        return bool(self.prompt) or any(isinstance(request, Prompt) for request in self.backlog.waiting)
+        return bool(self.prompt or self.backlog.prompts)
 
     @property
     def model_is_busy(self) -> bool:
@@ -87,6 +93,14 @@ class Dispatcher:
 
     def add(self, request: Slice | Cue | Prompt, in_silence: bool = False) -> None:
         call = self._call
+        if (
+            isinstance(request, Slice)
+            and request.end > request.start
+            and (stall_s := self._pace.add(call.now, request.end / RATE))
+        ):
+            self._playback.make_up_for_stall(stall_s)
+            if call.profile.is_live:
+                self.present.skip_all()
         self.backlog.add(request, call.now, in_silence)
         if isinstance(request, Cue) and request.kind == "committed" and call.profile.resends_turn:
             committed = Committed(request, "transcription" in call.capabilities.features)
@@ -118,6 +132,8 @@ class Dispatcher:
             self._call.emit(WorkerBack())
         self.connected, self.changed_at = True, self._call.now
         self._opened = self._reopens_now = self._was_lost = False
+        if self._lives_in_present and self.backlog.waiting:
+            self.present.skip_stale()
         self.backlog.reset_lag(self._call.now)
 
     def open(self) -> None:
@@ -129,6 +145,7 @@ class Dispatcher:
             self._playback.remember(self._playback.active)
         persona, history = call.for_model(call.config.whole_persona), self._opening_history()
         self.news.opened(history)
+        self.present.opened()
         characters = len(persona.instructions or "") + sum(len(turn.text) for turn in history)
         self.context_tokens = self._fresh_tokens = characters // CHARACTERS_PER_TOKEN
         self._opened = True
@@ -161,13 +178,17 @@ class Dispatcher:
     def send_due(self, is_quiet: Callable[[], bool]) -> None:
         """Send what the worker has room for."""
         call, backlog = self._call, self.backlog
-        if backlog.waiting or self._reports.shedding:
+        if backlog.waiting and self._lives_in_present:
+            self.present.skip_stale()
+        if (backlog.waiting and not self.present.is_starting) or self._reports.shedding:
             caught_up = backlog.lag_s(call.now) < call.limits.shed_composites_s * 0.6
             self._reports.note_shedding(call, backlog.shed(call.now, call.limits), caught_up, backlog)
         while self.connected and backlog.waiting:
             request = backlog.waiting[0]
             if isinstance(request, Entry):
-                if len(backlog.in_flight) >= call.profile.steps_in(IN_FLIGHT_S):
+                if len(backlog.in_flight) >= call.profile.steps_in(
+                    self.present.in_flight_s if call.profile.is_live else IN_FLIGHT_S
+                ):
                     return
                 is_full = not self._reopens_now and self._must_roll_over(request, is_quiet)
                 if self._reopens_now or is_full or self._must_give_news(request, is_quiet):
@@ -187,6 +208,11 @@ class Dispatcher:
     def done(self, done: Done) -> None:
         call = self._call
         self._answered_at = call.now
+        if self.present.is_starting:
+            if self._lives_in_present and self.backlog.waiting:
+                self.present.skip_stale()
+            self.backlog.reset_lag(call.now)
+        self.present.answered()
         # While a prompt is open, it may still be the request that crashed the last worker.
         if done.index >= self._suspect_index and not self.has_prompt:
             self._losses = 0
@@ -212,11 +238,14 @@ class Dispatcher:
             self.prompt, self._losses = None, 0
 
     @property
-    def hung(self) -> bool:
+    def hung_s(self) -> float:
+        """For how long the worker has answered nothing, if that is too long."""
         call, in_flight = self._call, self.backlog.in_flight
+        silent_s = call.now - max(self._answered_at, in_flight[0].sent_at) if in_flight else 0
+        # A live model takes a step for each token of its prompt before it hears anything.
+        opening_s = self.present.is_starting * self._fresh_tokens * call.profile.step / RATE
         return (
-            bool(in_flight)
-            and call.now - max(self._answered_at, in_flight[0].sent_at) > call.limits.worker_timeout_s
+            silent_s if silent_s > call.limits.worker_timeout_s + opening_s or self.present.has_stalled else 0
         )
 
     @property
@@ -225,7 +254,8 @@ class Dispatcher:
         # A worker that has stopped altogether gets the time to be found hung, so that the call fails over.
         has_stopped = bool(in_flight) and now - in_flight[0].sent_at > limits.worker_timeout_s / 2
         allowed_s = limits.max_backlog_s + (limits.worker_timeout_s if has_stopped else 0)
-        return self.backlog.overflowed(self._call.profile) or self.backlog.lag_s(now) > allowed_s
+        is_behind = self.backlog.lag_s(now) > allowed_s and not self.present.is_starting
+        return is_behind or self.backlog.overflowed(self._call.profile)
 
     def is_last_loss(self) -> bool:
         """Whether losing this worker too shows that the call's own input crashes every one."""
@@ -253,6 +283,10 @@ class Dispatcher:
                 each.cue.start for each in self._committed if each.awaits_transcript or each.awaits_reply
             ]
             self.backlog.forget(before=-1 if self.has_prompt else min([open_turn_from, *starts]))
+
+    @property
+    def _lives_in_present(self) -> bool:
+        return self._call.profile.is_live and self._pace.is_live(self._call.now)
 
     def _opening_history(self) -> tuple[Turn, ...]:
         """Notes and the summary have room of their own, so that no amount of talk pushes them out."""

@@ -47,6 +47,10 @@ class UserInput:
         return self._silence.quiet_s < PAUSE_S and not (self.waits or self.microphone_is_off)
 
     @property
+    def quiet_s(self) -> float:
+        return self._silence.quiet_s
+
+    @property
     def has_been_audible(self) -> bool:
         return self._silence.quiet_s < math.inf
 

@@ -32,12 +32,14 @@ FILL_TO_START_S = 8
 # With nothing to answer, it gets only this long before something else greets the user.
 GREET_WITHIN_S = 2
 FILL_TO_FINISH_S = 64
+USER_PAUSE_S = 0.15
 
 
 @dataclass(eq=False)
 class Replies:
     _finder: SpeechFinder = field(default_factory=SpeechFinder)
     _held: HeldReply = field(default_factory=HeldReply)
+    _muted_at: float = 0.0
     _listened_s: int = 0  # With the microphone on, and a reply owed.
 
     def attach(
@@ -153,10 +155,16 @@ class Replies:
 
     def on_output(self, output: Output) -> None:
         if not self._call.profile.marks_replies:
-            for found in self._finder.feed(output):
+            # The user has spoken since the model was muted, and has stopped, so what follows is an answer.
+            is_answer_due = (
+                USER_PAUSE_S <= self._user.quiet_s < self._call.now - self._muted_at + USER_PAUSE_S
+            )
+            for found in self._finder.feed(output, is_answer_due):
                 self._from_model(found)
         elif output.epoch == self._playback.epoch:
             self._from_model(output)
+        elif output.metadata.get("usage"):
+            self._playback.count_late(output)
 
     def write(self, reply: Reply, output: Output) -> None:
         self._playback.write(reply, output)
@@ -186,7 +194,15 @@ class Replies:
             reply = self._begin(request, persona, -(-characters // CHARACTERS_PER_TOKEN), is_second_voice)
         call.emit(*unsupported)
         note, item_id = request.say or request.note, reply.ref.item_id if reply else ""
-        return reply, Prompt(history, persona, self._speaks(request), note=note, item_id=item_id, task=task)
+        return reply, Prompt(
+            history,
+            persona,
+            self._speaks(request),
+            note=note,
+            item_id=item_id,
+            task=task,
+            in_conversation=request.in_conversation,
+        )
 
     def interrupt(self, reason: str) -> None:
         """Where an interrupt takes effect: the epoch rises, playback is cut, and the worker is stopped."""
@@ -197,6 +213,7 @@ class Replies:
         self._held.drop()
         playback.silence(reason)
         self._finder.mute()
+        self._muted_at = self._call.now
         if stops_model:
             self.end("cancelled", reason)
             self._dispatcher.stop()
@@ -275,6 +292,7 @@ class Replies:
     def _stop_model(self) -> None:
         self._playback.raise_epoch()
         self._finder.mute()
+        self._muted_at = self._call.now
         self._dispatcher.stop()
 
     def _release_held(self) -> None:

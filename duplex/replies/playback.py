@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from duplex import effects as fx
 from duplex.context import Context
-from duplex.contract import CHARACTERS_PER_TOKEN, Output, Prompt, Turn
+from duplex.contract import CHARACTERS_PER_TOKEN, TOKEN_KINDS, Output, Prompt, Turn
 from duplex.conversation import Conversation
 from duplex.errors import CallError
 from duplex.events import Played
@@ -46,6 +46,7 @@ class Playback:
     _replies: list[Reply] = field(default_factory=list)
     _held: list[fx.ReplyUpdate] = field(default_factory=list)
     _held_bytes: int = 0
+    _surplus_s: float = 0.0  # Of continuous output that the client has yet to play because of a stall.
     _streamed_to: float = 0.0  # In continuous output, when all that has been handed on will have been played.
 
     def attach(self, call: Context, conversation: Conversation) -> None:
@@ -179,9 +180,22 @@ class Playback:
         if self._times_words(reply) and reply.unspoken and not reply.is_cut:
             self._send(fx.Speech(reply.ref, b"", RATE, reply.unspoken))
         self.remember(reply)
-        written = -(-(len(reply.text) + reply.tool_characters) // CHARACTERS_PER_TOKEN)
-        tokens = reply.usage["input_tokens"], reply.usage.get("output_tokens", written)
-        self._send(fx.ReplyEnded(reply.ref, status, reason, reply.text, *tokens))
+        reply.usage.setdefault(
+            "output_tokens", -(-(len(reply.text) + reply.tool_characters) // CHARACTERS_PER_TOKEN)
+        )
+        self._send(fx.ReplyEnded(reply.ref, status, reason, reply.text, *_tokens(reply.usage)))
+
+    def count_late(self, output: Output) -> None:
+        """A server gives the counts of an interrupted reply only once it has stopped."""
+        usage = {
+            name: count
+            for name, count in output.metadata["usage"].items()
+            if isinstance(count, int) and count
+        }
+        if reply := next((each for each in reversed(self._replies) if each.ref.epoch == output.epoch), None):
+            added = {name: count - reply.usage.get(name, 0) for name, count in usage.items()}
+            reply.usage |= usage
+            self._call.emit(fx.TokensCounted(*_tokens(added)))
 
     def restart_timeout(self, reply: Reply) -> None:
         reply.progressed_at = self._call.now
@@ -215,7 +229,15 @@ class Playback:
 
     def fill_with_silence(self) -> None:
         while (self.is_paused or not self._held) and self._call.now >= self._next_silence_at():
-            self._call.emit(fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S))
+            silence = fx.Silence(self._stream(CONTINUOUS_DELTA_S), CONTINUOUS_DELTA_S)
+            if self._surplus_s < CONTINUOUS_DELTA_S:
+                self._call.emit(silence)
+            else:
+                self._surplus_s -= CONTINUOUS_DELTA_S
+
+    def make_up_for_stall(self, stall_s: float) -> None:
+        """What was streamed meanwhile has reached the client at once. That much silence is left out."""
+        self._surplus_s += stall_s * self._call.config.continuous
 
     def sent(self, speech: fx.Speech) -> None:
         """The transport has taken this. Only now does its time begin to run."""
@@ -355,3 +377,8 @@ class Playback:
             item = Turn(ref.item_id, "assistant", spoken=ref.speaks)
             previous_id = self._conversation.store(item, "model") if ref.in_conversation else None
             self._send(fx.MessageStarted(ref, previous_id))
+
+
+def _tokens(usage: dict[str, int]) -> tuple[int, int, dict[str, int]]:
+    kinds = {kind: usage[kind] for kind in TOKEN_KINDS if kind in usage}
+    return usage.get("input_tokens", 0), usage.get("output_tokens", 0), kinds

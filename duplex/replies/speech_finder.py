@@ -18,6 +18,8 @@ FLOOR_PIECES, WARM_UP_S, LOUDEST_FLOOR = 50, 0.2, 300
 LEAD_S = 0.08
 # A shorter silence is a breath.
 END_S = 0.8
+# A model that was talked over goes on to its answer after a pause as short as this.
+SHORT_PAUSE_S = 0.16
 # Text comes a little before its audio. Text that gets none in this time was never spoken.
 UNSPOKEN_S = 2
 
@@ -28,6 +30,7 @@ class SpeechFinder:
     _is_muted: bool = False
     _heard_s: float = 0.0
     _silent_s: float = 0.0
+    _quiet_s: float = 0.0  # As `_silent_s`, but text does not end it.
     _floor: NoiseFloor = field(default_factory=lambda: NoiseFloor(FLOOR_PIECES))
     _lead: bytes = b""
     _words: str = ""
@@ -36,12 +39,14 @@ class SpeechFinder:
         """The model cannot be stopped without losing its context, so the rest of this reply is dropped."""
         self._is_muted, self._words = self._is_speaking, ""
 
-    def feed(self, output: Output) -> Iterator[Output]:
+    def feed(self, output: Output, is_answer_due: bool = False) -> Iterator[Output]:
         """What of `output` belongs to a reply. The last piece of each has `end_of_turn`."""
         if output.text:
             self._words, self._silent_s = self._words + output.text, 0.0
         size = 2 * round(PIECE_S * output.rate)
         for at in range(0, len(output.pcm), size):
+            if self._is_muted and is_answer_due and self._quiet_s >= SHORT_PAUSE_S - 0.001:
+                self._is_muted = self._is_speaking = False
             yield from self._hear(output, output.pcm[at : at + size])
         if output.tool_calls or output.attachments:
             is_alone = self._is_muted or not self._is_speaking
@@ -61,6 +66,7 @@ class SpeechFinder:
         else:
             is_loud = level > max(FAINTEST_START, START_ABOVE_FLOOR * floor)
         self._silent_s = 0.0 if is_loud else self._silent_s + seconds
+        self._quiet_s = 0.0 if is_loud else self._quiet_s + seconds
         if not (self._is_speaking or is_loud):
             self._lead = (self._lead + pcm)[-2 * round(LEAD_S * output.rate) :]
             self._words = self._words if self._silent_s < UNSPOKEN_S else ""

@@ -33,6 +33,7 @@ class Metrics:
         self.calls_ended = counter("calls_ended", "Calls that have ended.", "reason")
         self.units = counter("units", "Units that a worker has answered.")
         self.late_units = counter("late_units", "Units answered over a second after they were due.")
+        self.skipped_seconds = counter("skipped_seconds", "Audio that a live model skipped to catch up.")
         self.shed_frames = counter("shed_frames", "Frames dropped because a worker was behind.")
         self.underruns = counter("underruns", "Gaps inside a reply because its speech came late.")
         self.warnings = counter("warnings", "Warnings sent to clients, such as worker_lost.", "code")

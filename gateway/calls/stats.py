@@ -58,6 +58,7 @@ class CallStats:
                 self._reason = update.reason
             case fx.Notice():
                 self._metrics.warnings.labels(update.code).inc()
+                self._metrics.skipped_seconds.inc(update.skipped_s)
 
     def close(self) -> None:
         seconds, reason = self._account.seconds(), self._reason

@@ -1,9 +1,14 @@
 import asyncio
+import platform
 import textwrap
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import unquote, urlsplit
 
+import msgspec
 import typer
 import uvloop
 
@@ -31,6 +36,9 @@ def check(
     stt_model: Annotated[str | None, shared.STT_MODEL] = None,
     tts_url: Annotated[str | None, shared.TTS_URL] = None,
     tts_model: Annotated[str | None, shared.TTS_MODEL] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write all that it saw as JSON, with no secrets.")
+    ] = False,
 ) -> None:
     """Hold a short call with a worker, and say whether it will do."""
     start_logging()
@@ -40,19 +48,49 @@ def check(
     (worker,), _ = shared.with_servers([worker], "off", servers)
     options = LinkOptions(worker_secret, read_reference(reference_audio))
 
-    async def run() -> bool:
+    report: dict[str, object] = {
+        "scheme": worker.partition("://")[0].partition("?")[0],
+        "versions": _versions(),
+    }
+
+    async def findings() -> AsyncIterator[Finding]:
         async with aclosing(options), children([parse_spec(worker)]) as (spec,):
             endpoint = make_endpoint(spec.target, options)
             try:
                 capabilities = await _once_loaded(endpoint)
             except LinkError as error:
                 advice = "Check the URL, and that the server is running and has loaded its model."
-                return _show(Finding("failed", f"{endpoint.name}: {error.cause}.", advice))
-            typer.echo(shared.plain(f"{endpoint.name}: {endpoint.describe(capabilities)}"))
-            findings = check_worker(endpoint, capabilities, spec.slots or capabilities.slots)
-            return all([_show(finding) async for finding in findings])
+                # A report is for sending to others, so it has no address.
+                yield Finding(
+                    "failed", f"{'The worker' if as_json else endpoint.name}: {error.cause}.", advice
+                )
+                return
+            report["capabilities"] = capabilities
+            if not as_json:
+                typer.echo(shared.plain(f"{endpoint.name}: {endpoint.describe(capabilities)}"))
+            async for finding in check_worker(endpoint, capabilities, spec.slots or capabilities.slots):
+                yield finding
 
-    raise typer.Exit(not uvloop.run(run()))
+    async def run() -> list[Finding]:
+        return [each if as_json else _show(each) async for each in findings()]
+
+    found = uvloop.run(run())
+    report |= {
+        "passed": all(each.verdict != "failed" for each in found),
+        "findings": [e._asdict() for e in found],
+    }
+    if as_json:
+        text = msgspec.json.format(msgspec.json.encode(report, order="deterministic")).decode()
+        urls = (worker, llm_url, stt_url, tts_url)
+        for secret in filter(None, (worker_secret, *(urlsplit(url or "").password for url in urls))):
+            text = text.replace(unquote(secret), "...")  # A server's error may quote it.
+        typer.echo(text)
+    raise typer.Exit(not report["passed"])
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in ("duplex-gateway", "av", "httpx", "websockets")}
+    return packages | {"python": platform.python_version(), "system": platform.platform()}
 
 
 async def _once_loaded(endpoint: WorkerEndpoint) -> Capabilities:
@@ -63,8 +101,8 @@ async def _once_loaded(endpoint: WorkerEndpoint) -> Capabilities:
     return await endpoint.probe()
 
 
-def _show(finding: Finding) -> bool:
+def _show(finding: Finding) -> Finding:
     typer.echo(f"{_MARKS[finding.verdict]:8}{shared.plain(finding.text)}")
     if finding.advice:
         typer.echo(textwrap.indent(finding.advice, " " * 8))
-    return finding.verdict != "failed"
+    return finding

@@ -1,9 +1,9 @@
 """What the gateway needs from any way of reaching a model."""
 
+import ssl
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Annotated, Protocol
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
@@ -30,6 +30,15 @@ class LinkError(Exception):
         self.cause = cause
 
 
+def why_unreachable(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({cause.verify_message}); ?certificate=FILE trusts one"
+    return "it does not speak TLS" if cause else f"it cannot be reached ({type(error).__name__})"
+
+
 class Link(Protocol):
     """One call's connection to its worker. Both methods raise `LinkError` once it is lost."""
 
@@ -46,17 +55,20 @@ class LinkOptions:
 
     secret: str | None = None
     reference_audio: bytes | None = None
+    _clients: dict[ssl.SSLContext | None, httpx.AsyncClient] = field(default_factory=dict)
 
-    @cached_property
-    def http(self) -> httpx.AsyncClient:
-        # Slots already bound the connections. `mounts` turns off proxies that the environment sets.
-        return httpx.AsyncClient(
-            timeout=CONNECT_TIMEOUT_S, limits=httpx.Limits(max_connections=None), mounts={"all://": None}
-        )
+    def http(self, trust: ssl.SSLContext | None) -> httpx.AsyncClient:
+        if trust not in self._clients:
+            # Slots already bound the connections. `mounts` turns off proxies that the environment sets.
+            limits = httpx.Limits(max_connections=None)
+            self._clients[trust] = httpx.AsyncClient(
+                timeout=CONNECT_TIMEOUT_S, limits=limits, mounts={"all://": None}, verify=trust or True
+            )
+        return self._clients[trust]
 
     async def aclose(self) -> None:
-        if "http" in vars(self):
-            await self.http.aclose()
+        for client in self._clients.values():
+            await client.aclose()
 
 
 class Overrides(msgspec.Struct, frozen=True):
@@ -66,6 +78,7 @@ class Overrides(msgspec.Struct, frozen=True):
     window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     composites: bool = True
     transcription: str | None = None
+    certificate: str | None = None
 
     def __post_init__(self) -> None:
         if 0 < (self.window or 0) < 1024:
@@ -97,6 +110,24 @@ class WorkerEndpoint(ABC):
         # The server's own name for its model.
         self.served_model = self.model or None
         self._context_note = ""
+        self.trust = self._trust_only(self.overrides.certificate) if self.overrides.certificate else None
+
+    @property
+    def http(self) -> httpx.AsyncClient:
+        return self.options.http(self.trust)
+
+    def _trust_only(self, file: str) -> ssl.SSLContext:
+        """A certificate that a server has made for itself rarely has the name under which it is reached."""
+        if self.parts.scheme not in ("wss", "https"):
+            raise UserError(f"--worker {self.name}: ?certificate needs wss or https")
+        try:
+            trust = ssl.create_default_context(cafile=file)
+        except OSError as error:
+            raise UserError(
+                f"--worker {self.name}: ?certificate={file} is no PEM file that can be read"
+            ) from error
+        trust.check_hostname, trust.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+        return trust
 
     @abstractmethod
     async def probe(self) -> Capabilities:
@@ -146,11 +177,11 @@ class WorkerEndpoint(ABC):
         ]
         return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
 
-    async def get(self, url: str) -> httpx.Response:
+    async def get(self, url: str, refusals: tuple[int, ...] = (401, 403)) -> httpx.Response:
         try:
-            response = await self.options.http.get(url, headers=self.headers)
+            response = await self.http.get(url, headers=self.headers)
         except httpx.HTTPError as error:
-            raise LinkError(self.name, f"it cannot be reached ({type(error).__name__})") from error
-        if response.status_code >= 500 or response.status_code in (401, 403):
+            raise LinkError(self.name, why_unreachable(error)) from error
+        if response.status_code >= 500 or response.status_code in refusals:
             raise LinkError(self.name, f"it answered HTTP {response.status_code}")
         return response

@@ -114,7 +114,7 @@ class ChatLink:
         endpoint, told = self._endpoint, prompt.persona.instructions
         turns = [*([Turn("", "system", told)] if told else []), *prompt.history]
         request = ChatRequest(self._chat, turns, prompt.persona, self._clips, prompt.speaks)
-        http, url = endpoint.options.http, endpoint.url_of("chat/completions")
+        http, url = endpoint.http, endpoint.url_of("chat/completions")
         with chat_completions.named_failures():
             while True:
                 sent = http.build_request(

@@ -135,9 +135,7 @@ class MiniCpmLink(TrackedLink):
             # On the socket, a close is a fatal error. This request returns once the slot is really free.
             url = self.endpoint.http_url(f"/sessions/{quote(self._session_id, safe='')}/close")
             with suppress(httpx.HTTPError):
-                await self.endpoint.options.http.post(
-                    url, headers=self.endpoint.headers, timeout=FINISH_TIMEOUT_S
-                )
+                await self.endpoint.http.post(url, headers=self.endpoint.headers, timeout=FINISH_TIMEOUT_S)
 
     async def _until_free(self) -> None:
         """A busy backend that refuses a session also stops the model under the session that it has."""

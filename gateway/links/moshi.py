@@ -1,6 +1,8 @@
 """The link to Moshi's server and PersonaPlex's. A message is a byte for its kind, then Ogg Opus or text."""
 
 import asyncio
+import codecs
+import re
 from contextlib import suppress
 
 import httpx
@@ -11,7 +13,6 @@ from duplex.contract import Capabilities, Open
 from duplex.errors import CallError
 from duplex_codecs.ogg import OggReader, OggWriter
 from gateway.links.base import CONNECT_TIMEOUT_S
-from gateway.links.websocket import upstream
 from gateway.links.websocket.connection import open_socket
 from gateway.links.websocket.frame_link import StreamingLink
 from gateway.links.websocket.upstream import UpstreamEndpoint
@@ -20,12 +21,15 @@ from gateway.prompts import personaplex
 HANDSHAKE, AUDIO, TEXT, ERROR = b"\0", b"\1", b"\2", b"\5"
 PATH = "/api/chat"
 CONTEXT_STEPS = 3000
+# The tokenizer spells a rare letter as its bytes, each in a message of its own.
+_BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
 
 
 class MoshiLink(StreamingLink):
     def __init__(self, endpoint: UpstreamEndpoint) -> None:
         super().__init__(endpoint)
         self._writer, self._reader = OggWriter(self.input_rate), OggReader(self.input_rate)
+        self._text = codecs.getincrementaldecoder("utf-8")("replace")
 
     async def begin(self) -> None:
         """The prompts are in the URL, so connecting has to wait for them."""
@@ -40,11 +44,9 @@ class MoshiLink(StreamingLink):
     async def finish(self) -> None:
         """The next caller's handshake waits until the server has noticed the close."""
 
-    def not_opened(self) -> CallError:
-        return CallError(
-            "worker_busy",
-            f"the model server sent no handshake in {upstream.OPEN_TIMEOUT_S} s; it takes one call at a time",
-        )
+    def not_opened(self, timeout_s: float) -> CallError:
+        message = f"the model server sent no handshake in {timeout_s:.0f} s; it may have another call"
+        return CallError("worker_busy", message)
 
     def frame(self, pcm: bytes) -> bytes:
         return AUDIO + self._writer.feed(pcm)
@@ -56,7 +58,12 @@ class MoshiLink(StreamingLink):
         if kind == AUDIO:
             self.spoke(now, self._reader.feed(content), self.input_rate)
         elif kind == TEXT:
-            self.spoke(now, text=content.decode())
+            self.spoke(
+                now,
+                text=self._text.decode(
+                    _BYTE_PIECE.sub(lambda found: bytes.fromhex(found[1].decode()), content)
+                ),
+            )
         elif kind == HANDSHAKE and not self.opened.is_set():
             self.send_upstream(
                 AUDIO + self._writer.headers()

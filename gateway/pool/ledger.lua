@@ -24,6 +24,38 @@ local function read(hash, field)
   return tonumber(db('HGET', hash, field)) or 0
 end
 
+local function total(hash)
+  local sum = 0
+  for _, value in ipairs(db('HVALS', hash)) do sum = sum + value end
+  return sum
+end
+
+-- A store that is short of memory may evict any one of these keys, and then they no longer add up.
+local function is_whole()
+  local tickets, placed, slots = db('HLEN', 'tickets'), total('loads'), 0
+  for _, group in ipairs(db('HKEYS', 'members')) do placed = placed + db('ZCARD', 'line:' .. group) end
+  for _, text in ipairs(db('HVALS', 'offers')) do
+    local offer = cjson.decode(text)
+    slots = slots + offer.slots
+    if read('loads', offer.url) < offer.slots and not db('ZSCORE', 'vacant:' .. offer.group, offer.url) then
+      return false
+    end
+  end
+  return tickets == placed and tickets == db('ZCARD', 'ticket_expiry') and tickets == total('members')
+    and tickets == total('keys') and slots == total('slots') and db('HLEN', 'offers') == db('ZCARD', 'offer_expiry')
+end
+
+-- The gateways enter their workers and tickets again, as after a restart of the store.
+if not is_whole() then
+  for _, pattern in ipairs({ 'line:*', 'vacant:*', 'calls:*' }) do
+    for _, key in ipairs(redis.call('KEYS', KEYS[1] .. ':' .. pattern)) do redis.call('DEL', key) end
+  end
+  for _, key in ipairs({ 'tickets', 'ticket_expiry', 'members', 'keys', 'loads', 'offers', 'offer_expiry', 'slots' }) do
+    db('DEL', key)
+  end
+  db('HDEL', 'state', 'seen')
+end
+
 -- A store that nobody has written to lately was down, or is new. Until every gateway has had time to
 -- renew its tickets, it cannot know which slots are free.
 if now - read('state', 'seen') > request.silence_s then
@@ -198,6 +230,7 @@ function operations.sync()
       standings[ticket.id] = { refusal = refusal }
     else
       db('ZADD', 'ticket_expiry', now + request.lease_s, ticket.id)
+      db('SADD', 'calls:' .. ticket.key, ticket.id)
     end
     groups[ticket.group] = true
   end

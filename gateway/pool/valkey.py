@@ -1,9 +1,10 @@
 """The store that several machines share: Valkey or Redis."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +26,8 @@ from gateway.pool.store import (
     Use,
     holders_first,
 )
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -111,6 +114,16 @@ class ValkeyStore:
 
     async def groups(self) -> dict[str, Group]:
         return await self._run("groups", dict[str, Group])
+
+    async def warn_of_eviction(self) -> None:
+        with suppress(StoreError):
+            async with _deadline():
+                memory = await self._client.info("memory")
+            if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy")) != "noeviction":
+                log.warning(
+                    "the store may evict webhooks and used secrets (%s); set maxmemory-policy noeviction",
+                    policy,
+                )
 
     async def aclose(self) -> None:
         await self._client.aclose()

@@ -64,8 +64,15 @@ DETECTION_FIELDS = {
 
 class Transcription(Struct):
     language: Name | None = None
+    languages: Annotated[list[Name], Meta(max_length=100)] | None = None
     model: Any = None
     prompt: Any = None
+    keywords: Any = None
+
+    @property
+    def only_language(self) -> str | None:
+        """Among several, the model finds out which is spoken."""
+        return self.language or (self.languages[0] if self.languages and len(self.languages) == 1 else None)
 
 
 class AudioInput(Struct):

@@ -6,6 +6,9 @@ import msgspec
 import pybase64
 from msgspec import Meta, Struct, field
 
+from duplex.contract import TOKEN_KINDS
+
+USUAL_RATE = 24_000
 # The beta generation's names for events, mapped to today's.
 _RENAMED = {
     "response.audio.delta": "response.output_audio.delta",
@@ -38,6 +41,8 @@ class ServerSession(Struct):
     model: str | None = None
     audio: dict[str, Any] | None = None
     input_audio_format: Any = None
+    output_audio_format: Any = None
+    input_audio_transcription: dict[str, Any] | None = None
     turn_detection: dict[str, Any] | None = None
     capabilities: ServerCapabilities = field(default_factory=ServerCapabilities)
 
@@ -45,16 +50,31 @@ class ServerSession(Struct):
     def is_beta(self) -> bool:
         return self.audio is None and (self.type is None or self.input_audio_format is not None)
 
+    def setting(self, side: str, name: str) -> Any:
+        of_side = (self.audio or {}).get(side)
+        return of_side.get(name) if isinstance(of_side, dict) else None
+
+    def pcm_rate(self, side: str) -> int | None:
+        """None unless it says that this side is PCM16."""
+        stated = self.setting(side, "format") or getattr(self, f"{side}_audio_format")
+        if isinstance(stated, dict) and stated.get("type") == "audio/pcm":
+            rate = stated.get("rate") or USUAL_RATE
+            return rate if isinstance(rate, int) and 8000 <= rate <= 192_000 else None
+        return USUAL_RATE if stated == "pcm16" else None
+
+    @property
+    def transcription(self) -> dict[str, Any] | None:
+        stated = self.setting("input", "transcription")
+        return stated if isinstance(stated, dict) else self.input_audio_transcription
+
     @property
     def detects_turns(self) -> bool:
-        heard = (self.audio or {}).get("input")
-        return bool(self.turn_detection or (isinstance(heard, dict) and heard.get("turn_detection")))
+        return bool(self.turn_detection or self.setting("input", "turn_detection"))
 
     @property
     def only_repeats(self) -> bool:
         """A server that greets with no input format only repeats what it is told, even a null."""
-        heard = (self.audio or {}).get("input")
-        return not self.is_beta and not (isinstance(heard, dict) and heard.get("format"))
+        return not self.is_beta and not self.setting("input", "format")
 
 
 class ServerItem(Struct):
@@ -65,9 +85,28 @@ class ServerItem(Struct):
     arguments: str | None = None
 
 
+class _Kinds(Struct):
+    audio_tokens: int | None = None
+    image_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
 class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
+    input_token_details: _Kinds | None = None
+    output_token_details: _Kinds | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        read, written = self.input_token_details or _Kinds(), self.output_token_details or _Kinds()
+        kinds = read.audio_tokens, read.image_tokens, read.cached_tokens, written.audio_tokens
+        named = {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens}
+        return {
+            name: count
+            for name, count in (named | dict(zip(TOKEN_KINDS, kinds, strict=True))).items()
+            if count
+        }
 
 
 class ServerResponse(Struct):

@@ -20,6 +20,7 @@ class Account(Struct, kw_only=True):
     away_s: float | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    token_kinds: dict[str, int] = {}
 
     @property
     def listed(self) -> dict[str, Any]:

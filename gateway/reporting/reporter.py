@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from duplex import effects as fx
-from duplex.contract import Turn
+from duplex.contract import TOKEN_KINDS, Turn
 from gateway.base.metrics import Metrics
 from gateway.base.tenants import Tenant
 from gateway.reporting.account import Account
@@ -58,7 +58,9 @@ class Reporter:
     def observe(self, update: fx.ClientUpdate, text_of: Callable[[str], str]) -> None:
         account = self.account
         match update:
-            case fx.ReplyEnded():
+            case fx.ReplyEnded() | fx.TokensCounted():
+                for kind, count in update.token_kinds.items():
+                    account.token_kinds[kind] = account.token_kinds.get(kind, 0) + count
                 account.input_tokens += update.input_tokens
                 account.output_tokens += update.output_tokens
             case fx.TurnTimed():
@@ -81,6 +83,7 @@ class Reporter:
             **account.seconds(),
             "input_tokens": account.input_tokens,
             "output_tokens": account.output_tokens,
+            **dict.fromkeys(TOKEN_KINDS, 0) | account.token_kinds,
             "transcript": list(map(_public, transcript)),
             "transcript_cut": is_cut,
         }

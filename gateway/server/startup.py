@@ -55,8 +55,9 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
             ValkeyQueue(store) if isinstance(store, ValkeyStore) else SqliteQueue(settings.webhook_queue_path)
         )
         await stack.enter_async_context((webhooks := Webhooks(tenants, metrics, queue)).running())
+        checks = [store.warn_of_eviction()] if isinstance(store, ValkeyStore) else []
         try:
-            async with in_background(pool.run(), metrics.watch_loop()), asyncio.TaskGroup() as tasks:
+            async with in_background(pool.run(), metrics.watch_loop(), *checks), asyncio.TaskGroup() as tasks:
                 registry = CallRegistry(
                     settings, pool, metrics, archive, tasks, tenants, webhooks, tracer, companion
                 )

@@ -107,7 +107,7 @@ def test_a_turn_that_crashes_the_companion_is_tried_twice_and_costs_no_other():
 def test_turns_that_wait_are_bounded():
     call = Accompanied(worker_timeout_s=1000)
     call.transcribes = False
-    call.stream((tone(0.3) + silence(0.7)) * (MAX_TURNS + 2), 6400)
+    call.stream((tone(0.3) + silence(0.7)) * (MAX_TURNS + 2) + silence(1), 6400)
     assert captions(call) == ["the companion is too far behind"] * 2
 
 

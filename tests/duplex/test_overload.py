@@ -85,6 +85,8 @@ def test_an_earlier_burst_hides_no_lag(step_ms):
         for _ in range(50):
             call(ev.Audio(silence(0.1)), at=call.now + 0.1)
         call.acknowledge()
-        return call.codes(fx.Notice), sum(report.late for report in call.all(fx.UnitReport))
+        late = sum(report.late for report in call.all(fx.UnitReport))
+        call(ev.Tick())  # A live model skips what any other would answer late.
+        return call.codes(fx.Notice), late + round(sum(each.skipped_s for each in call.all(fx.Notice)))
 
     assert lagging(6) == lagging(0) and lagging(0)[0][0] == "overload" and lagging(0)[1] >= 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -120,7 +121,11 @@ async def test_call_lets_a_model_watch_an_rtsp_camera(tmp_path, has_audio):
     settings = dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False) | {"paths": {"all_others": None}}
     settings |= {
         "rtspAddress": f"127.0.0.1:{port}",
-        "rtspTransports": ["tcp"],
+        "rtspTransports": ["udp", "tcp"],
+        "rtpAddress": f"127.0.0.1:{(rtp := (free_port(socket.SOCK_DGRAM, run=3) + 1) // 2 * 2)}",
+        "rtcpAddress": f"127.0.0.1:{rtp + 1}",
+        "logDestinations": ["file"],
+        "logFile": str(tmp_path / "log"),
         "api": True,
         "apiAddress": f"127.0.0.1:{api}",
     }
@@ -137,4 +142,5 @@ async def test_call_lets_a_model_watch_an_rtsp_camera(tmp_path, has_audio):
                 flags = ["--url", server.url, "--duration", 4, "--text", "Watch."]
                 result = await asyncio.to_thread(run, "call", url, *flags)
     assert result.returncode == 0 and "You wrote: Watch." in result.stdout, result.stderr
+    assert "is reading from path 'door', with TCP" in (tmp_path / "log").read_text()  # UDP may never arrive.
     assert has_red(model) and (rms(model.units[2].pcm) > 1000) == has_audio and 4 <= len(model.units) < 8

@@ -22,7 +22,8 @@ class ChatWorker(Worker):
     def __init__(self, capabilities, judge):
         super().__init__(capabilities, judge)
         options = LinkOptions()
-        options.http = httpx.AsyncClient(transport=httpx.MockTransport(self._serve))
+        http = httpx.AsyncClient(transport=httpx.MockTransport(self._serve))
+        options.http = lambda trust: http
         self._real = ChatEndpoint("chat+http://server/v1", options)
 
     async def probe(self):

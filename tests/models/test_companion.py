@@ -45,7 +45,7 @@ async def test_whisper_and_piper_start_by_themselves_for_vllm_omni_and_moshi(tmp
 
 
 async def test_a_part_number_from_minute_2_is_given_to_the_model_in_minute_40(ollama, monkeypatch):
-    """The user speaks once a minute. The audio goes faster than real time, so the gateway's pauses are left out."""
+    """The user speaks once a minute. It runs faster than real time, so the gateway's pauses are left out."""
     monkeypatch.setattr("duplex.companion.memory.MIN_GAP_S", 0)
     monkeypatch.setattr("duplex.dispatch.news.REFRESH_GAP_S", 0)
     turn = (speech("see") + silence(60))[: len(silence(60))]

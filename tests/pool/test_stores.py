@@ -4,12 +4,13 @@ import random
 from contextlib import aclosing
 
 import pytest
+import redis
 import trustme
 from msgspec.structs import replace
 
 from gateway.pool.memory import MemoryStore
 from gateway.pool.store import LEASE_S, Group, Listing, StoreError, Ticket, TicketStatus
-from gateway.pool.valkey import GRACE_S, ValkeyStore
+from gateway.pool.valkey import GRACE_S, PREFIX, ValkeyStore
 from tests.support.stores import StoreServer
 
 
@@ -193,3 +194,22 @@ async def test_tls_and_a_wrong_password(tmp_path):
             assert await store.groups() == {}
             with pytest.raises(StoreError, match="password"):
                 await wrong.groups()
+
+
+async def test_the_ledger_heals_whichever_key_is_evicted_and_the_policy_is_warned_of(server, clock, caplog):
+    workers = [Listing("a", "", 1), Listing("b", "other", 1)]
+    async with aclosing(ValkeyStore(server.url, clock)) as store:
+        with redis.Redis.from_url(server.url) as client:
+            tickets = [Ticket("one", "", 5, "key", order=1, worker="a"), Ticket("two", "", 5, "key", order=2)]
+            await clock.advance(GRACE_S + 2, store, tickets, workers)
+            keys, whole = client.keys(f"{PREFIX}:*"), await store.groups()
+            assert len(keys) == 12 and whole == {"": Group(1, 1, 1), "other": Group(1, 0, 0)}
+            for key in keys:
+                client.delete(key)
+                await clock.advance(GRACE_S + 2, store, tickets, workers)
+                assert await store.groups() == whole and set(client.keys(f"{PREFIX}:*")) == set(keys), key
+            await store.release("one")
+            assert (await store.sync(tickets[1:]))[0].worker == "a"
+            client.config_set("maxmemory", 10**8, "maxmemory-policy", "allkeys-lru")
+        await store.warn_of_eviction()
+    assert "allkeys-lru" in caplog.text

@@ -41,6 +41,7 @@ class Finding(NamedTuple):
     verdict: Literal["ok", "failed", "unknown"]
     text: str
     advice: str = ""
+    seconds: float | None = None
 
 
 async def check_worker(
@@ -55,13 +56,14 @@ async def check_worker(
         advice = _ADVICE.get(getattr(error, "code", ""), "See the server's log.")
         yield Finding("failed", f"The call failed: {getattr(error, 'cause', error)}.", advice)
         return
+    yield Finding("ok", f"It opens a call in {1000 * call.opening_s:,.0f} ms.", seconds=call.opening_s)
     for finding in (*_speed(call.timings, capabilities), *findings):
         yield finding
     yield await _slots_free(backend, min(slots, MOST_SLOTS_TRIED), replace(units[0], pcm=SILENCE))
 
 
 def _sample_units(capabilities: Capabilities) -> list[Unit]:
-    slices = media_slices(SAMPLE, stack_frames=5 if capabilities.composites else 1)
+    slices = media_slices(SAMPLE, stack_frames=5 if capabilities.pictures and capabilities.composites else 1)
     return [render(chosen, capabilities.image_budget)[0] for chosen in slices]
 
 
@@ -82,6 +84,8 @@ async def _converse(call: ScriptedCall, question: list[Unit]) -> list[Finding]:
         )
         return [Finding("failed", "It did not answer a spoken question aloud.", advice)]
     spoke = Finding("ok", f'It spoke: "{call.text.strip()}"' if call.text.strip() else "It spoke.")
+    if call.capabilities.endless_speech:  # It cannot be stopped, so the gateway mutes it.
+        return [spoke]
     if not call.speaking:
         return [spoke, Finding("unknown", "Its answer was over before it could be interrupted.")]
     await call.interrupt()
@@ -104,7 +108,7 @@ def _speed(timings: list[Timing], capabilities: Capabilities) -> Iterator[Findin
             each.seconds for each in listening if not each.has_composite
         ]
     }
-    if capabilities.composites:
+    if capabilities.pictures and capabilities.composites:
         kinds[f"{what} with a composite too"] = [each.seconds for each in listening if each.has_composite]
     if spoken := [timing.seconds for timing in timings if timing.spoke]:
         kinds[f"{what} in which it speaks"] = spoken
@@ -117,7 +121,7 @@ def _speed(timings: list[Timing], capabilities: Capabilities) -> Iterator[Findin
         text = (
             f"{what} takes {1000 * median(seconds):,.0f} ms of the {1000 * UNIT_BUDGET_S:,.0f} that it may."
         )
-        yield Finding("ok", text) if fits else Finding("failed", text, advice)
+        yield Finding("ok" if fits else "failed", text, "" if fits else advice, median(seconds))
         can_lighten = fits and capabilities.composites and "base" in what
         advice = "Add composites=0 to the worker's URL, or use a faster GPU." if can_lighten else _TOO_SLOW
 

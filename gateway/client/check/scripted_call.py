@@ -31,6 +31,7 @@ class ScriptedCall:
     def __init__(self, link: Link) -> None:
         self.capabilities = link.capabilities
         self.timings: list[Timing] = []
+        self.opening_s = 0.0
         # These three are about the time since the last interrupt.
         self.audible_s = 0.0
         self.text = ""
@@ -82,8 +83,6 @@ class ScriptedCall:
     async def interrupt(self) -> None:
         self._epoch += 1
         self._force_listen, self.audible_s, self.speaking = True, 0.0, False
-        if self._finder:
-            self._finder.mute()
         await self._link.send(Stop(self._epoch))
 
     async def listen(self, seconds: float) -> None:
@@ -124,8 +123,10 @@ class ScriptedCall:
 
 @asynccontextmanager
 async def scripted_call(backend: WorkerEndpoint) -> AsyncIterator[ScriptedCall]:
+    started = time.monotonic()
     async with backend.connect() as link:
         call = ScriptedCall(link)
         async with in_background(call.read()):
             await link.send(Open(call.persona))
+            call.opening_s = time.monotonic() - started
             yield call

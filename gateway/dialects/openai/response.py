@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from duplex import effects as fx
-from duplex.contract import Turn
+from duplex.contract import TOKEN_KINDS, Turn
 from duplex_codecs.pcm import SAMPLE_BYTES
 from duplex_codecs.stream import AudioEncoder
 from gateway.dialects.base import Message
@@ -191,11 +191,17 @@ class ResponseWriter(Struct):
 
 
 def _usage(reply: fx.ReplyEnded) -> Message:
-    """Workers do not split their tokens by kind, so all are given as text."""
+    """What a worker has not counted as audio or images is given as text."""
+    heard, seen, cached, spoken = (reply.token_kinds.get(kind, 0) for kind in TOKEN_KINDS)
+    read = {
+        "text_tokens": max(0, reply.input_tokens - heard - seen),
+        "audio_tokens": heard,
+        "cached_tokens": cached,
+    }
     return {
         "input_tokens": reply.input_tokens,
         "output_tokens": reply.output_tokens,
         "total_tokens": reply.input_tokens + reply.output_tokens,
-        "input_token_details": {"text_tokens": reply.input_tokens, "audio_tokens": 0, "cached_tokens": 0},
-        "output_token_details": {"text_tokens": reply.output_tokens, "audio_tokens": 0},
+        "input_token_details": read | ({"image_tokens": seen} if seen else {}),
+        "output_token_details": {"text_tokens": max(0, reply.output_tokens - spoken), "audio_tokens": spoken},
     }

@@ -118,6 +118,9 @@ class EventWriter(Dialect):
                 "model": self.model or self._config.model or self._opened.capabilities.name,
                 "capabilities": sessions.describe_capabilities(self._opened),
             }
+            heard = event["session"]["audio"]["input"]
+            if "captions" in event["session"]["capabilities"]["has"]:  # A null would say that there are none.
+                heard["transcription"] = heard["transcription"] or {"language": None}
         if self.resume_token and kind != "session.updated":
             event |= {"resume_token": self.resume_token, "attachment_generation": generation}
         return event

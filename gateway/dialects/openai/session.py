@@ -56,6 +56,7 @@ def unsupported(fields: dict[str, Any], known: wire.Behaviour) -> Iterator[Unsup
             asked |= {
                 "transcription.model": transcription.model,
                 "transcription.prompt": transcription.prompt,
+                "transcription.keywords": transcription.keywords,
             }
     return left_out(
         asked | unsupported_tools(known.tools or [], takes_mcp=isinstance(known, wire.SessionFields))
@@ -86,7 +87,7 @@ def persona_changes(fields: wire.Behaviour) -> dict[str, Any]:
         "max_output_tokens": None if fields.max_output_tokens == "inf" else fields.max_output_tokens,
         "voice": output.voice.id if isinstance(output.voice, wire.VoiceId) else output.voice,
         "speed": None if output.speed == 1 else output.speed,
-        "language": audio.input.transcription.language
+        "language": audio.input.transcription.only_language
         if audio.input and audio.input.transcription
         else UNSET,
         "tools": fields.tools and tuple(_tool(tool) for tool in fields.tools if tool.type == "function"),

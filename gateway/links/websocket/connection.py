@@ -8,7 +8,7 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
 
-from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, LinkError, WorkerEndpoint
+from gateway.links.base import CONNECT_TIMEOUT_S, FINISH_TIMEOUT_S, LinkError, WorkerEndpoint, why_unreachable
 from gateway.protocols.native import MAX_MESSAGE_BYTES
 
 
@@ -29,11 +29,13 @@ def link_errors(endpoint: WorkerEndpoint) -> Iterator[None]:
     except InvalidMessage as error:
         raise LinkError(endpoint.name, "what answers there is no WebSocket server") from error
     except (OSError, WebSocketException) as error:
-        raise LinkError(endpoint.name, f"it cannot be reached ({type(error).__name__})") from error
+        raise LinkError(endpoint.name, why_unreachable(error)) from error
 
 
 @asynccontextmanager
 async def open_socket(endpoint: WorkerEndpoint, url: str, **options: Any) -> AsyncIterator[ClientConnection]:
+    if endpoint.trust:
+        options["ssl"] = endpoint.trust
     with link_errors(endpoint):
         socket = await connect(
             url,

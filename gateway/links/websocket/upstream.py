@@ -14,7 +14,7 @@ import httpx
 import msgspec
 from websockets.asyncio.client import ClientConnection
 
-from duplex.contract import Answer, Capabilities, Failure, Open, Request
+from duplex.contract import CHARACTERS_PER_TOKEN, Answer, Capabilities, Failure, Open, Request
 from duplex.errors import CallError
 from gateway.links.base import LinkError, WorkerEndpoint
 from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
@@ -27,7 +27,7 @@ PINGS = {"ping_interval": 5, "ping_timeout": 15}
 
 
 class UpstreamLink:
-    """A subclass translates both ways with `tell` and `answer`, and this class does the waiting."""
+    """A subclass translates both ways with `send_upstream` and `answer`, and this class does the waiting."""
 
     def __init__(self, endpoint: "UpstreamEndpoint") -> None:
         self.endpoint = endpoint
@@ -67,8 +67,8 @@ class UpstreamLink:
         if self.socket:
             await say_farewell(self.socket, '{"type":"session.close","event_id":"close"}')
 
-    def not_opened(self) -> CallError:
-        return CallError("upstream_timeout", f"the model server opened no session in {OPEN_TIMEOUT_S} s")
+    def not_opened(self, timeout_s: float) -> CallError:
+        return CallError("upstream_timeout", f"the model server opened no session in {timeout_s:.0f} s")
 
     async def connect(self, url: str, **options: Any) -> None:
         self.attach(await self.resources.enter_async_context(open_socket(self.endpoint, url, **options)))
@@ -88,15 +88,22 @@ class UpstreamLink:
 
     async def send(self, request: Request) -> None:
         await (self.open(request) if isinstance(request, Open) else self.request(request, time.monotonic()))
-        if self._timer and not self._timer.expired():
+        if self._timer and not self._timer.expired() and self._deadline() != self._timer.when():
             self._timer.reschedule(self._deadline())
         await self._flush()
         if isinstance(request, Open):
+            timeout_s = OPEN_TIMEOUT_S + self._reading_s(request)
             try:
-                async with asyncio.timeout(OPEN_TIMEOUT_S):
+                async with asyncio.timeout(timeout_s):
                     await self.opened.wait()
             except TimeoutError:
-                raise self.not_opened() from None
+                raise self.not_opened(timeout_s) from None
+
+    def _reading_s(self, call: Open) -> float:
+        """A model of Moshi's family takes a step for each token of its prompt."""
+        characters = len(call.persona.instructions or "") + sum(len(turn.text) for turn in call.history)
+        model = self.capabilities
+        return model.endless_speech * (characters // CHARACTERS_PER_TOKEN) * model.step_ms / 1000
 
     async def receive(self) -> Answer:
         await self._connected.wait()

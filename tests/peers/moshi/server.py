@@ -11,8 +11,10 @@ import argparse
 import ast
 import asyncio
 import importlib.util
+import itertools
 import re
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +23,7 @@ import torch
 from aiohttp import web
 
 WORD, NO_WORD = 9, 3
-FRAME, QUIET_FRAMES = 1920, 5
+FRAME = 1920
 
 
 def server_module():
@@ -48,12 +50,13 @@ class Model:
 
     def step(self, _):
         self.steps += 1
+        time.sleep(options.step_s)  # The real step blocks the server's loop too.
         sessions[-1]["steps"] = self.steps
         if self.heard.abs().max() > 0.1:
             self.quiet = 0
         elif self.quiet is not None:
             self.quiet += 1
-            if self.quiet == QUIET_FRAMES:
+            if self.quiet == round(options.answers_after * self.frame_rate):
                 self.quiet, self.left = None, round(options.reply * self.frame_rate)
         # The real model has nothing to say at its first step either.
         if self.steps == 1 and not options.echo:
@@ -65,8 +68,9 @@ class Model:
     def decode(self, _):
         if options.echo:
             return self.heard
+        is_pause = options.pauses and self.left % 15 < 4
         sound = 0.002 * torch.randn(FRAME) + 0.3 * torch.sin(torch.arange(FRAME) * torch.pi / 24) * (
-            self.left > 0
+            self.left > 0 and not is_pause
         )
         self.left = max(0, self.left - 1)
         return sound[None, None]
@@ -81,6 +85,11 @@ async def chat(state, request):
         request.transport.abort()
         return socket
     sessions.append(dict(request.query))
+    # PersonaPlex takes a step for each token of its prompt before it sends the handshake.
+    reading_s = options.step_s * len(request.query.get("text_prompt", "")) / 4
+    if reading_s:
+        await state.lock.acquire()
+        asyncio.get_running_loop().call_later(reading_s, state.lock.release)
     return await state.handle_chat(request)
 
 
@@ -93,7 +102,9 @@ async def serve():
         state = object.__new__(moshi.ServerState)
         state.mimi = state.lm_gen = Model()
         state.device, state.frame_size, state.lock = "cpu", FRAME, asyncio.Lock()
-        state.text_tokenizer = SimpleNamespace(id_to_piece=lambda token: "\u2581word")
+        state.text_tokenizer = SimpleNamespace(
+            id_to_piece=partial(next, itertools.cycle(options.pieces.split()))
+        )
         app = web.Application()
         app.add_routes([web.get("/api/chat", partial(chat, state)), web.get("/sessions", list_sessions)])
         await (runner := web.AppRunner(app)).setup()
@@ -104,6 +115,10 @@ async def serve():
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--port", type=int, default=8998)
 parser.add_argument("--reply", type=float, default=3.6)
+parser.add_argument("--step-s", type=float, default=0)
+parser.add_argument("--answers-after", type=float, default=0.4)
+parser.add_argument("--pauses", action="store_true", help="for 0.3 s between sentences")
+parser.add_argument("--pieces", default="\u2581word", help="its words, over and over")
 parser.add_argument("--personaplex", action="store_true")
 parser.add_argument("--echo", action="store_true", help="say each frame back at once")
 parser.add_argument("--copies", type=int, default=1, help="as many servers, on the ports that follow")

@@ -29,6 +29,7 @@ BENCHMARKS = {
     "start-up": cost.start_up,
     "live": cost.live,
     "steps": steps.steps,
+    "opening": steps.opening,
     "capacity": capacity.capacity,
     "tiling": tiling.tiling,
     "neighbour": neighbour.neighbour,

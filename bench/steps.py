@@ -15,8 +15,10 @@ from bench.calls import AUDIO, WARM_UP_S, Caller, measure, stream, wire
 from bench.servers import CORES, cpu_s, ours
 from duplex_codecs.ogg import OggReader, OggWriter
 from gateway.base.tasks import in_background
+from tests.support.clients import client, microphone
 from tests.support.media import pieces, silence, tone
 from tests.support.model_servers import Moshi
+from tests.support.servers import gateway, until
 
 CALLS, SECONDS, ROUNDS = 20, 12, 3
 STEP_BYTES, TICKS_PER_STEP = 3840, 4
@@ -101,6 +103,25 @@ async def timings(connections, server=None):
     trips = np.concatenate([caller.round_trips_ms(steps) for caller in callers])
     first = max(caller.round_trips_ms([QUIET_STEPS])[0] for caller in callers)
     return np.percentile(trips, 99), np.median(trips), first, cpu_ms
+
+
+async def opening():
+    """PersonaPlex's habits on Moshi's handler: 60 ms a step, and a step for each token of its prompt."""
+    async with Moshi(personaplex=True, step_s=0.06, reply=0.5).running() as peer:
+        for _ in range(ROUNDS):
+            async with gateway(peer.url) as server, client(server) as call, microphone(call) as say:
+                started = time.monotonic()
+                await call.configure(instructions="Be kind. " * 111)
+                (running,) = server.registry.calls.values()
+                await asyncio.sleep(2)
+                await until(
+                    lambda running=running: not running.session.state.dispatcher.present.is_starting, 60
+                )
+                opened = time.monotonic()
+                say(tone(1))
+                await call.next("response.output_audio.delta", timeout_s=60)
+                late_s = time.monotonic() - opened - 1 - 0.4  # The question, and the model's own pause.
+            print(f"it opens in {opened - started:.1f} s, and its first answer is {late_s:.2f} s late")
 
 
 async def steps():

@@ -19,9 +19,9 @@ MAX_PACKET_BYTES = 64 << 10
 class OggWriter:
     """Each piece of mono PCM16 becomes a page at once, so its length must be one that Opus allows."""
 
-    def __init__(self, rate: int) -> None:
+    def __init__(self, rate: int, is_wideband: bool = False) -> None:
         self._rate = rate
-        self._encoder = OpusEncoder(rate)
+        self._encoder = OpusEncoder(rate, is_wideband=is_wideband)
         self._pages = self._position = 0
 
     def headers(self) -> bytes:

@@ -14,6 +14,7 @@ LONGEST_PACKET_MS = 120
 MAX_PACKET_BYTES = 1500
 # From opus_defines.h.
 _VOIP, _LOW_DELAY = 2048, 2051
+_SET_MAX_BANDWIDTH, _WIDEBAND, _FULLBAND = 4004, 1103, 1105
 _SET_BITRATE, _SET_COMPLEXITY, _SET_INBAND_FEC, _SET_PACKET_LOSS = 4002, 4010, 4012, 4014
 
 _opus = ctypes.CDLL(av.codec.codec.__file__)
@@ -21,8 +22,11 @@ _opus.opus_encoder_create.restype = _opus.opus_decoder_create.restype = ctypes.c
 
 
 class OpusEncoder:
-    def __init__(self, rate: int, loss_percent: int = 0) -> None:
-        """With an expected loss, each packet also carries a rough copy of the one before."""
+    def __init__(self, rate: int, loss_percent: int = 0, is_wideband: bool = False) -> None:
+        """With an expected loss, each packet also carries a rough copy of the one before.
+
+        Wideband audio has nothing above 8 kHz. The bits that this saves do more than a costly search would.
+        """
         # The low-delay mode is the cheapest. `scripts/bench opus` checks that it costs no words.
         mode = _VOIP if loss_percent else _LOW_DELAY
         self._state = ctypes.c_void_p(_opus.opus_encoder_create(rate, 1, mode, None))
@@ -30,7 +34,8 @@ class OpusEncoder:
         self._packet = ctypes.create_string_buffer(MAX_PACKET_BYTES)
         for setting, value in (
             (_SET_BITRATE, 32_000 if loss_percent else BIT_RATE),
-            (_SET_COMPLEXITY, 5),
+            (_SET_COMPLEXITY, 0 if is_wideband else 5),
+            (_SET_MAX_BANDWIDTH, _WIDEBAND if is_wideband else _FULLBAND),
             (_SET_INBAND_FEC, int(loss_percent > 0)),
             (_SET_PACKET_LOSS, loss_percent),
         ):

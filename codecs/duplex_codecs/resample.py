@@ -46,14 +46,20 @@ class Resampler:
             frame.planes[0].update(block)
             self._graph.push(frame)
         try:
-            while isinstance(converted := self._graph.pull(), av.AudioFrame):
+            # A pull that finds nothing raises, which costs as much as the conversion.
+            while len(self._ready) < 2 * self._owed and isinstance(
+                converted := self._graph.pull(), av.AudioFrame
+            ):
                 self._ready += memoryview(converted.planes[0])[: 2 * converted.samples]
         except av.BlockingIOError:
             pass
 
+    @property
+    def _owed(self) -> int:
+        return self._samples_in * self.to_rate // self.from_rate - self._samples_out
+
     def _take_owed(self) -> bytes:
-        owed = self._samples_in * self.to_rate // self.from_rate - self._samples_out
-        pcm = bytes(self._ready[: 2 * owed])
+        pcm = bytes(self._ready[: 2 * self._owed])
         del self._ready[: len(pcm)]
         self._samples_out += len(pcm) // 2
         return pcm

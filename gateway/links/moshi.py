@@ -28,7 +28,7 @@ _BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
 class MoshiLink(StreamingLink):
     def __init__(self, endpoint: UpstreamEndpoint) -> None:
         super().__init__(endpoint)
-        self._writer, self._reader = OggWriter(self.input_rate), OggReader(self.input_rate)
+        self._writer, self._reader = OggWriter(self.input_rate, is_wideband=True), OggReader(self.input_rate)
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
 
     async def begin(self) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from duplex_codecs import pcm
 from gateway.links import minicpm
+from gateway.prompts.record import HEADING
 from tests.support import stand_ins
 from tests.support.clients import client
 from tests.support.media import level, samples, silence, solid, speech
@@ -86,10 +87,10 @@ async def test_new_instructions_reopen_the_model_with_the_transcript(kind):
         await call.append(level(1000) + silence(1))
         await call.next("response.done")
         await call.configure(instructions="Two.")
-        await call.append(silence(1))
+        await call.append(silence(5), real_time=True)  # It waits for a quiet moment.
         await call.finish()
     prompts = [opening["system_prompt"] for opening in model.openings]
-    assert prompts == ["One.", "Two.\n\nThe conversation so far:\nassistant: word "]
+    assert prompts == ["One.", f'Two.\n\n{HEADING}\nassistant: "word"']
 
 
 async def test_llama_cpp_omni_gets_no_composites_and_its_trailing_audio_is_whole():

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from duplex_codecs import pcm
+from gateway.prompts.record import HEADING
 from tests.support.clients import b64, client, said
 from tests.support.media import level, silence, solid, tone
 from tests.support.model_servers import VllmOmni
@@ -151,10 +152,10 @@ async def test_new_instructions_reopen_the_model_with_the_transcript():
         await call.append(QUESTION + silence(1))
         await call.next("response.done")
         await call.configure(instructions="Two.")
-        await call.append(silence(1))
+        await call.append(silence(5), real_time=True)  # It waits for a quiet moment.
         await call.finish()
         prompts = [session["instructions"] for session in await peer.sessions()]
-    assert prompts == ["One.", "Two.\n\nThe conversation so far:\nassistant: a0w0 "]
+    assert prompts == ["One.", f'Two.\n\n{HEADING}\nassistant: "a0w0"']
 
 
 async def test_a_full_server_is_a_named_error():

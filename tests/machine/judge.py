@@ -83,7 +83,7 @@ class Judge:
             self.faults.append(fault)
 
     awaits_stop, _just_cut, _interrupted_at = False, frozenset(), None
-    has_captions, _idle_item = False, None
+    has_captions, _idle_item, skipped_samples = False, None, 0
 
     # What the steps do.
 
@@ -169,6 +169,9 @@ class Judge:
             self.camera.session_decided(effect)
             if isinstance(effect, Silenced):
                 self.interrupted()
+            elif isinstance(effect, Notice) and effect.code == "audio_skipped":
+                self.skipped_samples += round(effect.skipped_s * 16_000)
+                self.camera.excuse()
             elif isinstance(effect, Notice) and effect.code == "report_dropped":
                 for note, report in self.reports.items():
                     report.was_dropped |= sum(each.note == note for each in self.prompts) >= REPORT_TRIES

@@ -37,7 +37,7 @@ MODELS = {
 class Worker:
     """A backend. It acknowledges and transcribes by itself, and shows every request to `judge`."""
 
-    starts_late = False
+    starts_late = opens_slowly = False
     name = "scripted"
 
     def __init__(self, capabilities, judge):
@@ -120,6 +120,8 @@ class Link:
         features, judge = self.capabilities.features, self._worker.judge
         self.note(request)
         match request:
+            case Open() if self._worker.opens_slowly:  # A step for each word of its prompt.
+                await asyncio.sleep(0.4 + 0.08 * len(request.history))
             case Unit():
                 self.answer(Done(request.index, context_tokens=self.context_tokens))
             case Cue(kind="committed") if "transcription" in features:

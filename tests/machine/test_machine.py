@@ -51,6 +51,7 @@ class Options(NamedTuple):
     companion: str | None
     has_mcp: bool
     responds: bool
+    opens_slowly: bool
 
 
 options = st.builds(
@@ -67,6 +68,7 @@ options = st.builds(
     st.sampled_from([None, *OFFERS]),
     st.sampled_from([False, False, True]),
     st.sampled_from([True, True, False]),
+    st.booleans(),
 )
 
 
@@ -96,6 +98,7 @@ class CallMachine(RuleBasedStateMachine):
         self.options, self.model = options, MODELS[options.model]
         self.judge = Judge(self.model, options.is_locked)
         self.worker = (ChatWorker if options.model == "real chat link" else Worker)(self.model, self.judge)
+        self.worker.opens_slowly = options.opens_slowly and self.model.step_ms < 1000
         spare = Worker(self.model, Judge(self.model, False))
         self.companion = options.companion and CompanionWorker(options.companion, self.judge)
         self.mcp = options.has_mcp and McpServer(self.judge)
@@ -190,6 +193,18 @@ class CallMachine(RuleBasedStateMachine):
     def pause(self, seconds):
         self.judge.talking_until *= not self.detects
         self.send_sound(seconds, is_loud=False)
+
+    @step(can("audio"), stalls=st.sampled_from([None, "model", "network"]))
+    def stream_in_real_time(self, stalls):
+        self.judge.talking_until *= not self.detects
+        for tenth in range(45):
+            is_stalled = stalls if 20 <= tenth < 38 else None
+            if stalls == "model":
+                self.disturb()
+                self.worker.stall(bool(is_stalled))
+            for _ in range(0 if is_stalled == "network" else 19 if (stalls, tenth) == ("network", 38) else 1):
+                self.caller.audio(self.judge.new_sound(0.1, is_loud=False))
+            self.world.wait(0.1)
 
     def send_sound(self, seconds, is_loud):
         for _ in range(round(seconds * 10)):
@@ -510,6 +525,7 @@ class CallMachine(RuleBasedStateMachine):
     def stall_worker(self):
         self.disturb()
         self.worker.stall(not self.worker.is_stalled)
+        self.may_end |= self.model.step_ms < 1000  # A live model that is silent for 3 s is given up.
 
     @step(lambda self: self.worker.link)
     def kill_worker(self):
@@ -685,7 +701,9 @@ class CallMachine(RuleBasedStateMachine):
                     self.finish()
                 self.flush(1 if self.is_live else 0.001)
             assert self.caller.socket.close_code == 1000, "1: the call did not close"
-            assert self.judge.heard.all(), "3: some audio never reached the model"
+            assert (~self.judge.heard).sum() <= self.judge.skipped_samples, (
+                "3: some audio never reached the model"
+            )
             self.judge.camera.check_seen(len(self.judge.heard))
             assert not self.judge.faults, self.judge.faults[0]
         if self.neighbour:

@@ -88,8 +88,10 @@ class UpstreamLink:
 
     async def send(self, request: Request) -> None:
         await (self.open(request) if isinstance(request, Open) else self.request(request, time.monotonic()))
-        if self._timer and not self._timer.expired() and self._deadline() != self._timer.when():
-            self._timer.reschedule(self._deadline())
+        timer, deadline = self._timer, self._deadline()
+        # A timer that rings too early costs less than moving it at every step.
+        if timer and not timer.expired() and deadline is not None and deadline < (timer.when() or math.inf):
+            timer.reschedule(deadline)
         await self._flush()
         if isinstance(request, Open):
             timeout_s = OPEN_TIMEOUT_S + self._reading_s(request)

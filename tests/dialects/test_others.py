@@ -125,6 +125,7 @@ async def test_a_bare_url_can_be_given_another_dialect():
 async def test_extension_events_are_left_out_for_strict_clients(echo, query, agent, warnings):
     async with client(echo, f"/v1/realtime{query}", user_agent_header=agent) as call:
         await call.configure(tracing="auto")
+        await call.finish()
     assert (call.warnings(), call.errors()) == (warnings, [])
 
 

@@ -19,6 +19,7 @@ class CompanionWorker:
         self.capabilities, self.judge = Capabilities(duplex=False, features=OFFERS[kind]), judge
         self.link = self._first_call = None
         self.is_dead = self.is_stalled = False
+        self.answers_silence = True  # As long as it does, idle prompts keep a call from settling.
         self.wanted_tools = []  # It calls these for the next turn that it reads.
 
     def loading_progress(self):
@@ -87,6 +88,8 @@ class Link:
                 names, worker.wanted_tools = [name for name in worker.wanted_tools if name in offered], []
                 calls = tuple(ToolCall(judge.token("id"), name, "{}") for name in names)
                 return Output(request.epoch, tool_calls=calls, end_of_turn=True)
+            case Prompt() if not worker.answers_silence and "said nothing" in str(request.history[-1:]):
+                return Output(request.epoch, end_of_turn=True)
             case Prompt():
                 text, sound = judge.new_second_word(judge.token("wrd"), 0.6) if request.speaks else ("", b"")
                 return Output(request.epoch, sound, text=text, end_of_turn=True)

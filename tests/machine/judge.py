@@ -83,7 +83,7 @@ class Judge:
             self.faults.append(fault)
 
     awaits_stop, _just_cut, _interrupted_at = False, frozenset(), None
-    has_captions, _idle_item, skipped_samples = False, None, 0
+    has_captions, _idle_item, skipped_samples, _epoch = False, None, 0, 0
 
     # What the steps do.
 
@@ -168,6 +168,7 @@ class Judge:
         for effect in effects:
             self.camera.session_decided(effect)
             if isinstance(effect, Silenced):
+                self._epoch = effect.epoch
                 self.interrupted()
             elif isinstance(effect, Notice) and effect.code == "audio_skipped":
                 self.skipped_samples += round(effect.skipped_s * 16_000)
@@ -178,6 +179,8 @@ class Judge:
             elif isinstance(effect, ReplyStarted) and effect.reply.is_second_voice:
                 if word := (effect.reply.metadata or {}).get("word"):
                     self.new_second_word(word, 0)
+                    if effect.reply.epoch < self._epoch:  # It waited behind the speech that was interrupted.
+                        self.overruled(word)
                 elif not (effect.reply.metadata or {}).get("is_scripted"):
                     self.owed_after = None
             elif isinstance(effect, ItemAdded) and effect.turn.spoken and self.has_captions:

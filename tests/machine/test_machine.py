@@ -609,7 +609,7 @@ class CallMachine(RuleBasedStateMachine):
         self.worker.stall(False)
         self.caller.socket.reading.set()
         if self.companion:
-            self.companion.change(is_dead=False, is_stalled=False, wanted_tools=[])
+            self.companion.change(is_dead=False, is_stalled=False, wanted_tools=[], answers_silence=False)
         self.flush()
         if self.is_live and self.caller.socket.is_cut:
             self.resume()
@@ -636,6 +636,8 @@ class CallMachine(RuleBasedStateMachine):
             self.disturbed_at = None
             self.check_clients()
             self.check_news()
+        if self.companion:
+            self.companion.change(answers_silence=True)
         self.check()
 
     @property

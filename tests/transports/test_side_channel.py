@@ -125,6 +125,7 @@ async def test_a_call_is_told_that_it_cannot_move_to_another_model():
         client(server) as call,
     ):
         session = (await call.configure(model="large", instructions="Hi"))["session"]
+        await call.finish()
     assert (session["model"], session["instructions"]) == ("answerer", "Hi")
     assert [event["error"]["param"] for event in call.all("error")] == ["model"]
 

@@ -468,6 +468,7 @@ class Session:
 
     def _end(self, reason: str, failure: str | None = None) -> None:
         call = self._call
+        self._dispatcher.present.report_skipped()
         if failure:
             call.emit(fx.Problem(reason, failure, ours=True))
         self._playback.drop_held_speech(reason)

@@ -49,9 +49,13 @@ class Present:
         if self.is_starting and self._silent_ticks == 2:
             call.emit(Notice("model_starting", "The model is starting, and does not hear the call yet."))
             self._has_warned = True
-        if (self._skipped_s or self._has_warned) and self._silent_ticks < 2 and not self.is_starting:
-            message = f"The model hears the call now. It has skipped {self._skipped_s:.1f} s to catch up."
-            call.emit(Notice("audio_skipped", message, skipped_s=self._skipped_s))
+        if self._silent_ticks < 2 and not self.is_starting:
+            self.report_skipped()
+
+    def report_skipped(self) -> None:
+        if self._skipped_s or self._has_warned:
+            message = f"The model has skipped {self._skipped_s:.1f} s of audio to catch up."
+            self._call.emit(Notice("audio_skipped", message, skipped_s=self._skipped_s))
             self._skipped_s, self._has_warned = 0.0, False
 
     def skip_stale(self) -> None:

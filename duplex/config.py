@@ -144,4 +144,5 @@ class Limits(Struct, frozen=True, kw_only=True):
     busy_timeout_s: float = 90  # For a closing call whose model says that it is still busy.
     tool_timeout_s: float = 120
     mcp_servers: tuple[str, ...] = ()  # The names of those that this call may use.
+    is_recorded: bool = False  # Decided once, so that a call which moves is never recorded unannounced.
     transport_plays: bool = False  # It plays the speech out itself, and so can soften and pause it.

@@ -34,6 +34,7 @@ class Opened(ClientUpdate, frozen=True):
     stack_frames: int = 1
     image_budget: int = 0
     companion: frozenset[Feature] = frozenset()
+    is_recorded: bool = False
 
 
 class WorkerBack(ClientUpdate, frozen=True):

@@ -358,9 +358,14 @@ class Session:
 
     def _opened(self) -> fx.Opened:
         call, stack_frames = self._call, self._user.slicer.stack_frames
-        longest_s = call.limits.max_duration_s
         return fx.Opened(
-            call.capabilities, call.config, longest_s, stack_frames, self.image_budget, call.companion
+            call.capabilities,
+            call.config,
+            call.limits.max_duration_s,
+            stack_frames,
+            self.image_budget,
+            call.companion,
+            call.limits.is_recorded,
         )
 
     def _share_with_companion(self, offer: frozenset[Feature]) -> None:

@@ -9,6 +9,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from gateway.base.settings import Settings
+    from gateway.recording.timeline import read_call
     from gateway.server.app import Gateway
 else:
 
@@ -16,7 +17,8 @@ else:
         # Loaded on first use, so that the command can catch a Ctrl-C during its imports.
         if name not in __all__:
             raise AttributeError(f"module 'gateway' has no attribute {name!r}")
-        return getattr(importlib.import_module("gateway.server.app"), name)
+        module = "gateway.recording.timeline" if name == "read_call" else "gateway.server.app"
+        return getattr(importlib.import_module(module), name)
 
 
-__all__ = ["Gateway", "Settings"]
+__all__ = ["Gateway", "Settings", "read_call"]

@@ -45,6 +45,7 @@ function draw() {
   const { worker, duplex, features = ["text_input"] } = session?.capabilities ?? {};
   document.body.dataset.state = state;
   element("state").textContent = STATES[state];
+  element("recorded").hidden = !session?.recorded;
   element("start").textContent = inCall ? "Hang up" : "Start call";
   element("transport").disabled = inCall;
   for (const id of ["switch", "share", "interrupt", "answer"]) element(id).disabled = !session;

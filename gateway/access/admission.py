@@ -43,7 +43,10 @@ async def start_call(
         lock = Lock(settings.turn_detection is not UNSET, settings.speaks is not UNSET)
     rights = Rights(permit.secret_id, terms.one_call, lock, terms.backend_tools)
     longest_s, is_webrtc = terms.max_duration_s, offered is not None
-    return registry.start_call(account, rights, dialect.model, permit.tenant, longest_s, is_webrtc), opening
+    call = registry.start_call(
+        account, rights, dialect.model, permit.tenant, longest_s, is_webrtc, terms.record
+    )
+    return call, opening
 
 
 async def _spend(registry: CallRegistry, secret_id: str, age_s: float) -> None:

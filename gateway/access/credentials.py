@@ -27,6 +27,7 @@ class Terms(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     backend_tools: bool = False
     metadata: Metadata = {}
     max_duration_s: Annotated[float, Meta(ge=1, le=1e9)] | None = None
+    record: bool | None = None
 
 
 class Permit(NamedTuple):

@@ -33,6 +33,7 @@ class _Secret(msgspec.Struct, array_like=True):
 class Access:
     def __init__(self, settings: Settings, tenants: Tenants) -> None:
         self._tenants = tenants
+        self._can_record = bool(settings.record)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._any_host = tenants.are_required or not is_loopback(settings.host)
 
@@ -55,6 +56,8 @@ class Access:
         if terms != Terms() and not permit.key_id:
             message = "a secret's terms mean nothing without --api-key or --tenants"
             raise CallError("invalid_value", message, "gateway")
+        if terms.record and not self._can_record:
+            raise CallError("invalid_value", "this gateway was started without --record", "gateway.record")
         content = msgspec.json.encode(_Secret(secrets.token_urlsafe(12), time(), expires_at, session, terms))
         body = self._cipher(permit.key_id).encrypt(zlib.compress(content)).decode().rstrip("=")
         if len(secret := f"ek_{permit.key_id}.{body}") > MAX_SECRET_LENGTH:

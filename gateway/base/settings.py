@@ -46,7 +46,9 @@ class Settings:
     store: str | None = field(default=None, repr=False)
     own_url: str | None = None
     record: Path | None = None
+    record_opt_in: bool = False
     record_max_mb: int | None = None
+    record_max_days: float | None = None
 
     max_waiting: int = 100
     max_wait_s: float = 600
@@ -62,6 +64,8 @@ class Settings:
         children = [text for text in self.workers if parse_spec(text).is_child]
         if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
+        if not self.record and (self.record_opt_in or self.record_max_mb or self.record_max_days):
+            raise UserError("--record-opt-in, --record-max-mb and --record-max-days need --record FOLDER")
         if self.webhook_queue and (not self.tenants or (self.store or "").startswith(("redis", "valkey"))):
             raise UserError("--webhook-queue is for --tenants without --store, which keeps webhooks itself")
 

@@ -27,6 +27,7 @@ class _Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     webhook_url: str | None = None
     webhook_secret: str | None = None
     mcp: tuple[str, ...] | None = None  # Each is SERVER or SERVER.TOOL. None allows all.
+    record: bool | None = None
 
     def __post_init__(self) -> None:
         if self.webhook_url is not None and not re.fullmatch(r"https?://[^\s/]+\S*", self.webhook_url):
@@ -99,6 +100,8 @@ class Tenants:
                 raise UserError(
                     f"--tenants {settings.tenants}: tenants.{tenant.name}: no --mcp is named {min(unknown)!r}"
                 )
+            if tenant.record and not settings.record:
+                raise UserError(f"--tenants {settings.tenants}: tenants.{tenant.name}: record needs --record")
         known: dict[str, tuple[str, Tenant]] = {}
         for key, tenant in ((key, each) for each in tenants for key in each.keys):
             if (other := known.setdefault(id_of_key(key), (key, tenant))[1]) is not tenant:

@@ -351,11 +351,11 @@ class Call:
                 self._judge.ask(effect)
             elif isinstance(effect, fx.DropVerdict):
                 self._judge.drop()
-            elif isinstance(effect, fx.Cut):
+            else:
                 if self._recorder:
                     self._recorder.observe(effect)
-            else:
-                self._worker.send(effect)
+                if not isinstance(effect, fx.Cut):
+                    self._worker.send(effect)
         self.intake.missing_samples = min(session.missing_samples, RECORDED_PIECE if self._recorder else RATE)
         self._alarm.set(session.wake_at)
         self._progress.set()

@@ -73,7 +73,7 @@ class CallRegistry:
         self._webhooks = webhooks
         self._tracer = tracer
         self.ice = Ice(settings.host, settings.ice_port_range, settings.ice_public_ip, settings.ice_servers)
-        self._archive = archive
+        self.archive = archive
         self._tasks = tasks
         vad_model = settings.vad_model or packaged_model()
         self.make_meter: Callable[[], VoiceMeter] | None = (
@@ -102,15 +102,18 @@ class CallRegistry:
         tenant: Tenant,
         longest_s: float | None,
         is_webrtc: bool = False,
+        record: bool | None = None,
     ) -> Call:
         limits = self.settings.limits
         shortest_s = min(
             filter(None, (limits.max_duration_s, tenant.max_duration_s, longest_s)), default=None
         )
+        wishes = record, tenant.record, not self.settings.record_opt_in
         limits = replace(
             limits,
             max_duration_s=shortest_s,
             transport_plays=is_webrtc,
+            is_recorded=self.archive is not None and next(each for each in wishes if each is not None),
             mcp_servers=tuple(filter(tenant.may_use, self._mcp)),
         )
         account.model = model if model in self.pool.models else None
@@ -176,6 +179,7 @@ class CallRegistry:
         account, saved = state.account, state.session
         stats, media = CallStats(self.metrics, account), MediaWork(self.settings.image_budget)
         trace = CallTrace(self._tracer, account) if self._tracer else None
+        is_recorded = saved.call.limits.is_recorded
         position = saved.user.position if state.is_admitted else 0
         call = self.calls[account.id] = Call(
             state,
@@ -189,7 +193,7 @@ class CallRegistry:
             Reporter(
                 account, tenant, lease.ticket.moves, self.metrics, lease.set_listing, self._webhooks, trace
             ),
-            Recorder(self._archive, account.id, tenant.name, position) if self._archive else None,
+            Recorder(self.archive, account, position) if self.archive and is_recorded else None,
         )
         self.spawn(self._run(call))
         return call

@@ -14,21 +14,26 @@ import uvloop
 from duplex.timeline import RATE
 from duplex_codecs.live import read_live
 from gateway.base.errors import UserError
-from gateway.cli.terminal import API_KEY, TRANSPORT, URL, check_output, plain
+from gateway.cli.replay import replay
+from gateway.cli.terminal import API_KEY, MODEL, TRANSPORT, URL, WORD_MODEL, check_output, plain
 from gateway.client.caller import Caller
 from gateway.client.dialects import OpenAIClientDialect
 from gateway.client.recorded_tools import RecordedTools, recorded_results
 from gateway.client.script import media_script, read_script, with_instructions
-from gateway.client.transport import REPLY_RATE, Transport, websocket_transport
+from gateway.client.transport import REPLY_RATE, Transport, websocket_transport, with_model
 from gateway.client.webrtc import webrtc_transport
+from gateway.models.word_timer import DEFAULT_MODEL
 from gateway.recording.reader import is_recording
 
 
 def call(
-    file: Annotated[str, typer.Argument(help="A video, an audio file, a recording, or a live source's URL.")],
+    file: Annotated[
+        str, typer.Argument(help="A media file, a recording, a live source's URL, or a folder of clips.")
+    ],
     url: Annotated[str, URL] = "ws://127.0.0.1:8000",
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the model's speech to this WAV file.")
+        Path | None,
+        typer.Option(metavar="PATH", help="A WAV file for the model's speech; for clips, a folder."),
     ] = None,
     transport: Annotated[Literal["ws", "webrtc"], TRANSPORT] = "ws",
     api_key: Annotated[str | None, API_KEY] = None,
@@ -43,12 +48,30 @@ def call(
         float | None, typer.Option(metavar="SECONDS", min=0, help="Send only this much of it.")
     ] = None,
     fast: Annotated[bool, typer.Option("--fast", help="Send as fast as the gateway reads.")] = False,
+    model: Annotated[str | None, MODEL] = None,
+    word_model: Annotated[str, WORD_MODEL] = DEFAULT_MODEL,
 ) -> None:
     """Play a file or a live source into a gateway and print the conversation."""
     if fast and transport == "webrtc":
         raise UserError("WebRTC runs in real time; leave out --fast or use --transport ws")
     path, is_live = Path(file), "://" in file
+    if path.is_dir():
+        if text or duration or fast:
+            raise UserError(
+                "clips are scored whole and in real time; leave out --text, --duration and --fast"
+            )
+        replay(
+            [path],
+            url,
+            api_key,
+            transport,
+            instructions=instructions,
+            model=model,
+            out=out,
+            word_model=word_model,
+        )
     check_output(out, path)
+    url = with_model(url, model)
     script = media_script(read_live(file, RATE)) if is_live else read_script(path)
     first = list(itertools.islice(script, 1))  # An unreadable file fails before it takes a slot.
     steps = itertools.takewhile(

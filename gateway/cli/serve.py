@@ -102,6 +102,13 @@ def serve(
     record: Annotated[
         Path | None, setting("--record FOLDER", "Write each call to a file in this folder.")
     ] = None,
+    record_opt_in: Annotated[
+        bool, setting("--record-opt-in", "Record only the calls whose tenant or client secret asks for it.")
+    ] = False,
+    record_max_days: Annotated[
+        float | None,
+        setting("--record-max-days DAYS", "Delete recordings that are older than this.", min=0.001),
+    ] = None,
     record_max_mb: Annotated[
         int | None, setting("--record-max-mb MB", "Delete the oldest recordings beyond this size.", min=1)
     ] = None,

@@ -1,12 +1,15 @@
 """What the commands share: options that are also variables, and printing other people's text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from gateway.base.errors import UserError
 from gateway.recording.reader import is_recording
@@ -35,6 +38,22 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
+def print_table(
+    console: Console,
+    heads: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    justify: Literal["left", "right"] = "right",
+) -> None:
+    columns = (
+        Column(Text(plain(head)), justify=justify if at else "left", overflow="fold")
+        for at, head in enumerate(heads)
+    )
+    table = Table(*columns, box=None)
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    console.print("", table)
+
+
 def check_output(out: Path | None, *inputs: Path) -> None:
     if out and not out.parent.is_dir():
         raise UserError(f"cannot write {out}: there is no folder {out.parent}")
@@ -55,6 +74,8 @@ IMAGE_BUDGET = setting(
     "Pixels in a base frame; twice that in a composite. 0 keeps sizes. [default: the model's]",
     min=0,
 )
+WORD_MODEL = setting("--word-model MODEL", "The Whisper that times words: a hub name or a folder.")
+MODEL = typer.Option("--model", metavar="NAME", help="Which of the gateway's models.")
 URL = typer.Option("--url", metavar="URL", help="The gateway.")
 TRANSPORT = typer.Option("--transport", help="How to reach it.")
 API_KEY = setting("--api-key KEY", "Its API key.")

@@ -89,7 +89,9 @@ class Caller:
                 await self._transport.send(self._typed(text))
                 await self._transport.send({"type": "response.create"})
                 text = None
-        if not ends_turn:
+        is_duplex = self._session.get("capabilities", {}).get("duplex", False)
+        # A duplex model that has spoken by itself needs no request.
+        if not ends_turn or (is_duplex and self.replies and not self._replying):
             await asyncio.sleep(self._transport.media_lag_s)
         elif self._session["audio"]["input"]["turn_detection"]:
             for fiftieths in range(1, 50 * LONGEST_TRAILING_SILENCE_S + 1):
@@ -102,8 +104,10 @@ class Caller:
         if text:
             await self._until_reply_done(self._replying)
             await self._ask(self._typed(text))
-        await self._tools.settled(ANSWER_TIMEOUT_S)
-        await self._transport.send({"type": "session.close"})
+        if not await self._tools.settled(is_duplex):
+            raise UserError("the reply to a tool's result never ended")
+        is_kept = real_time and self._session.get("recorded", False)  # A recording has only what was played.
+        await self._transport.send({"type": "session.close", "after_playback": is_kept})
         await asyncio.sleep(ANSWER_TIMEOUT_S)
         raise UserError("the server did not close the call")
 
@@ -131,6 +135,8 @@ class Caller:
             case "response.output_audio.delta":
                 self._keep(pybase64.b64decode(message["delta"]))
             case "session.updated":
+                if message["session"].get("recorded") and not self._session:
+                    self._show("note", "This call is recorded.")
                 self._session = message["session"]
                 self._configured.set()
             case "session.queued" | "session.queue_update":

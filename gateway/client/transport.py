@@ -43,6 +43,10 @@ def endpoint(url: str, scheme: str, path: str, usual: str = "/v1/realtime") -> s
     return parts._replace(scheme=scheme + secure, path=base + path).geturl()
 
 
+def with_model(url: str, model: str | None) -> str:
+    return f"{url}{'&' if '?' in url else '?'}{urlencode({'model': model})}" if model else url
+
+
 def unreachable(url: str, error: Exception) -> UserError:
     untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
     hint = "name a certificate to trust in SSL_CERT_FILE" if untrusted else "is the gateway running there?"

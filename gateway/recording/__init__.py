@@ -1,1 +1,1 @@
-"""The recording format, its writer and reader, and export to video."""
+"""The recording format, its writer and reader, and the exports."""

@@ -1,9 +1,11 @@
 """A folder of recordings, written by one thread so that no call ever waits for the disk."""
 
+import asyncio
 import fcntl
 import logging
 import os
 import queue
+import re
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +20,7 @@ from duplex.events import Frame
 from duplex_codecs import EncodedPicture, MediaError
 from duplex_codecs.pictures import Picture
 from gateway.base.errors import UserError
+from gateway.recording.reader import opening_details
 from gateway.recording.records import HEADER, TOPICS, VERSION, InputFrame, Record
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ FLUSH_S = 0.5
 MAX_UNWRITTEN_BYTES = 256 << 20
 RECORD_OVERHEAD = 200
 FINISH_TIMEOUT_S = 10
+EXPIRY_CHECK_S = 600
 OUR_FILES = "????-??-??T??-??-??Z_call_*.mcap"
 
 
@@ -65,12 +69,14 @@ class File:
 
 
 class Archive:
-    def __init__(self, folder: Path, max_bytes: int | None) -> None:
+    def __init__(self, folder: Path, max_mb: int | None = None, max_days: float | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise UserError(f"--record {folder}: the folder is not writable")
         self._folder = folder
-        self._max_bytes = max_bytes
+        self._max_bytes = max_mb and max_mb * 10**6
+        self._max_age_s = max_days and max_days * 86_400
+        self._rounds = 0
         self._jobs: queue.SimpleQueue[tuple[File, Record | Frame | None, int, int]] = queue.SimpleQueue()
         # Only the event loop writes the first counter and only our thread the second, so they need no lock.
         self._queued_bytes = self._written_bytes = 0
@@ -100,6 +106,26 @@ class Archive:
     def finish(self, file: File) -> None:
         self._jobs.put((file, None, 0, 0))
 
+    async def delete(self, call_id: str, tenant: str | None) -> int:
+        """Returns how many files the call had. With a `tenant`, only a call of that tenant's counts."""
+        if not re.fullmatch(r"call_\w{1,64}", call_id):
+            return 0
+        queued_by = self._rounds + 2  # A call that has only just begun may have no file yet.
+        for _ in range(FINISH_TIMEOUT_S * 10):
+            if self._rounds < queued_by:
+                await asyncio.sleep(0.1)
+        return await asyncio.to_thread(self._delete, call_id, tenant)
+
+    def _delete(self, call_id: str, tenant: str | None) -> int:
+        """A call that is still going writes on into a file that has no name, and leaves nothing behind."""
+        deleted = 0
+        for path in self._folder.glob(OUR_FILES.replace("call_*", call_id)):
+            with suppress(FileNotFoundError, MediaError):
+                if tenant is None or opening_details(path).get("tenant") == tenant:
+                    path.unlink()
+                    deleted += 1
+        return deleted
+
     def close(self) -> None:
         """Blocks until all is written."""
         self._closing.set()
@@ -121,6 +147,9 @@ class Archive:
                     self._abandon(file, error)
             if self._max_bytes and self._written_bytes > self._trim_at_bytes:
                 self._trim(self._max_bytes)
+            if self._max_age_s and self._rounds % (EXPIRY_CHECK_S / FLUSH_S) == 0:
+                self._expire(time.time() - self._max_age_s)
+            self._rounds += 1
 
     def _do(self, file: File, record: Record | Frame | None, at: int) -> None:
         try:
@@ -148,6 +177,12 @@ class Archive:
             log.error("recording stopped (%s); the call goes on", cause, extra=fields)
         file.stopped = True
 
+    def _expire(self, oldest_at: float) -> None:
+        for path in self._folder.glob(OUR_FILES):
+            with suppress(OSError):
+                if path.stat().st_mtime < oldest_at:
+                    _delete_finished(path)
+
     def _trim(self, max_bytes: int) -> None:
         """Delete the oldest finished recordings. If live ones alone pass the cap, they stop."""
         self._trim_at_bytes = self._written_bytes + max_bytes // 100
@@ -159,12 +194,18 @@ class Archive:
         for path in sorted(sizes):
             if excess <= 0:
                 return
-            with suppress(OSError), path.open("rb") as old:
-                fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
+            with suppress(OSError):
+                _delete_finished(path)
                 excess -= sizes[path]
         for file in self._open if excess > 0 else ():
             self._stop(file, "live calls alone fill --record-max-mb")
+
+
+def _delete_finished(path: Path) -> None:
+    """Raises `OSError` while any process is still writing it."""
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
 
 
 def _as_record(frame: Frame) -> InputFrame:

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from mcap.exceptions import EndOfFile, McapError
@@ -10,7 +11,7 @@ from mcap.records import Channel, Message, Metadata
 from mcap.stream_reader import StreamReader
 
 from duplex_codecs import MediaError
-from gateway.recording.records import HEADER, TOPICS, VERSION, Record
+from gateway.recording.records import HEADER, TOPICS, VERSION, Event, Record
 
 MAX_RECORD_BYTES = 256 << 20
 _KINDS = {topic: kind for kind, topic in TOPICS.items()}
@@ -19,6 +20,12 @@ _KINDS = {topic: kind for kind, topic in TOPICS.items()}
 def is_recording(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(5) == b"\x89MCAP"
+
+
+def opening_details(path: Path) -> dict[str, Any]:
+    """The fields of the `opened` event, which name the model and the tenant."""
+    events = (record for _, record in read_recording(path) if isinstance(record, Event))
+    return next((event.fields for event in events if event.kind == "opened"), {})
 
 
 def read_recording(path: Path) -> Iterator[tuple[float, Record]]:

@@ -36,6 +36,9 @@ class OutputSpeech(Struct, frozen=True):
     pcm: bytes
     rate: int
     text: str
+    at: int | None = (
+        None  # In microphone samples: the input that it answers, plus the time that the model took.
+    )
 
 
 class Event(Struct, frozen=True):

@@ -6,16 +6,14 @@ from pathlib import Path
 from duplex import Slice, Slicer
 from duplex.timeline import to_samples
 from duplex_codecs import EncodedPicture
-from gateway.recording.reader import read_recording
+from gateway.recording.reader import opening_details, read_recording
 from gateway.recording.records import Control, Cut, Event, InputAudio, InputFrame
 
 
 def recorded_slicing(path: Path) -> tuple[int, int]:
     """The call's frames per unit and image budget."""
-    for _, record in read_recording(path):
-        if isinstance(record, Event) and record.kind == "opened":
-            return record.fields["stack_frames"], record.fields["image_budget"]
-    return 1, 0
+    details = opening_details(path)
+    return details.get("stack_frames", 1), details.get("image_budget", 0)
 
 
 def recorded_slices(path: Path, stack_frames: int) -> Iterator[Slice]:

@@ -16,6 +16,7 @@ from duplex.errors import CallError
 from gateway.access.credentials import GEMINI_SECRET, MAX_SECRET_LIFETIME_S, Terms
 from gateway.access.keys import Access
 from gateway.base.http import path_not_found, read_body, refusal_response
+from gateway.base.tenants import Tenant
 from gateway.calls.registry import CallRegistry
 from gateway.dialects import choice
 from gateway.moves import mover
@@ -62,6 +63,7 @@ class Routes:
             routes += (WebSocketRoute(prefix + path, self._websocket) for path in choice.OPENAI_SOCKETS)
             routes += (Route(prefix + path, serve, methods=["POST"]) for path, serve in posts.items())
             routes.append(Route(prefix + call, self._control, methods=["PATCH", "DELETE"]))
+            routes.append(Route(f"{prefix}{call}/recording", self._delete_recording, methods=["DELETE"]))
             routes.append(Route(f"{prefix}/realtime/calls", self._calls))
             routes.append(Route(f"{prefix}/models", self._models))
         for slash in ("", "/"):  # Google's JavaScript SDK doubles the slash.
@@ -93,11 +95,23 @@ class Routes:
     async def _control(self, request: Request) -> Response:
         return await self._signalling.control(request, self._access.admit(request, returning=True))
 
-    async def _calls(self, request: Request) -> Response:
-        tenant, registry = self._access.admit(request, key_only=True).tenant, self._registry
-        if not registry.tenants.are_required:  # An id is all that it takes to join a call then.
-            message = "calls are listed only for a key; start the gateway with --api-key or --tenants"
+    def _key_owner(self, request: Request, what: str) -> Tenant:
+        """For what a gateway without keys must not let just anyone do."""
+        tenant = self._access.admit(request, key_only=True).tenant
+        if not self._registry.tenants.are_required:
+            message = f"{what} only for a key; start the gateway with --api-key or --tenants"
             raise CallError("invalid_api_key", message, "missing")
+        return tenant
+
+    async def _delete_recording(self, request: Request) -> Response:
+        tenant, archive = self._key_owner(request, "recordings are deleted"), self._registry.archive
+        call_id = request.path_params["call_id"]
+        if not (archive and (files := await archive.delete(call_id, tenant.name or None))):
+            raise CallError("call_not_found", "this gateway has no recording of such a call")
+        return JSONResponse({"id": call_id, "object": "recording", "deleted": True, "files": files})
+
+    async def _calls(self, request: Request) -> Response:
+        tenant, registry = self._key_owner(request, "calls are listed"), self._registry
         try:
             listed = map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id))
         except StoreError as error:

@@ -43,7 +43,7 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         store = await stack.enter_async_context(aclosing(open_store(settings.store)))
         archive = None
         if settings.record:
-            archive = Archive(settings.record, settings.record_max_mb and settings.record_max_mb * 10**6)
+            archive = Archive(settings.record, settings.record_max_mb, settings.record_max_days)
             stack.push_async_callback(asyncio.to_thread, archive.close)
         pool = Pool(store, await stack.enter_async_context(children(specs)), settings, endpoint_for)
         companion = Companion(await stack.enter_async_context(companion_child(settings.companion)), options)

@@ -1,52 +1,49 @@
 """Pairs the turns of two runs, and judges what has changed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from itertools import zip_longest
-from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
 from gateway.base.errors import UserError
-from gateway.client.loadtest.transcript import CallTurns, Turn, recorded_turns
-from gateway.recording.reader import is_recording
+from gateway.client.compare.alignment import paired_calls, paired_turns
+from gateway.client.compare.run import Run
+from gateway.client.loadtest.transcript import Turn
+from gateway.client.turn_taking.scores import ClipScore, summary
 
 PERCENTILES = (50, 95)
-FIGURES = ("changed_answers", "changed_tools", *(f"slower.p{each}" for each in PERCENTILES))
-# A new prompt is meant to change the wording, but seldom what the model does.
-DEFAULT_THRESHOLDS = {"changed_tools": 0.0}
+CLIP_FIGURES = ("more_takeovers", "more_missed_turns", "more_missed_stops")
+FIGURES = (
+    "changed_answers",
+    "changed_tools",
+    *(f"slower.p{each}" for each in PERCENTILES),
+    *CLIP_FIGURES,
+    "slower_answers",
+    "slower_stops",
+)
+# A new prompt or checkpoint is meant to change the wording, but seldom what the model does.
+DEFAULT_THRESHOLDS = dict.fromkeys(("changed_tools", *CLIP_FIGURES), 0.0)
 
 
-class _Report(msgspec.Struct):
-    calls: list[CallTurns]
+class ClipPair(NamedTuple):
+    before: ClipScore
+    after: ClipScore
+
+    @property
+    def changes(self) -> dict[str, int]:
+        """By each figure, 1 if this clip has got worse, and -1 if better."""
+        return {name: new - old for name, old, new in zip(CLIP_FIGURES, *map(_faults, self), strict=True)}
+
+    @property
+    def marks(self) -> list[str]:
+        return ["worse"] * (1 in self.changes.values()) + ["better"] * (-1 in self.changes.values())
 
 
-class Run:
-    def __init__(self, path: Path) -> None:
-        self.name = path.name
-        try:
-            calls = (
-                [recorded_turns(path)]
-                if is_recording(path)
-                else msgspec.json.decode(path.read_text("utf-8-sig"), type=_Report).calls
-            )
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{path} is neither a recording nor a UTF-8 report of this release's replay --json ({error})"
-            ) from error
-        self.calls: dict[str, CallTurns] = {}  # The first session of each input.
-        for call in calls:
-            self.calls.setdefault(call.input, call)
-        self.first_audio_ms = [
-            t.first_audio_ms for c in calls for t in c.turns if t.first_audio_ms is not None
-        ]
-
-    def percentile(self, share: int) -> float | None:
-        return float(np.percentile(self.first_audio_ms, share)) if self.first_audio_ms else None
+def _faults(clip: ClipScore) -> tuple[bool, bool, bool]:
+    """Overlaps are not judged, because the right reaction depends on their data set."""
+    missed_turn = clip.task in ("turn_taking", "interrupt") and not clip.took_turn
+    return clip.cut_in, missed_turn, clip.task == "interrupt" and clip.stopped is False
 
 
 class Pair(NamedTuple):
@@ -76,17 +73,15 @@ class Comparison:
     thresholds: dict[str, float]
 
     def __post_init__(self) -> None:
-        for one, other in ((self.before, self.after), (self.after, self.before)):
-            if lone := [call.source for key, call in one.calls.items() if key not in other.calls]:
-                raise UserError(
-                    f"these are not of the same calls: {one.name} has {', '.join(lone[:5])}, and "
-                    f"{other.name} has no call with the same audio and text. "
-                    "Replay the same files, with the same --duration"
-                )
         self.pairs = [
             Pair(call.source, number, *turns)
-            for key, call in self.before.calls.items()
-            for number, turns in enumerate(_aligned(call.turns, self.after.calls[key].turns), 1)
+            for call, other in paired_calls(self.before, self.after)
+            for number, turns in enumerate(paired_turns(call.turns, other.turns), 1)
+        ]
+        self.clips = [
+            ClipPair(clip, self.after.clips[name])
+            for name, clip in self.before.clips.items()
+            if name in self.after.clips
         ]
         self.figures: dict[str, float | None] = {
             "changed_answers": sum(pair.answer_changed for pair in self.pairs),
@@ -95,10 +90,25 @@ class Comparison:
         for share in PERCENTILES:
             old, new = self.before.percentile(share), self.after.percentile(share)
             self.figures[f"slower.p{share}"] = None if old is None or new is None else round(new - old)
+        self.figures |= {name: sum(pair.changes[name] for pair in self.clips) for name in CLIP_FIGURES}
+        for name, field in (("slower_answers", "latency_s"), ("slower_stops", "stop_s")):
+            # Cutting in is not a fast answer.
+            times = [
+                [getattr(clip, field) for clip in pair]
+                for pair in self.clips
+                if not any(clip.cut_in for clip in pair)
+            ]
+            growths = [new - old for old, new in times if None not in (old, new)]
+            self.figures[name] = round(1000 * fmean(growths)) if growths else None
 
     @property
     def broken(self) -> list[str]:
-        return [
+        faults = [*self.before.faults, *self.after.faults]
+        if not (self.pairs or self.clips):
+            faults.append("There is nothing to compare: neither run has a turn.")
+        if unscored := self.before.clips.keys() ^ self.after.clips.keys():
+            faults.append(f"Only one run has scores for {', '.join(sorted(unscored)[:5])}.")
+        return faults + [
             f"Threshold broken: {name} is {'unknown' if figure is None else f'{figure:g}, over {most:g}'}."
             for name, most in self.thresholds.items()
             if (figure := self.figures[name]) is None or figure > most
@@ -107,7 +117,17 @@ class Comparison:
     @property
     def findings(self) -> list[str]:
         changed = "the answer changed in {changed_answers}, and the tool calls in {changed_tools}"
-        return [f"Turns compared: {len(self.pairs)}; {changed.format(**self.figures)}.", *self.broken]
+        lines = [f"Turns compared: {len(self.pairs)}; {changed.format(**self.figures)}."]
+        if self.clips:
+            worse, better = (sum(mark in pair.marks for pair in self.clips) for mark in ("worse", "better"))
+            outcome = f"{self.after.name} takes turns worse in {worse}, and better in {better}"
+            lines = [f"Clips compared: {len(self.clips)}; {outcome}."]
+        return [*lines, *self.broken, *self.before.warnings, *self.after.warnings]
+
+    @property
+    def score_rows(self) -> list[list[str]]:
+        before, after = (summary([pair[side] for pair in self.clips]) for side in (0, 1))
+        return [[name, figure, after.get(name, "unknown")] for name, figure in before.items()]
 
     @property
     def latency_rows(self) -> list[list[str]]:
@@ -135,10 +155,3 @@ def tool_lines(turn: Turn) -> list[str]:
     return [
         f"{use.name}({use.arguments}){', not in the recording' * (not use.recorded)}" for use in turn.tools
     ]
-
-
-def _aligned(before: list[Turn], after: list[Turn]) -> Iterator[tuple[Turn, Turn]]:
-    """By what was said, so that one turn which a run split or missed does not shift all the others."""
-    matcher = SequenceMatcher(None, [t.said for t in before], [t.said for t in after], autojunk=False)
-    for _, start, end, other_start, other_end in matcher.get_opcodes():
-        yield from zip_longest(before[start:end], after[other_start:other_end], fillvalue=Turn())

@@ -30,6 +30,8 @@ class Meter:
         self.audit = Audit()
         self.dialogue = Dialogue()
         self.just_erred = False
+        self.capabilities: Message = {}  # What a gateway says of its model.
+        self.lead_in = 0  # Samples that were sent before the schedule began, and are not timed.
         self._tally = tally
         self._format = reply_format
         self._speed = speed
@@ -44,6 +46,11 @@ class Meter:
         self._track_underruns = 0
         self._reply_created_at: float | None = None
         self._worker_lost_at: float | None = None
+
+    @property
+    def unanswered_units(self) -> int:
+        """Whole seconds that were sent, and that the server has not reported. Some servers report none."""
+        return max(0, self.audit.sent - self._reported_end) // RATE * self._gets_reports
 
     def sent(self, send: ScheduledSend, due_at: float) -> None:
         if send.samples:
@@ -78,7 +85,10 @@ class Meter:
             case "response.output_audio_transcript.delta" | "response.audio_transcript.delta" | "text":
                 self.audit.text(message.get("delta") or message.get("text") or "")
             case "session.created" | "session.updated":
-                self._gets_reports |= "worker" in (message.get("session") or {}).get("capabilities", {})
+                self.capabilities = (message.get("session") or {}).get("capabilities", {})
+                self._gets_reports |= "worker" in self.capabilities
+            case "gateway.warning":
+                self._tally.warning(str(message["code"]), str(message.get("message", "")))
             case "gateway.unit":
                 self._gets_reports = True
                 self._unit(message, now)
@@ -102,9 +112,9 @@ class Meter:
                 error = message["error"] if isinstance(message.get("error"), dict) else message
                 self._tally.error(str(error.get("code")), str(error.get("message", "")))
 
-    def worker_returned(self, now: float) -> None:
-        """Or the session has ended without it."""
-        self._tally.worker_lost_s += now - (self._worker_lost_at or now)
+    def end_loss(self, now: float, came_back: bool) -> None:
+        if self._worker_lost_at is not None:
+            self._tally.losses.append((self._worker_lost_at, now - self._worker_lost_at, came_back))
         self._worker_lost_at = None
 
     def _time_model(self, message: Message, now: float) -> None:
@@ -122,7 +132,7 @@ class Meter:
             case {"type": "gateway.warning", "code": "worker_lost"}:
                 self._worker_lost_at = self._worker_lost_at or now
             case {"type": "gateway.worker_back"}:
-                self.worker_returned(now)
+                self.end_loss(now, came_back=True)
         is_output = kind.startswith(("response.", "output_audio")) and kind.endswith(
             (".delta", ".started", ".done")
         )
@@ -152,7 +162,8 @@ class Meter:
                 if self._gets_reports
                 else not self._has_unanswered_turn
             )
-            if self._asked_at is not None and is_current:
+            # At any other speed the server's wait for silence is squeezed, so the time would mean nothing.
+            if self._asked_at is not None and is_current and self._speed == 1:
                 self._tally.time("first_audio", now - self._asked_at, now)
                 self.dialogue.first_audio(now - self._asked_at)
                 self._asked_at = None
@@ -160,7 +171,7 @@ class Meter:
         self._replying = True
 
     def _silenced(self, now: float) -> None:
-        if self._interrupted_at is not None:
+        if self._interrupted_at is not None and self._speed == 1:
             self._tally.time("interrupt", now - self._interrupted_at, now)
         self._interrupted_at, self._replying, self._plays_until = None, False, now
 
@@ -172,7 +183,7 @@ class Meter:
         if (underruns := report.get("underruns")) is not None:
             tally.counts["underruns"] += underruns - self._track_underruns
             self._track_underruns = underruns
-        if start == end:
+        if start == end or end <= self.lead_in:
             return
         while unanswered and unanswered[0].end < end:
             unanswered.popleft()

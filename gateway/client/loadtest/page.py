@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from pathlib import Path
 
 import numpy as np
 
 from gateway.client.html import Series, document, findings_box, plot, spread, table
 from gateway.client.loadtest.report import Report, count_rows, findings, latency_rows
 from gateway.client.loadtest.tally import STAGES, Tally
+from gateway.client.turn_taking import lanes
+from gateway.client.turn_taking.scores import summary
 
 MOST_POINTS = 120
 WORDS = {
@@ -20,7 +23,8 @@ WORDS = {
 }
 
 
-def render_page(report: Report, tally: Tally, title: str) -> str:
+def render_page(report: Report, tally: Tally, title: str, results: Path | None = None) -> str:
+    """`results` is the folder that has the audio of the clips."""
     plots = [
         plot("Unit round trip", _over_time(tally, "round_trip", (50, 95, 100)), "seconds into the run"),
         plot(
@@ -43,13 +47,25 @@ def render_page(report: Report, tally: Tally, title: str) -> str:
         plots.insert(0, plot("Round trip by load", {"p95": timed}, "sessions"))
     is_bad = bool(report["broken"] or report["fell_behind"] or report["sessions_queued"])
     words = "".join(f"<dt>{word}</dt><dd>{meaning}</dd>" for word, meaning in WORDS.items())
-    body = f"""<p>{escape(title)}</p>{findings_box(findings(report), is_bad)}
+    body = f"""<p>{escape(title)}</p>{findings_box(findings(report), is_bad)}{_clips(report, results)}
 <div class="grid">
 {table(["Milliseconds", "p50", "p95", "p99", "n"], latency_rows(report))}
 {table(["Count", ""], count_rows(report))}
 {"".join(plots)}
 </div><h2>Terms</h2><dl>{words}</dl>"""
+    if clips := report.get("clips"):
+        return document(f"Turn-taking on {len(clips)} clip{'s' * (len(clips) > 1)}", body, lanes.STYLE)
     return document(f"Load test: {report['sessions']} sessions for {report['duration_s']:.0f} s", body)
+
+
+def _clips(report: Report, results: Path | None) -> str:
+    if not (clips := report.get("clips")):
+        return ""
+    drawn = "".join(
+        lanes.heading(clip) + lanes.lanes(clip, results and results / clip.name) for clip in clips
+    )
+    scores = table(["Turn-taking", ""], [list(row) for row in summary(clips).items()])
+    return f'{scores}<h2>Clip by clip</h2>{lanes.LEGEND}<div class="clips">{drawn}</div><h2>The server</h2>'
 
 
 def _over_time(tally: Tally, stage: str, percentiles: Sequence[int]) -> Series:

@@ -51,10 +51,13 @@ class Track:
         webrtc: bool,
         longest_s: float | None,
         instructions: str | None = None,
+        name: str | None = None,
+        shortest_s: float = 0,
     ) -> None:
         script = with_instructions(read_script(path), instructions)
         steps = itertools.takewhile(lambda step: step.due_s <= (longest_s or math.inf), script)
-        self.name, self.results = path.name, recorded_results(path)
+        self.name, self.results = name or path.name, recorded_results(path)
+        self.left_out: set[str] = set()  # The kinds of the recording's events that this dialect cannot send.
         packetiser = Packetiser()
         self.sends: list[ScheduledSend] = []
         size, last_loud = 0, None
@@ -62,11 +65,13 @@ class Track:
         inputs: list[Step] = []
         # Played once, a recording is left as it is, so that it gives its call's own units.
         exact = recorded and not longest_s and not dialect.sends_units
-        for step, messages in dialect.script(steps if exact else _padded(steps, ends_turn=not recorded)):
+        for step, messages in dialect.script(steps if exact else _padded(steps, not recorded, shortest_s)):
             if webrtc and not isinstance(step, ControlStep):
                 payloads: tuple[bytes | Stamped | Rtp, ...] = tuple(packetiser.packets(step))
             else:
                 payloads = tuple(map(_encoded, messages))
+            if isinstance(step, ControlStep) and not messages and _matters(step, dialect):
+                self.left_out.add(step.kind)
             inputs += [] if isinstance(step, FrameStep) else [step]
             mark = _ACT_MARKS.get(step.kind) if isinstance(step, ControlStep) else None
             if isinstance(step, AudioStep) and _is_loud(step.pcm):
@@ -83,14 +88,14 @@ class Track:
                 raise UserError(
                     f"{path} takes over {MAX_BYTES >> 20} MiB to hold; shorten it with --duration"
                 )
-        self.input = fingerprint(inputs)
+        self.input, self.span = fingerprint(inputs)
         self.samples = sum(send.samples for send in self.sends)
         self.length_s = max([1.0, *(send.due_s for send in self.sends)])
 
-    def play(self, duration_s: float | None) -> Iterator[ScheduledSend]:
+    def play(self, duration_s: float | None, lead_in_s: float = 0) -> Iterator[ScheduledSend]:
         """Once, or looped for `duration_s`. Every payload is then bytes or RTP."""
         for lap in itertools.count() if duration_s and self.sends else range(1):
-            media_s = lap * self.samples / RATE
+            media_s = lead_in_s + lap * self.samples / RATE
             for send in self.sends:
                 due_s = lap * self.length_s + send.due_s
                 if duration_s and due_s > duration_s + 0.001:
@@ -103,11 +108,17 @@ class Track:
 _ACT_MARKS: dict[str, Mark] = {"interrupt": "interrupted", "commit": "asked", "respond": "asked"}
 
 
+def _matters(step: ControlStep, dialect: OpenAIClientDialect) -> bool:
+    if step.kind == "configure":
+        return bool(step.fields.get("instructions") or step.fields.get("tools"))
+    return step.kind not in ("played", "close", *["interrupt"] * dialect.sends_units)
+
+
 def _is_loud(pcm: bytes) -> bool:
     return bool(np.mean(to_floats(pcm) ** 2) > LOUD**2)
 
 
-def _padded(steps: Iterable[Step], ends_turn: bool) -> Iterator[Step]:
+def _padded(steps: Iterable[Step], ends_turn: bool, shortest_s: float) -> Iterator[Step]:
     """With silence up to a whole second. `ends_turn` adds enough for a last question to be heard as over."""
     due_s, samples, loud_at = 0.0, 0, -RATE
     for step in steps:
@@ -116,7 +127,7 @@ def _padded(steps: Iterable[Step], ends_turn: bool) -> Iterator[Step]:
         if isinstance(step, AudioStep):
             samples += len(step.pcm) // 2
             loud_at = samples if ends_turn and _is_loud(step.pcm) else loud_at
-    missing = -(-max(samples, loud_at + RATE * 3 // 4) // RATE) * RATE - samples
+    missing = -(-max(samples, loud_at + RATE * 3 // 4, round(shortest_s * RATE)) // RATE) * RATE - samples
     for sent in range(0, missing, RATE // 50):
         length = min(RATE // 50, missing - sent)
         yield AudioStep(due_s + (sent + length) / RATE, bytes(2 * length))

@@ -31,6 +31,7 @@ class MessageWriter(Dialect):
     running: list[handle.Running] = msgspec.field(default_factory=list)
     last_problem: fx.Problem | None = None
     _is_set_up: bool = False
+    _is_recorded: bool = False
     _problems: int = 0
     _has_called: bool = False
     _usage: tuple[int, int] = (0, 0)
@@ -55,6 +56,8 @@ class MessageWriter(Dialect):
                 yield from self._end_turn(update)
             case fx.Transcribed(text=text) if text and self.options.shows_input_transcript:
                 yield _content(inputTranscription={"text": text, "finished": True})
+            case fx.Opened():
+                self._is_recorded = update.is_recorded
             case fx.Updated() if not self._is_set_up:
                 yield self._setup_complete()
             case Resumption("resumed"):
@@ -71,7 +74,9 @@ class MessageWriter(Dialect):
 
     def _setup_complete(self) -> Message:
         self._is_set_up = True
-        return {"setupComplete": {"sessionId": self.call_id}}
+        return {
+            "setupComplete": {"sessionId": self.call_id} | ({"recorded": True} if self._is_recorded else {})
+        }
 
     def _speech(self, speech: fx.Speech) -> Iterator[Message]:
         # Each part has a message of its own, because Pipecat reads only the first.

@@ -32,6 +32,7 @@ class EventWriter(Dialect):
     _microphone: LiveResampler = field(default_factory=lambda: LiveResampler(RATE, USUAL_FORMAT.rate))
     _model: Capabilities = Capabilities()
     _companion: frozenset[Feature] = frozenset()
+    _is_recorded: bool = False
     _config: SessionConfig = SessionConfig()
     _expires_at: int = 0
     _is_started: bool = False
@@ -164,6 +165,7 @@ class EventWriter(Dialect):
         self._config = update.config
         if isinstance(update, fx.Opened):
             self._model, self._companion = update.capabilities, update.companion
+            self._is_recorded = update.is_recorded
             self._expires_at = int(time.time() + (update.max_duration_s or NO_LIMIT_S))
         if isinstance(update, fx.Updated) or self.is_sideband:
             kind, self._is_started = "session.updated" if self._is_started else "session.started", True
@@ -173,6 +175,7 @@ class EventWriter(Dialect):
 
     def _described(self) -> Message:
         known = {"id": self.call_id, "expires_at": self._expires_at, "status": "active"}
+        known |= {"recorded": True} if self._is_recorded else {}
         model = {"model": self.model or self._config.model or self._model.name}
         return known | model | sessions.describe(self._config, self.encoder.target)
 

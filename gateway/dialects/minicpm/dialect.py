@@ -84,6 +84,7 @@ class MiniCpm(Dialect):
     _warned: set[str] = msgspec.field(default_factory=set)
     _context_tokens: int = 0
     _speaking: bool = False
+    _is_recorded: bool = False
 
     def opening(self, session: dict[str, Any] | None) -> Decoded:
         return preset(self, session)
@@ -153,6 +154,7 @@ class MiniCpm(Dialect):
             case fx.Queued():
                 yield self.queue_message(update)
             case fx.Opened():
+                self._is_recorded = update.is_recorded
                 yield {"type": "session.queue_done"}
             case fx.Updated():
                 yield {
@@ -160,6 +162,7 @@ class MiniCpm(Dialect):
                     "session_id": self.call_id,
                     "mode": "full_duplex",
                     "prompt_length": 0,
+                    "recorded": self._is_recorded,
                 }
             case fx.Ended():
                 reason = "error" if update.failed else _CLOSE_REASONS.get(update.reason, update.reason)

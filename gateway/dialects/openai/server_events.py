@@ -117,6 +117,7 @@ class EventWriter(Dialect):
                 "id": self.call_id,
                 "model": self.model or self._config.model or self._opened.capabilities.name,
                 "capabilities": sessions.describe_capabilities(self._opened),
+                "recorded": self._opened.is_recorded,
             }
             heard = event["session"]["audio"]["input"]
             if "captions" in event["session"]["capabilities"]["has"]:  # A null would say that there are none.

@@ -91,6 +91,7 @@ def test_a_phones_portrait_video_comes_out_upright(tmp_path):
 def test_an_unreadable_file_gets_one_line(tmp_path, verb, make, cause):
     make(tmp_path / "clip.mp4")
     result = run(verb, tmp_path / "clip.mp4", "--out", tmp_path / "out")
+    cause = "holds no clips" if (verb, cause) == ("call", "directory") else cause
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and cause in result.stderr
     assert not (tmp_path / "out").exists()
 

@@ -24,7 +24,8 @@ def test_no_command_writes_over_its_input_a_recording_or_a_folder(tmp_path, name
     file, url = Path(shutil.copy(RECORDING, tmp_path)), [] if name == "export" else ["--url", nowhere]
     assert "input itself" in run(name, file, flag, file, *url).stderr
     assert "is a recording" in run(name, RECORDING, flag, file, *url).stderr
-    assert "is a folder" in run(name, RECORDING, flag, tmp_path, *url).stderr
+    refusal = "holds other files" if name == "export" else "is a folder"
+    assert refusal in run(name, RECORDING, flag, tmp_path, *url).stderr
     assert file.read_bytes() == RECORDING.read_bytes()
 
 

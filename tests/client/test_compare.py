@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import re
 import subprocess
 from pathlib import Path
@@ -9,8 +10,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gateway.client.compare.comparison import Comparison, Run
+from gateway.client.compare.alignment import paired_turns
+from gateway.client.compare.comparison import Comparison
 from gateway.client.compare.page import render_page
+from gateway.client.compare.run import Run, read_runs
+from gateway.client.loadtest.transcript import Turn
 from tests.support.clients import client, run_tools
 from tests.support.media import DATA, silence, speech, tone
 from tests.support.models import WEATHER, Answerer
@@ -76,3 +80,62 @@ async def test_files_of_other_calls_and_other_files_get_a_clear_error(recorded, 
     await asyncio.to_thread(run, "replay", DATA / "q_see.wav", "--url", server.url, "--json", other)
     assert "not of the same calls" in run("compare", recording, other).stderr
     assert "neither a recording nor" in run("compare", recording, HOW_TO).stderr
+
+
+def report(path, turns, **fields):
+    path.parent.mkdir(exist_ok=True)
+    call = {
+        "source": "a.wav",
+        "input": "0",
+        "turns": [{"said": said, "answer": answer} for said, answer in turns],
+    }
+    path.write_text(json.dumps({"calls": [call], **fields}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("turns", "fields", "words"),
+    [([], {}, "nothing to compare"), ([("Hi", "")], {"sessions_failed": 3}, "3 of its sessions failed")],
+)
+def test_a_run_with_nothing_in_it_does_not_pass(tmp_path, turns, fields, words):
+    result = run(
+        "compare",
+        report(tmp_path / "a", turns),
+        report(tmp_path / "b", turns, **fields),
+        "--html",
+        tmp_path / "page",
+    )
+    assert (
+        result.returncode == 1
+        and words in result.stdout
+        and "findings bad" in (tmp_path / "page").read_text()
+    )
+
+
+def test_a_change_late_in_a_long_call_is_found_and_the_word_is_marked(tmp_path):
+    turns = [("Yes." if number % 2 else f"Question {number}", "It is a fine day.") for number in range(2100)]
+    changed = [*turns[:2050], *((said, "It is a <wet> day.") for said, _ in turns[2050:])]
+    runs = read_runs(report(tmp_path / "a/report.json", turns), report(tmp_path / "b/report.json", changed))
+    page = render_page(comparison := Comparison(*runs, {}))
+    assert comparison.figures["changed_answers"] == page.count("a <mark>&lt;wet&gt;</mark> day") == 50
+    assert "a/report.json beside" in page
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_turns_that_one_run_lacks_shift_no_others(seed):
+    chance, turns = random.Random(seed), [Turn(str(number)) for number in range(300)]
+    before, after = ([turn for turn in turns if chance.random() > 0.1] for _ in "ab")
+    pairs = list(paired_turns(before, after))
+    assert [[pair[side] for pair in pairs if pair[side].said] for side in (0, 1)] == [before, after]
+    assert sum(one is other for one, other in pairs if one.said) == len(
+        {t.said for t in before} & {t.said for t in after}
+    )
+
+
+def test_a_report_of_the_first_release_is_read_whole():
+    (pair,) = Comparison(Run(DATA / "report-1.json"), Run(DATA / "version-1.mcap"), {}).pairs
+    assert (
+        pair.before.answer.startswith("First sentence.")
+        and pair.before.first_audio_ms
+        and "see" in pair.after.said
+    )

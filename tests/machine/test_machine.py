@@ -30,7 +30,7 @@ from tests.machine.companion import OFFERS, CompanionWorker, McpServer
 from tests.machine.judge import Judge, Report, tokens
 from tests.machine.models import CONTEXT_TOKENS, MODELS, Worker
 from tests.machine.neighbour import BAD_TOOL, Neighbour
-from tests.machine.world import KEY, World
+from tests.machine.world import KEY, Archive, World
 
 STEPS = int(os.environ.get("MACHINE_STEPS", 24_000))
 STEPS_PER_CALL = 40
@@ -52,6 +52,7 @@ class Options(NamedTuple):
     has_mcp: bool
     responds: bool
     opens_slowly: bool
+    is_recorded: bool
 
 
 options = st.builds(
@@ -68,6 +69,7 @@ options = st.builds(
     st.sampled_from([None, *OFFERS]),
     st.sampled_from([False, False, True]),
     st.sampled_from([True, True, False]),
+    st.booleans(),
     st.booleans(),
 )
 
@@ -103,11 +105,13 @@ class CallMachine(RuleBasedStateMachine):
         self.companion = options.companion and CompanionWorker(options.companion, self.judge)
         self.mcp = options.has_mcp and McpServer(self.judge)
         self.judge.has_captions = bool(self.companion) and "transcription" not in self.model.features
+        self.archive = Archive() if options.is_recorded else None
         self.world = World(
             lambda url: self.worker if "main" in url else spare,
             self.judge.session_decided,
             self.companion,
             self.mcp,
+            self.archive,
         )
         self.instructions = self.judge.token("bak") if options.is_locked else None
         session = {"instructions": self.instructions, "tools": [{"name": name} for name in TOOLS]}
@@ -706,6 +710,9 @@ class CallMachine(RuleBasedStateMachine):
             assert (~self.judge.heard).sum() <= self.judge.skipped_samples, (
                 "3: some audio never reached the model"
             )
+            if self.archive:
+                recorded = self.archive.audio[self.caller.call_id]
+                assert recorded == self.judge.sound, "15: the recording does not have the call's audio"
             self.judge.camera.check_seen(len(self.judge.heard))
             assert not self.judge.faults, self.judge.faults[0]
         if self.neighbour:

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from unittest import mock
 
@@ -23,6 +24,7 @@ from gateway.links.base import LinkOptions
 from gateway.links.companion import Companion
 from gateway.pool.memory import MemoryStore
 from gateway.pool.pool import Pool
+from gateway.recording.records import InputAudio
 from gateway.server.routes import Routes
 from tests.support.stepped import loudness_meter, restored
 from tests.support.virtual_time import stepped_runner
@@ -115,8 +117,26 @@ class Socket:
                 await self.reading.wait()
 
 
+class Archive:
+    """It keeps the microphone's audio of each call, through all its files."""
+
+    def __init__(self):
+        self.audio = defaultdict(bytes)
+
+    def open(self, call_id):
+        return call_id
+
+    def write(self, call_id, record, size):
+        if isinstance(record, InputAudio):
+            self.audio[call_id] += record.pcm
+
+    def finish(self, call_id):
+        pass
+
+
 class World:
-    def __init__(self, endpoint_for, on_effects, companion=None, mcp=None):
+    def __init__(self, endpoint_for, on_effects, companion=None, mcp=None, archive=None):
+        self._archive = archive
         self.session, self._on_effects = None, on_effects  # The first call's.
         self._stack = stack = ExitStack()
         self._loop = stack.enter_context(stepped_runner()).get_loop()
@@ -207,7 +227,13 @@ class World:
         async with in_background(pool.run()), asyncio.TaskGroup() as tasks:
             await self._companion.probe()
             self.registry = CallRegistry(
-                self._settings, pool, METRICS, None, tasks, Tenants(SETTINGS), companion=self._companion
+                self._settings,
+                pool,
+                METRICS,
+                self._archive,
+                tasks,
+                Tenants(SETTINGS),
+                companion=self._companion,
             )
             self.registry.make_meter = loudness_meter
             self._routes = Routes(self.registry)

@@ -9,11 +9,11 @@ import pytest
 from mcap.reader import make_reader
 
 from duplex_codecs import MediaError
+from gateway import read_call
 from gateway.client import script
 from gateway.models.echo import Echo
 from gateway.recording import archive, records
 from gateway.recording.reader import read_recording
-from gateway.recording.timeline import Timeline
 from tests.support.clients import b64, client, run_tools
 from tests.support.media import DATA, level, near, noise, opened, rms, shape, silence, solid, speech, tone
 from tests.support.models import WEATHER, Agent, Answerer, Witness
@@ -202,8 +202,8 @@ def test_version_1_opens_whole():
 
 def test_export_has_the_camera_both_voices_and_captions(tmp_path):
     assert run("export", VERSION_1, "--out", tmp_path / "call é.mp4").returncode == 0
-    timeline = Timeline(VERSION_1)
-    (question,), answer = timeline.user.captions, timeline.model.captions[0]
+    with read_call(VERSION_1) as timeline:
+        (question,), answer = timeline.user.captions, timeline.model.captions[0]
     with av.open(tmp_path / "call é.mp4") as video:
         sound = np.concatenate([frame.to_ndarray()[0] for frame in video.decode(audio=0)])
         video.seek(0)

@@ -360,3 +360,14 @@ async def test_hanging_up_before_webrtc_connects_gives_the_slot_back(browser, mo
         await until(lambda: server.registry.calls)
         await page.evaluate("dispatchEvent(new Event('pagehide'))")
         await until(lambda: not server.registry.calls)
+
+
+async def test_a_recorded_call_says_so_while_it_lasts(browser, tmp_path):
+    async with gateway_for(Echo(), record=tmp_path / "calls") as server, browser(server.http) as page:
+        badge = page.get_by_text("This call is recorded")
+        assert await badge.is_hidden()
+        await start(page)
+        await badge.wait_for()
+        await page.screenshot(path=tmp_path / "recorded.png")
+        await page.click("#start")
+        await badge.wait_for(state="hidden")

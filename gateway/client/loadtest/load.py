@@ -1,6 +1,7 @@
 """Runs many sessions on a schedule that no server can slow down."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from duplex.timeline import RATE
+from duplex.timeline import RATE, to_samples
 from duplex_codecs.pcm import AudioFormat
 from gateway.base.errors import UserError
 from gateway.base.tasks import in_background
@@ -182,10 +183,15 @@ class _Session:
         meter, model = self._meter, self._meter.capabilities
         if self._plan.webrtc or not (model.get("duplex") and "instructions" in model.get("features", ())):
             return
-        for _, messages in self._plan.dialect.script([AudioStep(1, bytes(2 * RATE))]):
+        for payload in self._track.sends[0].payloads if not self._track.sends[0].samples else ():
+            if isinstance(payload, bytes):  # The instructions.
+                await transport.send(payload)
+        step = to_samples(model.get("step_ms", 1000))
+        samples = math.ceil(RATE / step) * step
+        for _, messages in self._plan.dialect.script([AudioStep(1, bytes(2 * samples))]):
             for message in messages:
                 await transport.send(message)
-        meter.lead_in = meter.audit.sent = RATE
+        meter.lead_in = meter.audit.sent = samples
         is_starting = False
         with suppress(TimeoutError):
             async with asyncio.timeout(READY_TIMEOUT_S):

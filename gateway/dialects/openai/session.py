@@ -200,6 +200,7 @@ def describe_capabilities(opened: Opened) -> Message:
     return {
         "worker": capabilities.name,
         "duplex": capabilities.duplex,
+        "step_ms": capabilities.step_ms,
         "composites": capabilities.composites,
         "tools": "tools" in features,
         "context_tokens": capabilities.context_tokens,

@@ -25,6 +25,7 @@ class Queued(ClientUpdate, frozen=True):
     position: int
     length: int
     wait_s: float | None
+    slots: int | None = None  # Of healthy workers. With none, the wait is for a worker and not for a turn.
 
 
 class Opened(ClientUpdate, frozen=True):

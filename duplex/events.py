@@ -239,6 +239,10 @@ class Moving(Struct, frozen=True):
     """The call is about to be saved, and to go on in another process."""
 
 
+class WorkerRetired(Struct, frozen=True):
+    """The operator is draining the worker, and the next link will be to another."""
+
+
 class WorkerLost(Struct, frozen=True):
     cause: str
 
@@ -264,7 +268,7 @@ ClientEvent = (
     | Close
 )
 CompanionEvent = CompanionReady | FromCompanion | CompanionLost
-WorkerEvent = Answer | WorkerReady | WorkerLost | CompanionEvent
+WorkerEvent = Answer | WorkerReady | WorkerLost | WorkerRetired | CompanionEvent
 Event = (
     ClientEvent
     | WorkerEvent

@@ -231,6 +231,8 @@ class Session:
                 self._output(event)
             case ev.Sent():
                 self._playback.sent(event.speech)
+                if call.profile.speaks_by_itself:
+                    self.state.stopwatch.start_unasked(event.speech, self._user.last_heard_at)
                 self.state.stopwatch.audio_left(event.speech)
                 call.closing = call.closing and replace(call.closing, since=call.now)
             case Done():
@@ -260,6 +262,8 @@ class Session:
                 self._worker_ready(event)
             case ev.WorkerLost():
                 self._worker_lost(event.cause)
+            case ev.WorkerRetired():
+                self._dispatcher.change_worker()
             case ev.ToolsListed():
                 old = call.for_model(self.config.whole_persona)
                 self._hosted.listed(event)

@@ -7,34 +7,30 @@ const STATES = {
   idle: "Not connected", connecting: "Connecting…", waiting: "Waiting", reconnecting: "Reconnecting…",
   recovering: "Model lost", listening: "Listening", hearing: "Hearing you", thinking: "Thinking", speaking: "Speaking",
 };
-const LOADING = "The models are still loading. The first start downloads them, which can take a few minutes.";
-const NO_MODEL = "The model is gone, and the gateway is waiting for it to come back.";
 // A second press of Enter on Hang up would start a new call.
 const SECOND_PRESS_MS = 700;
 const INVITATION = element("placeholder-text").textContent;
 const TYPING_PAUSE_MS = 400;
 
 let call = new DuplexCall();
+/** Why the last call ended. @type {string | undefined} */
+let endCode;
 let hungUpAt = -Infinity;
 let instructionsTimer = 0;
 
 /** @type {Record<string, [string, () => unknown]>} */
 const ACTIONS = {
   autoplay_blocked: ["Turn on sound", () => call.resumeSound()],
-  connection_lost: ["Call again", start],
-  unreachable: ["Call again", start],
   invalid_api_key: ["Call", start],
   microphone_lost: ["Reconnect", () => call.reopenMicrophone()],
   no_microphone: ["Try again", () => (call.state === "idle" ? start() : call.reopenMicrophone())],
 };
 
-const notices = new Notices(ACTIONS);
+const notices = new Notices((code) => ACTIONS[code] ?? (call.state === "idle" && code === endCode ? ["Call again", start] : undefined));
 
 /** @param {import("./client.js").Notice} notice */
 function showNotice(notice) {
-  if (notice.code === "audio_skipped") notices.remove("model_starting");
-  if (notice.code === "overload_over") notices.remove("overload");
-  else notices.add(notice);
+  notices.add(notice);
   notices.draw(call);
 }
 
@@ -90,7 +86,8 @@ function start() {
   call.on("ended", (cause) => {
     notices.clear();
     for (const buttons of document.querySelectorAll("#captions .approval")) buttons.remove();
-    if (cause) notices.add(cause);
+    endCode = cause?.code;
+    if (cause) notices.add(cause, true);
     notices.draw(call);
   });
   call.start();
@@ -98,19 +95,16 @@ function start() {
 
 async function watchReadiness() {
   if (!call.session || call.state === "idle") {
-    const { status, loading, progress } = await fetch("readyz").then((response) => response.json()).catch(() => ({}));
-    const howFar = progress ? `The models are still loading: ${progress}.` : LOADING;
-    if (status === "no worker is ready") notices.add({ code: "no_worker_ready", message: loading ? howFar : NO_MODEL });
-    else notices.remove("no_worker_ready");
+    notices.readiness = await fetch("readyz?queue").then((response) => response.json()).catch(() => ({}));
     notices.draw(call);
-  }
+  } else notices.readiness = {};
   setTimeout(watchReadiness, 2000);
 }
 
 // A link can carry a client secret, which the address bar never sends to a server: /#key=ek_...
 function readKey() {
   element("key").value = new URLSearchParams(location.hash.slice(1)).get("key") ?? element("key").value;
-  notices.remove("invalid_api_key");
+  if (call.state === "idle") notices.clear();
   notices.draw(call);
 }
 

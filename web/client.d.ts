@@ -1,12 +1,30 @@
 export class DuplexCall extends EventTarget {
     /** @param {Options} [options] */
-    constructor({ url, transport, video, key, model, instructions, unitReports, mcpEvents }?: Options);
+    constructor(options?: Options);
     /** @type {State} */
     state: State;
     /** The gateway's session object, once the call is open. @type {any} */
     session: any;
     /** The connection in use, which is "websocket" if WebRTC could not connect. @type {"websocket" | "webrtc"} */
     transport: "websocket" | "webrtc";
+    conditions: {
+        /**
+         * Why it is reconnecting, while it is.
+         */
+        connection: "down" | "moving";
+        /**
+         * `turnAt` is an estimate, on the clock of `performance.now`.
+         */
+        queue: {
+            position: number;
+            hasModel: boolean;
+            turnAt: number | null;
+        } | null;
+        modelLost: boolean;
+        modelStarting: boolean;
+        modelBehind: boolean;
+        shuttingDown: boolean;
+    };
     get echoCancelled(): boolean;
     get microphone(): "on" | "muted" | "off";
     get video(): "off" | "camera" | "screen";
@@ -48,6 +66,27 @@ export type Notice = {
     reason?: string;
     position?: number;
     wait_s?: number;
+};
+/**
+ * What is true of the call just now.
+ */
+export type Conditions = {
+    /**
+     * Why it is reconnecting, while it is.
+     */
+    connection: "down" | "moving";
+    /**
+     * `turnAt` is an estimate, on the clock of `performance.now`.
+     */
+    queue: {
+        position: number;
+        hasModel: boolean;
+        turnAt: number | null;
+    } | null;
+    modelLost: boolean;
+    modelStarting: boolean;
+    modelBehind: boolean;
+    shuttingDown: boolean;
 };
 export type Options = {
     /**

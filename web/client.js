@@ -1,9 +1,10 @@
 // A voice-and-video call to a duplex-gateway, with no user interface and no dependencies. See docs/browser.md.
-import { clientSecret, hangUp, hangUpAbandoned } from "./access.js";
+import { hangUp, hangUpAbandoned } from "./access.js";
 import { Captions } from "./captions.js";
 import { Camera, Microphone } from "./devices.js";
-import { CallError, explained } from "./errors.js";
+import { CallError, describeQueue, explained } from "./errors.js";
 import { AudioGraph } from "./audio.js";
+import { readOptions, secretFrom } from "./options.js";
 import { ToolCalls } from "./tool-calls.js";
 import { TypedMessages } from "./typed.js";
 import { WebRtcLink } from "./webrtc-link.js";
@@ -13,6 +14,13 @@ import { WebSocketLink } from "./websocket-link.js";
  * @typedef {"idle" | "connecting" | "waiting" | "reconnecting" | "recovering"
  *   | "listening" | "hearing" | "thinking" | "speaking"} State
  * @typedef {{ code: string, message: string, reason?: string, position?: number, wait_s?: number }} Notice
+ * @typedef {object} Conditions What is true of the call just now.
+ * @property {"down" | "moving"} connection Why it is reconnecting, while it is.
+ * @property {{ position: number, hasModel: boolean, turnAt: number | null } | null} queue `turnAt` is an estimate, on the clock of `performance.now`.
+ * @property {boolean} modelLost
+ * @property {boolean} modelStarting
+ * @property {boolean} modelBehind
+ * @property {boolean} shuttingDown
  * @typedef {object} Options
  * @property {string | URL} [url] The gateway. By default, where this module came from.
  * @property {"websocket" | "webrtc"} [transport]
@@ -52,6 +60,17 @@ const SILENT_AFTER_S = 4;
 // A page that was frozen, as by confirm(), has not been listening, so that time is not the gateway's silence.
 const LONGEST_TICK_S = 0.25;
 const MAX_HELD = 100;
+/** @type {Conditions} */
+const ALL_WELL = { connection: "down", queue: null, modelLost: false, modelStarting: false, modelBehind: false, shuttingDown: false };
+/** What each warning says of the call's conditions. @type {Record<string, Partial<Conditions>>} */
+const WARNINGS = {
+  worker_lost: { modelLost: true, modelStarting: false },
+  model_starting: { modelStarting: true },
+  audio_skipped: { modelStarting: false },
+  overload: { modelBehind: true },
+  overload_over: { modelBehind: false },
+  server_draining: { shuttingDown: true },
+};
 /** @type {Record<string, string>} */
 const CLOSINGS = {
   idle_timeout: "The call ended because nothing was sent for a long time.",
@@ -66,15 +85,16 @@ export class DuplexCall extends EventTarget {
   session = null;
   /** The connection in use, which is "websocket" if WebRTC could not connect. @type {"websocket" | "webrtc"} */
   transport;
+  conditions = { ...ALL_WELL };
   #phase = "idle";
-  #options; #microphone; #camera;
+  #options; #mistake; #microphone; #camera;
   /** The call under way. What an earlier one left behind can tell by this that it is over. @type {AudioGraph | null} */
   #audio = null;
   /** @type {WebSocketLink | WebRtcLink | null} */
   #link = null;
   #captions = new Captions((caption) => this.#emit("caption", caption), (event) => this.send(event));
   #toolCalls = new ToolCalls((tool) => this.#emit("tool", tool));
-  #activity = { hearing: false, thinking: false, modelLost: false };
+  #activity = { hearing: false, thinking: false };
   #secret = "";
   #callId = "";
   #quietS = 0;
@@ -89,14 +109,12 @@ export class DuplexCall extends EventTarget {
   });
 
   /** @param {Options} [options] */
-  constructor({ url = new URL(".", import.meta.url), transport = "websocket", video,
-                key = "", model = "", instructions = "", unitReports = "none", mcpEvents = false } = {}) {
+  constructor(options = {}) {
     super();
-    video ??= document.createElement("video");
-    this.#options = { url: String(url).replace(/^ws/, "http"), transport, video, key, model, instructions, unitReports, mcpEvents };
-    this.transport = transport;
+    ({ options: this.#options, mistake: this.#mistake } = readOptions(options));
+    this.transport = this.#options.transport;
     this.#microphone = new Microphone(() => this.#microphoneChanged());
-    this.#camera = new Camera(video, (lost) => this.#cameraChanged(lost));
+    this.#camera = new Camera(this.#options.video, (lost) => this.#cameraChanged(lost));
   }
 
   get echoCancelled() { return Boolean(this.#microphone.track?.getSettings().echoCancellation); }
@@ -120,18 +138,16 @@ export class DuplexCall extends EventTarget {
     const audio = this.#audio = new AudioGraph();
     const { url, key, transport } = this.#options;
     this.session = this.#lastError = null;
-    this.#activity = { hearing: false, thinking: false, modelLost: false };
+    this.#activity = { hearing: false, thinking: false };
+    this.conditions = { ...ALL_WELL };
     this.#happened("start");
     const steps = [
-      () => {
-        if (transport !== "websocket" && transport !== "webrtc") throw new CallError("invalid_option", 'The option transport must be "websocket" or "webrtc".');
-        if (!URL.canParse(url)) throw new CallError("invalid_option", "The option url must be a whole URL, such as https://gateway.example/.");
-      },
+      () => { if (this.#mistake) throw this.#mistake; },
       () => this.#microphone.open(),
       () => this.#camera.choose(this.#camera.wanted),
       () => audio.start((samples) => audio === this.#audio && this.#tick(audio, samples)),
       hangUpAbandoned,
-      async () => { this.#secret = await clientSecret(url, typeof key === "function" ? await key() : key); },
+      async () => { this.#secret = await secretFrom(url, key); },
       () => this.#connect(audio, transport),
     ];
     try {
@@ -196,8 +212,8 @@ export class DuplexCall extends EventTarget {
   /** @param {string} what */
   #happened(what) {
     this.#phase = PHASES[this.#phase][what] ?? this.#phase;
-    const { hearing, thinking, modelLost } = this.#activity;
-    const activity = modelLost ? "recovering"
+    const { hearing, thinking } = this.#activity;
+    const activity = this.conditions.modelLost ? "recovering"
       : this.#link?.playing ? "speaking" : hearing ? "hearing" : thinking ? "thinking" : "listening";
     const state = /** @type {State} */ (this.#phase === "live" ? activity : this.#phase);
     if (state !== this.state) this.#emit("state", this.state = state);
@@ -233,7 +249,9 @@ export class DuplexCall extends EventTarget {
 
   /** @param {"moved"} [cause] */
   #silent(cause) {
+    this.conditions.shuttingDown &&= !cause;
     if (this.#phase !== "live" && this.#phase !== "waiting") return;
+    this.conditions.connection = cause ? "moving" : "down";
     this.#happened("silent");
     this.#notice("reconnecting", cause ? "The gateway is restarting. The call goes on in a moment." : `The connection to the gateway is down. Reconnecting.${navigator.onLine ? "" : " Check your network."}`);
   }
@@ -272,11 +290,11 @@ export class DuplexCall extends EventTarget {
         return this.session ? this.#goLive() : this.#phase === "reconnecting" && this.#happened("queued");
       case "session.queued":
       case "session.queue_update": {
-        const wait = event.estimated_wait_s ? `, about ${Math.ceil(event.estimated_wait_s)} s to go` : "";
+        const { position, estimated_wait_s: waitS, slots } = event;
+        const queue = this.conditions.queue = { position, hasModel: slots !== 0, turnAt: waitS && performance.now() + 1000 * waitS };
         this.#callId = event.ticket_id;
         this.#happened("queued");
-        const message = `Every slot is taken. You are number ${event.position} in the queue${wait}.`;
-        return this.#emit("notice", { code: "queued", message, position: event.position, wait_s: event.estimated_wait_s ?? undefined });
+        return this.#emit("notice", { code: "queued", message: describeQueue(queue), position, wait_s: waitS ?? undefined });
       }
       case "session.closed":
         this.#callId = "";
@@ -286,11 +304,11 @@ export class DuplexCall extends EventTarget {
         return this.#emit("notice", this.#lastError = explained(event.error));
       case "gateway.warning":
         if (event.code === "server_moving") return;
-        this.#activity.modelLost ||= event.code === "worker_lost";
+        Object.assign(this.conditions, WARNINGS[event.code]);
         this.#happened("news");
         return this.#emit("notice", event);
       case "gateway.worker_back":
-        this.#activity.modelLost = false;
+        this.conditions.modelLost = false;
         return this.#notice("worker_back", "The model is back. Go on.");
       case "gateway.unit":
         return this.#emit("unit", { ...event, playback_ms: this.#link?.takePlaybackMs(event) });
@@ -331,6 +349,7 @@ export class DuplexCall extends EventTarget {
       ...(instructions && { instructions }),
     };
     this.#callId = created.id;
+    this.conditions.queue = null;
     this.#link?.send({ type: "session.update", event_id: "options", session });
   }
 
@@ -392,4 +411,4 @@ export class DuplexCall extends EventTarget {
 }
 
 /** @param {any} error */
-const asCallError = (error) => (error instanceof CallError ? error : new CallError("failed", `The call could not start: ${error.message}`));
+const asCallError = (error) => (error instanceof CallError ? error : new CallError("failed", `The call could not start: ${error?.message ?? error}`));

@@ -74,7 +74,7 @@ export class Camera {
   /** The newest request wins. @param {string} source As for `DuplexCall.setVideo`. @param {boolean} lost */
   async choose(source, lost = false) {
     if (source === "unshare") source = this.#besideScreen;
-    if (source === "next-camera" && this.wanted === "off") return;
+    if (source === "next-camera" && (this.wanted === "off" || this.#besideScreen === "off")) return;
     const asked = ++this.#requests;
     this.wanted = source === "off" || source === "screen" ? source : "camera";
     if (source !== "screen") {

@@ -36,3 +36,10 @@ export async function request(url, key, options) {
   const { error } = await response.json().catch(() => ({}));
   throw error ? explained(error) : new CallError("refused", `The gateway answered HTTP ${response.status}. Try again.`);
 }
+
+/** @param {NonNullable<import("./client.js").Conditions["queue"]>} queue */
+export function describeQueue({ position, hasModel, turnAt }) {
+  if (!hasModel) return "No model is available. The call connects when one is.";
+  const leftS = Math.ceil(((turnAt ?? 0) - performance.now()) / 1000);
+  return `Every slot is taken. You are number ${position} in the queue${leftS > 0 ? `, about ${leftS} s to go` : ""}.`;
+}

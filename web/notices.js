@@ -1,88 +1,92 @@
-// What the page has to say. Several things can be true at once, and the one that causes the others is shown.
+// What the page has to say. It is worked out from the call's present state each time, so it cannot go stale.
+import { describeQueue } from "./errors.js";
 import { element } from "./panels.js";
 
 /**
  * @typedef {import("./client.js").Notice} Notice
  * @typedef {import("./client.js").DuplexCall} Call
+ * @typedef {{ status?: string, loading?: boolean, progress?: string }} Readiness What /readyz last said.
  */
 
+// These notices only repeat what the call's state says.
+const IN_STATE = ["reconnecting", "queued", "no_worker_ready", "worker_lost", "model_starting", "overload", "overload_over", "server_draining"];
+// These tell of something that has happened and needs no action.
+const PASSING = ["worker_back", "context_rollover", "audio_skipped", "model_reopening", "companion_unavailable"];
 const PASSING_MS = 5000;
-/** @type {(call: Call) => boolean} */
-const notYetLive = ({ state }) => ["idle", "connecting", "waiting"].includes(state);
+const LOADING = "The models are still loading. The first start downloads them, which can take a few minutes.";
+
 /**
- * Causes come before their symptoms. Each has a test of whether it still holds, and "*" stands for any other.
- * @type {Record<string, (call: Call, ageMs: number) => boolean>}
+ * All that is true now, with causes before their symptoms.
+ * @param {Call} call @param {Readiness} readiness @param {Map<string, Notice & { at: number }>} news @returns {Notice[]}
  */
-const RANKED = {
-  reconnecting: (call) => call.state === "reconnecting",
-  worker_lost: (call) => call.state === "recovering",
-  autoplay_blocked: () => true,
-  microphone_lost: (call) => call.microphone === "off",
-  "*": () => true,
-  no_worker_ready: notYetLive,
-  queued: (call) => call.state === "waiting" || (call.state === "reconnecting" && !call.session),
-  worker_back: (_, ageMs) => ageMs < PASSING_MS,
-  context_rollover: (_, ageMs) => ageMs < PASSING_MS,
-  model_starting: () => true,
-  audio_skipped: (_, ageMs) => ageMs < PASSING_MS,
-  model_reopening: (_, ageMs) => ageMs < PASSING_MS,
-  companion_unavailable: (_, ageMs) => ageMs < PASSING_MS,
-  no_camera: (call) => call.video === "off",
-  overload: (call) => call.state !== "recovering",
-};
-/** @type {Record<string, string>} */
-const REWORDED = {
-  worker_lost: "The model is gone. Please wait: the call goes on when it is back.",
-  model_reopening: "The model reads this in the next pause.",
-  overload: "The model is slower than the call, so its answers may come late.",
-};
+function truths({ state, conditions, microphone, video, session }, { status, loading, progress }, news) {
+  const { connection, queue, modelLost, modelStarting, modelBehind, shuttingDown } = conditions;
+  const inCall = state !== "idle";
+  const hasNoModel = inCall && queue ? !queue.hasModel : status === "no worker is ready" && !(inCall && session);
+  /** @param {string} code @param {unknown} holds @param {string} message */
+  const fact = (code, holds, message) => (holds ? { code, message } : undefined);
+  /** @param {string} code @param {boolean} holds */
+  const told = (code, holds = true) => (holds ? news.get(code) : undefined);
+  const down = `The connection to the gateway is down. Reconnecting.${navigator.onLine ? "" : " Check your network."}`;
+  const loads = progress ? `The models are still loading: ${progress}.` : LOADING;
+  return [
+    fact("reconnecting", state === "reconnecting", connection === "moving" ? "The gateway is restarting. The call goes on in a moment." : down),
+    fact("worker_lost", inCall && modelLost, "The model is gone. Please wait: the call goes on when it is back."),
+    told("autoplay_blocked"),
+    told("microphone_lost", microphone === "off"),
+    told("other"),
+    fact("server_draining", inCall && shuttingDown, "The gateway is shutting down, so this call will end soon."),
+    fact("no_worker_ready", hasNoModel, loading ? loads : `No model is available. ${inCall ? "The" : "A"} call connects when one is.`),
+    inCall && queue ? { code: "queued", message: describeQueue(queue) } : undefined,
+    fact("model_starting", inCall && modelStarting, "The model is starting, and does not hear the call yet."),
+    ...PASSING.map((code) => told(code, performance.now() - (news.get(code)?.at ?? 0) < PASSING_MS)),
+    told("no_camera", video === "off"),
+    fact("overload", inCall && modelBehind, "The model is slower than the call, so its answers may come late."),
+  ].filter((each) => each !== undefined);
+}
 
 export class Notices {
-  /** @type {Map<string, Notice & { at: number }>} */
-  #standing = new Map();
+  /** @type {Readiness} */
+  readiness = {};
+  /** The latest notice of each kind that the call's state does not tell. @type {Map<string, Notice & { at: number }>} */
+  #news = new Map();
+  /** @type {Set<string>} */
+  #dismissed = new Set();
   #shown = "";
-  #actions;
+  #actionFor;
 
-  /** @param {Record<string, [string, () => unknown]>} actions By a notice's code, its button's label and job. */
-  constructor(actions) { this.#actions = actions; }
+  /** @param {(code: string) => [string, () => unknown] | undefined} actionFor A notice's button: its label and job. */
+  constructor(actionFor) { this.#actionFor = actionFor; }
 
   /** @param {Notice} notice */
-  add(notice) { this.#standing.set(rankOf(notice.code), { ...notice, message: notice.message, at: performance.now() }); }
+  add({ code, message }, isEnding = false) {
+    if (IN_STATE.includes(code) && !isEnding) return;
+    const kind = [...PASSING, "autoplay_blocked", "microphone_lost", "no_camera"].includes(code) ? code : "other";
+    this.#news.set(kind, { code, message: code === "model_reopening" ? "The model restarts in the next pause, and keeps the conversation." : message, at: performance.now() });
+    this.#dismissed.delete(code);
+  }
 
-  /** @param {string} code */
-  remove(code) { if (this.#standing.get(rankOf(code))?.code === code) this.#standing.delete(rankOf(code)); }
-
-  clear() { this.#standing.clear(); }
+  clear() { this.#news.clear(); }
 
   /** @param {Call} call */
   draw(call) {
-    for (const [rank, { at }] of this.#standing) if (!RANKED[rank](call, performance.now() - at)) this.#standing.delete(rank);
-    const notice = Object.keys(RANKED).map((rank) => this.#standing.get(rank)).find(Boolean);
-    const queued = this.#standing.get("queued");
-    const text = [notice !== queued && notice, queued].filter(Boolean).map(describe).join(" ");
-    const [code, wasShown] = [notice?.code ?? "", this.#shown];
-    this.#shown = code + text;
+    const all = truths(call, this.readiness, this.#news);
+    for (const [kind, notice] of this.#news) if (!all.includes(notice)) this.#news.delete(kind);
+    this.#dismissed = new Set(all.map(({ code }) => code).filter((code) => this.#dismissed.has(code)));
+    const { code = "", message = "" } = all.find((each) => !this.#dismissed.has(each.code)) ?? {};
+    const wasShown = this.#shown;
+    this.#shown = code + message;
     if (this.#shown === wasShown) return; // A screen reader would say it again.
-    const [label, action] = this.#actions[code] ?? ["Dismiss"];
+    const [label, action] = this.#actionFor(code) ?? ["Dismiss"];
     const onclick = () => {
-      this.remove(code);
+      this.#dismissed.add(code);
       this.draw(call);
       action?.();
     };
-    element("notice").hidden = !notice;
-    element("notice-text").textContent = text;
+    element("notice").hidden = !code;
+    element("notice-text").textContent = message.replace(/^./, (first) => first.toUpperCase());
     Object.assign(element("notice-action"), { textContent: label, onclick });
     element("key-field").hidden = code !== "invalid_api_key";
     if (code === "invalid_api_key") element("key").select();
   }
-}
-
-/** @param {string} code */
-const rankOf = (code) => (Object.hasOwn(RANKED, code) ? code : "*");
-
-/** @param {any} notice */
-function describe({ code, message, position, wait_s: waitS, at }) {
-  if (code !== "queued") return Object.hasOwn(REWORDED, code) ? REWORDED[code] : message.replace(/^./, (/** @type {string} */ first) => first.toUpperCase());
-  const leftS = Math.ceil(waitS - (performance.now() - at) / 1000);
-  return `Every slot is taken. You are number ${position} in the queue${leftS > 0 ? `, about ${leftS} s to go` : ""}.`;
 }

@@ -163,6 +163,12 @@ class Dispatcher:
         elif not self._reopens_now:
             self.news.add(what)
 
+    def change_worker(self) -> None:
+        if self.connected and self._opened:
+            self.news.add("another worker", aim="move to")
+        elif self.connected:
+            self._disconnect(same_slot=True)
+
     def give_news_if_idle(self) -> None:
         """For a quiet call whose microphone is off, so that no unit is coming."""
         is_due = self.news.is_due or self._reopens_now

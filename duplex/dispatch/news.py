@@ -36,10 +36,10 @@ class News:
     def is_overdue(self) -> bool:
         return self._since is not None and self._call.now >= self._since + PATIENCE_S
 
-    def add(self, what: str) -> None:
+    def add(self, what: str, aim: str = "learn of") -> None:
         if self._since is None:
             self._since = self._call.now
-            message = f"The model is reopened at the next quiet moment, to learn of {what}. {_COST}"
+            message = f"The model is reopened at the next quiet moment, to {aim} {what}. {_COST}"
             self._call.emit(Notice("model_reopening", message))
 
     def opened(self, history: tuple[Turn, ...]) -> None:

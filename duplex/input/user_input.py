@@ -51,6 +51,10 @@ class UserInput:
         return self._silence.quiet_s
 
     @property
+    def last_heard_at(self) -> float:
+        return self._audio_at - self._silence.quiet_s
+
+    @property
     def has_been_audible(self) -> bool:
         return self._silence.quiet_s < math.inf
 

@@ -10,6 +10,9 @@ from duplex.replies.playback import Playback
 from duplex.replies.reply import Reply
 from duplex.tools import Tools
 
+# A duplex model that speaks later than this after the user is not answering.
+LATEST_ANSWER_S = 10
+
 
 @dataclass(eq=False)
 class Stopwatch:
@@ -19,6 +22,7 @@ class Stopwatch:
     _stages: dict[fx.Stage, float] = field(default_factory=dict)
     _item_id: str | None = None
     _reply_id: str | None = None
+    _spoken: tuple[str, float] = "", 0.0  # A duplex model's latest reply, and when it began.
 
     def attach(
         self, call: Context, playback: Playback, tools: Tools, dispatcher: Dispatcher, floor: Floor
@@ -37,6 +41,15 @@ class Stopwatch:
         if self._started_at is None:
             self._started_at = self._lap_at = self._call.now
             self._stages, self._item_id, self._reply_id = {}, None, None
+
+    def start_unasked(self, speech: fx.Speech, user_heard_at: float) -> None:
+        """A duplex model finds the turns itself, so its first reply after the user's last sound is timed."""
+        (reply_id, spoke_at), now = self._spoken, self._call.now
+        if speech.reply.id != reply_id:
+            self._spoken = speech.reply.id, now
+            if self._started_at is None and max(spoke_at, now - LATEST_ANSWER_S) < user_heard_at < now:
+                self.start_request()
+                self._started_at, self._stages = user_heard_at, {"model": now - user_heard_at}
 
     def lap(self) -> None:
         """Call this after every event. The time until the next belongs to whatever is awaited now."""

@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import logging
 import secrets
 import zlib
 from time import time
@@ -18,6 +19,9 @@ from gateway.base.network import is_loopback
 from gateway.base.settings import Settings
 from gateway.base.tenants import Tenants, id_of_key
 
+log = logging.getLogger(__name__)
+
+MAX_LOGGED_ORIGINS = 100
 # A secret carries its session, and must fit in a header.
 MAX_SECRET_LENGTH = 6000
 
@@ -35,6 +39,7 @@ class Access:
         self._tenants = tenants
         self._can_record = bool(settings.record)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
+        self._refused_origins: set[str] = set()
         self._any_host = tenants.are_required or not is_loopback(settings.host)
 
     def admit(self, request: HTTPConnection, key_only: bool = False, returning: bool = False) -> Permit:
@@ -93,6 +98,11 @@ class Access:
         host = request.headers.get("host", "").lower()
         # The loopback test stops DNS rebinding: a site could point its own name at 127.0.0.1.
         if origin.partition("://")[2] != host or not (self._any_host or is_loopback(_hostname(host))):
+            if origin[:200] not in self._refused_origins and len(self._refused_origins) < MAX_LOGGED_ORIGINS:
+                self._refused_origins.add(origin[:200])
+                log.warning(
+                    "a page at %r was refused; if it is yours, name it with --allow-origin", origin[:200]
+                )
             raise CallError(
                 "origin_not_allowed", "pages of this origin may not use the gateway; see --allow-origin"
             )

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 # prometheus_client's own switch: processes that share this folder are added up.
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 LAG_CHECK_S = 0.25
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
 
 
 class Metrics:
@@ -49,6 +49,21 @@ class Metrics:
             "tenant_slot_seconds", "Time with a slot, of ended calls.", "tenant"
         )
         self.webhooks_lost = counter("webhooks_lost", "Webhooks that were given up.", "tenant")
+        self.worker_calls = Gauge(
+            "duplex_worker_calls",
+            "Calls on a worker.",
+            ["worker"],
+            registry=registry,
+            multiprocess_mode="livesum",
+        )
+        self.worker_step = histogram(
+            "worker_step", "A worker's slowest step in each second of a call.", "worker"
+        )
+        self.worker_reply = histogram(
+            "worker_reply", "From the end of a turn to its answer's audio.", "worker"
+        )
+        self.worker_late_units = counter("worker_late_units", "A worker's late units.", "worker")
+        self.worker_failures = counter("worker_failures", "Calls and replies that a worker failed.", "worker")
         self.stage = cache(histogram("unit_stage", "A unit's time in each stage.", "stage").labels)
         self._loop_lag = histogram("event_loop_lag", "How late the event loop wakes.")
 
@@ -58,7 +73,12 @@ class Metrics:
             await asyncio.sleep(LAG_CHECK_S)
             self._loop_lag.observe(max(0.0, time.monotonic() - due))
 
-    def render(self, groups: Mapping[str, Mapping[str, int]], tenant: str = "") -> bytes:
+    def render(
+        self,
+        groups: Mapping[str, Mapping[str, int]],
+        tenant: str = "",
+        workers: Mapping[str, tuple[bool, bool]] = {},
+    ) -> bytes:
         """`groups` has the counts of each model, over the whole store. A tenant gets only its own figures."""
         now = CollectorRegistry()
         for name, field, meaning in (
@@ -69,6 +89,15 @@ class Metrics:
             gauge = GaugeMetricFamily(name, meaning, labels=["model"])
             for model, group in (groups or {"": {}}).items():
                 gauge.add_metric([model or "default"], group.get(field, 0))
+            now.register(_Fixed([gauge]))
+        for at, (name, meaning) in enumerate(
+            (("up", "passes its health check"), ("draining", "is being drained"))
+        ):
+            gauge = GaugeMetricFamily(
+                f"duplex_worker_{name}", f"Whether a worker {meaning}.", labels=["worker"]
+            )
+            for worker, state in workers.items():
+                gauge.add_metric([worker], state[at])
             now.register(_Fixed([gauge]))
         now.register(MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry)  # type: ignore[no-untyped-call]
         if not tenant:

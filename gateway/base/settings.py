@@ -22,6 +22,8 @@ class Settings:
     """A gateway's options. Each is described with its `serve` flag."""
 
     workers: Sequence[str] = ("cascade",)
+    workers_file: Path | None = None
+    fill_workers: bool = False
     companion: str = field(default="auto", repr=False)
     mcp: Sequence[str] = field(default=(), repr=False)
     worker_secret: str | None = field(default=None, repr=False)
@@ -64,6 +66,10 @@ class Settings:
         children = [text for text in self.workers if parse_spec(text).is_child]
         if self.store and children:
             raise UserError("a child worker cannot be shared; start it with `duplex-gateway worker --store`")
+        if self.fill_workers and not (self.workers or self.workers_file):
+            raise UserError(
+                "--fill-workers follows the order of --worker or --workers-file, and neither is given"
+            )
         if not self.record and (self.record_opt_in or self.record_max_mb or self.record_max_days):
             raise UserError("--record-opt-in, --record-max-mb and --record-max-days need --record FOLDER")
         if self.webhook_queue and (not self.tenants or (self.store or "").startswith(("redis", "valkey"))):

@@ -70,7 +70,8 @@ class Tenants:
     def reload(self) -> bool:
         """It may run on a thread, beside the calls."""
         if not self._settings.tenants:
-            log.info("there is no --tenants file to read again")
+            if not self._settings.workers_file:
+                log.info("there is no --tenants file to read again")
             return False
         try:
             self._load()

@@ -18,6 +18,8 @@ class WorkerSpec(NamedTuple):
     options: tuple[tuple[str, str], ...] = ()
     # If set, it takes only callers who have waited this long because all other workers were full.
     overflow_after_s: float | None = None
+    name: str = ""  # From the workers file.
+    drains: bool = False
 
     @property
     def is_child(self) -> bool:

@@ -81,7 +81,7 @@ class CallRegistry:
         )
         self._mcp = parse_servers(settings.mcp)
         self._companion = companion or Companion("off", LinkOptions())
-        pool.on_worker_ready = lambda model: self._companion.prepare(model, self.make_meter is not None)
+        pool.workers.on_ready = lambda model: self._companion.prepare(model, self.make_meter is not None)
         self._turn_model = TurnModel(settings.turn_model)
         if any(parse_spec(text).target == "cascade" for text in settings.workers):
             self._turn_model.want()  # The page will use it, and the cascade's models come from the hub too.
@@ -184,7 +184,7 @@ class CallRegistry:
         call = self.calls[account.id] = Call(
             state,
             lambda: Session(saved, time.monotonic() - saved.call.now, self.make_meter),
-            WorkerConnection(lease, media, stats),
+            WorkerConnection(lease, media, stats, state.is_admitted),
             CompanionConnection(self._companion, self.make_meter is not None, media),
             McpRequests(self._mcp, tenant, state.mcp_tokens),
             media,

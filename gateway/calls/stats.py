@@ -25,6 +25,7 @@ class CallStats:
         self._reason = ""
         self._logged: set[str] = set()
         self._is_admitted = False
+        self._worker: str | None = None
         self._counts: Counter[str] = Counter(units=0, late_units=0, shed_frames=0, underruns=0)
         self._stages_s: defaultdict[str, float] = defaultdict(float)
         self._worker_stages_s: defaultdict[str, float] = defaultdict(float)
@@ -40,6 +41,18 @@ class CallStats:
         if seconds is not None:
             self._transfer_s[transfer] += seconds
 
+    def use_worker(self, label: str) -> None:
+        self._worker = label
+        self._metrics.worker_calls.labels(label).inc()
+        for counter in (self._metrics.worker_failures, self._metrics.worker_late_units):
+            counter.labels(label)  # Prometheus sees a first increase only if it has seen the zero.
+
+    def leave_worker(self, has_failed: bool = False) -> None:
+        if self._worker is not None:
+            self._metrics.worker_calls.labels(self._worker).dec()
+            self._metrics.worker_failures.labels(self._worker).inc(has_failed)
+        self._worker = None
+
     def observe(self, update: fx.ClientUpdate) -> None:
         match update:
             case fx.UnitReport():
@@ -49,6 +62,10 @@ class CallStats:
                 self._note_progress(update.metadata)
             case fx.ReplyEnded():
                 self._close_reply()
+                if update.status == "failed" and self._worker and not update.reply.is_second_voice:
+                    self._metrics.worker_failures.labels(self._worker).inc()
+            case fx.TurnTimed(outcome="answered") if self._worker:
+                self._metrics.worker_reply.labels(self._worker).observe(sum(update.stages_s.values()))
             case fx.Unsupported():
                 self._left_out(update)
             case fx.Opened():
@@ -64,6 +81,9 @@ class CallStats:
         seconds, reason = self._account.seconds(), self._reason
         self._close_reply()
         self._report_bytes()
+        self.leave_worker(
+            has_failed=reason in ("model_error", "worker_overloaded") or reason.startswith("upstream_")
+        )
         self._metrics.calls.dec(self._is_admitted)
         # A model may end a call with any code, and labels must be few.
         self._metrics.calls_ended.labels(reason if reason in END_REASONS else "other").inc()
@@ -103,6 +123,11 @@ class CallStats:
         for stage, seconds in stages.items():
             self._stages_s[stage] += seconds
             self._metrics.stage(stage).observe(seconds)
+        if self._worker:
+            step_s = report.round_trip_s - report.queue_s if report.worker_s is None else report.worker_s
+            self._metrics.worker_step.labels(self._worker).observe(step_s)
+            if report.late:
+                self._metrics.worker_late_units.labels(self._worker).inc()
         if self._counts["units"] % 10 == 0:
             self._report_bytes()
 

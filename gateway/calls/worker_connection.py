@@ -34,7 +34,8 @@ class Listeners(NamedTuple):
 
 
 class WorkerConnection:
-    def __init__(self, lease: Lease, media: MediaWork, stats: CallStats) -> None:
+    def __init__(self, lease: Lease, media: MediaWork, stats: CallStats, is_under_way: bool) -> None:
+        self._is_under_way = is_under_way
         self.lease = lease
         self.is_leaving = False
         self._media = media
@@ -54,7 +55,10 @@ class WorkerConnection:
     async def run(self, listeners: Listeners) -> None:
         """Until cancelled. Raises `CallError` if the call can get no worker."""
         for attempt in itertools.count(1):
-            endpoint = await self.lease.endpoint(listeners.on_waiting)
+            endpoint = await self.lease.endpoint(
+                listeners.on_waiting, self._is_under_way or self._has_had_link
+            )
+            self._stats.use_worker(self.lease.worker_label)
             same_slot = False
             try:
                 async with endpoint.connect() as link:
@@ -65,9 +69,12 @@ class WorkerConnection:
                     listeners.on_event(ev.WorkerLost(error.cause))
                 elif attempt == FIRST_LINK_ATTEMPTS:
                     raise CallError("worker_busy", f"no worker would take the call: {error.cause}") from error
+            self._stats.leave_worker(has_failed=not same_slot)
             if not same_slot:
                 await self.lease.move()
                 await asyncio.sleep(RETRY_S)
+            else:
+                await self.lease.take_spare()
 
     async def _use(self, link: Link, listeners: Listeners) -> bool:
         """Until the session asks for another link. Returns whether it wants the same slot."""
@@ -79,8 +86,15 @@ class WorkerConnection:
             nonlocal same_slot
             same_slot = (await self._reconnects.get()).same_slot
 
+        async def follow_drain() -> None:
+            await self.lease.reserve_elsewhere()
+            listeners.on_event(ev.WorkerRetired())
+            await asyncio.Future()
+
         try:
-            await race(until_reconnect(), self._send(link, listeners), self._receive(link, listeners))
+            await race(
+                until_reconnect(), follow_drain(), self._send(link, listeners), self._receive(link, listeners)
+            )
         except CallError as refusal:
             # The client is told now, and not after the link has taken its time to close.
             listeners.on_refusal(refusal.code, refusal.message)

@@ -31,6 +31,13 @@ def serve(
         Texts,
         setting("--worker WORKER", "cascade, echo, module:Class or a URL. Repeatable. [default: cascade]"),
     ] = None,
+    workers_file: Annotated[
+        Path | None, setting("--workers-file FILE", "Workers in TOML, which SIGHUP reads again.")
+    ] = None,
+    fill_workers: Annotated[
+        bool,
+        setting("--fill-workers", "Fill each worker before the next, so that the last can be turned off."),
+    ] = False,
     companion: Annotated[
         str, setting("--companion WORKER", "What adds captions, memory and tools: auto, off or a URL.")
     ] = "auto",
@@ -131,7 +138,7 @@ def serve(
         llm=(llm_url, llm_model), stt=(stt_url, stt_model), tts=(tts_url, tts_model)
     )
     workers, companion = shared.with_servers(
-        workers or ([] if store else Settings.workers), companion, servers
+        workers or ([] if store or workers_file else Settings.workers), companion, servers
     )
     with listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="duplex-") as folder:
         certificate = choose_certificate(tls_cert, tls_key, Path(folder) if self_signed else None, host)

@@ -20,7 +20,8 @@ h1 { font-size: 1.5rem; margin: 0; }
   gap: 2rem; align-items: start; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .5rem; text-align: right; border-bottom: 1px solid #8883; }
-td { white-space: nowrap; } th:first-child, td:first-child { text-align: left; white-space: normal; }
+th { min-width: 5.5em; } td { white-space: nowrap; }
+th:first-child, td:first-child { text-align: left; white-space: normal; }
 @media (max-width: 480px) { table { font-size: 13px; } th, td { padding: .3rem .25rem; } }
 .grid > * { min-width: 0; } dt { font-weight: 600; } dd { margin: 0 0 .6rem; }
 figure { margin: 0; } figcaption span { margin-left: .8rem; display: inline-block; }

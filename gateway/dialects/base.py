@@ -167,6 +167,7 @@ class Dialect(msgspec.Struct, tag=True, eq=False):
             "position": update.position,
             "queue_length": update.length,
             "estimated_wait_s": update.wait_s and round(update.wait_s, 1),
+            "slots": update.slots,
         }
 
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from duplex.effects import ClientUpdate, Notice, Queued, Unsupported
 from duplex.errors import CallError
 from gateway.base.reasons import reason_for
+from gateway.base.tasks import race
 from gateway.base.tenants import ANYONE, HIGHEST_PRIORITY, Tenant
 from gateway.links.base import WorkerEndpoint
 from gateway.pool.pool import Pool
-from gateway.pool.store import Group, StoreError, Ticket, TicketStatus
+from gateway.pool.store import RENEW_S, StoreError, Ticket, TicketStatus
 
 # A caller hears of their place in the queue at most this often.
 POSITION_UPDATE_S = 1.0
@@ -36,7 +37,8 @@ class Lease:
         self._pool = pool
         self._model = model
         self._status: TicketStatus | None = None
-        self._told_at = 0.0
+        self._told_at, self._had_workers = 0.0, False
+        self._spare: Lease | None = None  # A slot on another worker, while this one's is retired.
         self._moved = asyncio.Event()
         self._granted_at: float | None = None
         self._waited_s = 0.0  # At another gateway.
@@ -49,14 +51,22 @@ class Lease:
             return
         told, now = self._status, time.monotonic()
         is_due = told and status.position != told.position and now - self._told_at >= POSITION_UPDATE_S
+        had_workers, self._had_workers = self._had_workers, self._pool.slots_of(self.ticket.group) > 0
+        is_due = is_due or had_workers != self._had_workers or bool(self._better_group())
         if is_due or not told or (status.worker, status.refusal) != (told.worker, told.refusal):
             self._overtaken += max(0, status.position - told.position) if told else 0
             self._status, self._told_at = status, now
             self.ticket = replace(self.ticket, order=status.order or None, worker=status.worker)
             self._moved.set()
 
-    async def endpoint(self, notify: Callable[[ClientUpdate], None]) -> WorkerEndpoint:
-        """Wait for a slot, and report how the wait is going."""
+    @property
+    def worker_label(self) -> str:
+        return self._pool.workers.label(self.ticket.worker or "")
+
+    async def endpoint(
+        self, notify: Callable[[ClientUpdate], None], is_under_way: bool = False
+    ) -> WorkerEndpoint:
+        """Wait for a slot, and report how the wait is going. A live call has a deadline of its own."""
         pool = self._pool
         if not self.ticket.worker:
             if self.ticket.order is None:
@@ -65,16 +75,61 @@ class Lease:
             if self.ticket.order is None and not pool.store_reachable:
                 raise CallError("store_unavailable", reason_for("store_unavailable").message)
             try:
-                async with asyncio.timeout(pool.settings.max_wait_s - self._waited_s):
+                async with asyncio.timeout(
+                    None if is_under_way else pool.settings.max_wait_s - self._waited_s
+                ):
                     await self._wait(notify)
             except TimeoutError:
-                raise CallError(
-                    "queue_timeout", f"no slot came free in {pool.settings.max_wait_s:g} s"
-                ) from None
+                lack = (
+                    "no slot came free" if pool.slots_of(self.ticket.group) else "no model became available"
+                )
+                raise CallError("queue_timeout", f"{lack} in {pool.settings.max_wait_s:g} s") from None
         assert self.ticket.worker
         self._waited_s = 0
         self._granted_at = self._granted_at or time.monotonic()
-        return pool.endpoint_for(self.ticket.worker)
+        return pool.workers.endpoint(self.ticket.worker)
+
+    async def reserve_elsewhere(self) -> None:
+        """Returns once the call's worker is retired and a slot on another is held for it.
+
+        The call keeps its own slot meanwhile, so draining a worker never puts a live call in the queue.
+        """
+        workers, own = self._pool.workers, self.ticket.worker or ""
+        while True:
+            await workers.until(own, is_retired=True)
+            if not self._spare:
+                self._spare = Lease(self._pool, "", None)
+                self._spare.ticket = replace(
+                    self.ticket,
+                    id=f"{self.ticket.id}+{self.ticket.moves}",
+                    key="",
+                    about="",
+                    worker=None,
+                    priority=UNDER_WAY,
+                )
+            await race(self._spare.endpoint(lambda _: None, True), workers.until(own, is_retired=False))
+            if self._spare_worker and workers.is_retired(own):
+                return
+            await self._drop_spare()
+            await asyncio.sleep(
+                RENEW_S
+            )  # Another gateway may still be listing a worker that is retired here.
+
+    async def take_spare(self) -> None:
+        """Between two links: go on with the slot that was reserved, if there is one."""
+        if worker := self._spare_worker:
+            await self._pool.enter(self, worker)
+            await self._drop_spare()
+
+    @property
+    def _spare_worker(self) -> str | None:
+        worker = self._spare and self._spare.ticket.worker
+        return worker if worker and not self._pool.workers.is_retired(worker) else None
+
+    async def _drop_spare(self) -> None:
+        if spare := self._spare:
+            self._spare = None
+            await self._pool.leave(spare)
 
     def set_listing(self, about: str) -> None:
         """The store gets it with the next renewal."""
@@ -110,6 +165,7 @@ class Lease:
         if worker := self.ticket.worker:
             with suppress(StoreError):
                 await self._pool.store.withdraw(worker)  # Its next good health check brings it back.
+        await self._drop_spare()
         await self._pool.leave(self)
         self.ticket, self._status = replace(self.ticket, worker=None, priority=UNDER_WAY), None
 
@@ -118,7 +174,12 @@ class Lease:
         if self._granted_at:
             held_s = time.monotonic() - self._granted_at
             pool.typical_call_s = 0.8 * (pool.typical_call_s or held_s) + 0.2 * held_s
+        await self._drop_spare()
         await pool.leave(self)
+
+    def _better_group(self) -> str:
+        is_placed = self.ticket.group or self.ticket.worker or self.ticket.priority == UNDER_WAY
+        return "" if is_placed else self._pool.first_named_group(self._model)
 
     def _estimate_s(self, position: int, slots: int) -> float | None:
         """Callers of a higher priority are taken to go on coming as they have. Then there may be no end."""
@@ -136,9 +197,16 @@ class Lease:
             if status := self._status:
                 if status.refusal:
                     raise CallError(status.refusal, reason_for(status.refusal).message)
-                slots = self._pool.groups.get(self.ticket.group, Group()).slots
-                notify(Queued(status.position, status.length, self._estimate_s(status.position, slots)))
+                if group := self._better_group():
+                    await self._pool.leave(self)
+                    self.ticket, self._status = replace(self.ticket, group=group), None
+                    await self._pool.enter(self)
+                    continue
+                slots = self._pool.slots_of(self.ticket.group)
+                notify(
+                    Queued(status.position, status.length, self._estimate_s(status.position, slots), slots)
+                )
                 if not slots and not warned:
-                    warned = True
-                    notify(Notice("no_worker_ready", "No model is ready yet; it may still be loading."))
+                    notify(Notice("no_worker_ready", "No model is available. The call connects when one is."))
+                warned = not slots
             await self._moved.wait()

@@ -70,7 +70,7 @@ local function advertise(url)
   local load = read('loads', url)
   if load < offer.slots then
     local last = offer.overflow_after_s and 1 + 1000 * offer.overflow_after_s or 0
-    db('ZADD', 'vacant:' .. offer.group, load / offer.slots + last, url)
+    db('ZADD', 'vacant:' .. offer.group, (offer.fill_order and offer.fill_order / 1e6 or load / offer.slots) + last, url)
   else
     db('ZREM', 'vacant:' .. offer.group, url)
   end
@@ -169,7 +169,7 @@ function operations.offer()
   for _, offer in ipairs(request.offers) do
     local known = get('offers', offer.url)
     if not known or known.group ~= offer.group or known.slots ~= offer.slots
-        or known.overflow_after_s ~= offer.overflow_after_s then
+        or known.overflow_after_s ~= offer.overflow_after_s or known.fill_order ~= offer.fill_order then
       withdraw(offer.url)
       db('HSET', 'offers', offer.url, cjson.encode(offer))
       count('slots', offer.group, offer.slots)
@@ -200,7 +200,8 @@ end
 function operations.calls()
   expire()
   local calls = {}
-  for _, id in ipairs(db('SMEMBERS', 'calls:' .. request.key)) do calls[id] = get('tickets', id).about end
+  local ids = request.key == cjson.null and db('HKEYS', 'tickets') or db('SMEMBERS', 'calls:' .. request.key)
+  for _, id in ipairs(ids) do calls[id] = get('tickets', id).about end
   return calls
 end
 

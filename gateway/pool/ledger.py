@@ -74,9 +74,11 @@ class Ledger:
     def owner(self, ticket_id: str) -> str | None:
         return self._tickets[ticket_id][0].owner or None if ticket_id in self._tickets else None
 
-    def calls_of(self, key: str, now: float) -> list[str]:
+    def calls_of(self, key: str | None, now: float) -> list[str]:
         self._expire(now)
-        return [ticket.about for ticket, _ in self._tickets.values() if ticket.key == key and ticket.about]
+        return [
+            ticket.about for ticket, _ in self._tickets.values() if key in (None, ticket.key) and ticket.about
+        ]
 
     def spend(self, secret_id: str, age_s: float, keep_s: int, now: float) -> Use:
         if now - age_s < self._started_at:
@@ -152,12 +154,15 @@ class Ledger:
 
     def _current(self, group: str, rank: float, url: str) -> bool:
         entry = self._listings.get(url)
-        return entry is not None and entry[0].group == group and rank == self._rank(entry[0])
+        if entry is None or self._loads[url] >= entry[0].slots:
+            return False
+        return entry[0].group == group and rank == self._rank(entry[0])
 
     def _rank(self, listing: Listing) -> float:
-        """Ordinary workers first, then overflow workers by their wait, and each kind by its share in use."""
-        after_s = listing.overflow_after_s
-        return self._loads[listing.url] / listing.slots + (0 if after_s is None else 1 + 1000 * after_s)
+        """Ordinary workers first, then overflow workers by their wait. A fraction orders each kind."""
+        after_s, order = listing.overflow_after_s, listing.fill_order
+        within = self._loads[listing.url] / listing.slots if order is None else order / 1e6
+        return within + (0 if after_s is None else 1 + 1000 * after_s)
 
     def _expire(self, now: float) -> None:
         for entries, drop in ((self._listings, self.withdraw), (self._tickets, self.release)):

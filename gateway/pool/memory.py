@@ -28,7 +28,7 @@ class MemoryStore:
     async def owner(self, ticket_id: str) -> str | None:
         return self._ledger.owner(ticket_id)
 
-    async def calls_of(self, key: str) -> list[str]:
+    async def calls_of(self, key: str | None) -> list[str]:
         return self._ledger.calls_of(key, self._clock())
 
     async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from duplex.contract import Capabilities
+from msgspec.structs import replace
+
 from duplex.errors import CallError
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
 from gateway.base.worker_spec import WorkerSpec
-from gateway.links.base import LinkError, WorkerEndpoint
-from gateway.pool.store import RENEW_S, Group, Listing, Store, StoreError
+from gateway.links.base import WorkerEndpoint
+from gateway.pool.store import RENEW_S, Group, Store, StoreError
+from gateway.pool.workers import Workers
 
 if TYPE_CHECKING:
     from gateway.pool.lease import Lease
@@ -21,7 +23,6 @@ log = logging.getLogger(__name__)
 
 # While a caller waits, the store is asked this often whether another gateway has freed a slot.
 POLL_S = 0.2
-PROBE_S = 0.5
 
 
 class Pool:
@@ -39,16 +40,13 @@ class Pool:
         self.settings = settings
         self.own_url = settings.own_url
         self.typical_call_s: float | None = None
-        self.unnamed_model = "default"
-        self.on_worker_ready: Callable[[Capabilities], object] = lambda model: None
-        self._specs = specs
-        self._endpoint_for = endpoint_for
-        self._targets = {spec.identity: spec.target for spec in specs}
+        self.workers = Workers(store, specs, endpoint_for, settings.fill_workers)
         self._leases: dict[str, Lease] = {}
         # Those who wait for the store together share one request, or a slow store would make them queue.
         self._entering: dict[Lease, None] = {}  # In order of arrival.
         self._leaving: set[str] = set()
         self._changed = asyncio.Event()
+        self.workers.on_change = self._changed.set
         # A release must not be overtaken by a renewal that was prepared before it.
         self._store_lock = asyncio.Lock()
 
@@ -59,15 +57,24 @@ class Pool:
     @property
     def models(self) -> list[str]:
         """The names of all groups. The unnamed group is ""."""
-        return list(dict.fromkeys([*(spec.model for spec in self._specs), *sorted(self.groups)]))
+        return list(dict.fromkeys([*(spec.model for spec in self.workers.specs), *sorted(self.groups)]))
 
     @property
-    def loading_progress(self) -> str:
-        told = (self.endpoint_for(spec.target).loading_progress() for spec in self._specs)
-        return next(filter(None, told), "")
+    def loading_progress(self) -> str | None:
+        """None unless a child process is still loading its model. Of other workers that cannot be known."""
+        endpoints = (self.workers.endpoint(spec.identity) for spec in self.workers.specs)
+        told = [endpoint.loading_progress() for endpoint in endpoints if endpoint.starts_late]
+        return max(told) if told and not self.was_ready else None
 
-    def endpoint_for(self, worker: str) -> WorkerEndpoint:
-        return self._endpoint_for(self._targets.get(worker, worker))
+    def slots_of(self, group: str) -> int:
+        return self.groups.get(group, Group()).slots
+
+    def first_named_group(self, model: str | None) -> str:
+        """For a caller who came while no worker was known, and so was queued in the unnamed group."""
+        named = [name for name, group in self.groups.items() if group.slots]
+        if "" in named or any(not spec.model for spec in self.workers.specs):
+            return ""
+        return model if model and model in named else next(iter(named), "")
 
     def has_queue(self, group: str) -> bool:
         return self.groups.get(group, Group()).waiting > 0
@@ -85,7 +92,7 @@ class Pool:
         return groups[0]
 
     async def run(self) -> None:
-        async with in_background(*map(self._watch, self._specs)):
+        async with in_background(self.workers.run()):
             while True:
                 self._changed.clear()
                 await self._sync()
@@ -97,7 +104,11 @@ class Pool:
     def lease_of(self, call_id: str) -> "Lease | None":
         return self._leases.get(call_id)
 
-    async def enter(self, lease: "Lease") -> None:
+    async def enter(self, lease: "Lease", worker: str | None = None) -> None:
+        """With a `worker`, the lease changes to that one, on which a slot is held for it."""
+        if worker:
+            async with self._store_lock:  # The answer to a renewal under way would undo the change.
+                lease.ticket = replace(lease.ticket, worker=worker)
         self._leases[lease.ticket.id] = lease
         self._entering[lease] = None
         await self._flush(lease)
@@ -151,39 +162,3 @@ class Pool:
         self.store_reachable = True
         for lease, status in zip(leases, statuses, strict=True):
             lease.update(status)
-
-    async def _watch(self, spec: WorkerSpec) -> None:
-        """Check a worker's health, which takes no slot, and list it in the store while it is well."""
-        endpoint = self.endpoint_for(spec.target)
-        was_up: bool | None = None
-        while True:
-            with suppress(StoreError):
-                try:
-                    capabilities = await endpoint.probe()
-                    await self.store.register_workers(
-                        [
-                            Listing(
-                                spec.identity,
-                                spec.model,
-                                spec.slots or capabilities.slots,
-                                spec.overflow_after_s,
-                            )
-                        ]
-                    )
-                    if not was_up:
-                        self.unnamed_model = self.unnamed_model if spec.model else capabilities.name
-                        log.info("worker %s is ready: %s", endpoint.name, endpoint.describe(capabilities))
-                        self.on_worker_ready(capabilities)
-                        self._changed.set()
-                    was_up = True
-                except LinkError as error:
-                    if error.is_draining and was_up:  # It is draining, or finishing with a call.
-                        await self.store.withdraw(spec.identity)
-                        await asyncio.sleep(PROBE_S)
-                        continue
-                    if was_up or (was_up is None and not endpoint.starts_late):
-                        log.warning("%s. Check --worker and that it is running. Retrying.", error)
-                        await self.store.withdraw(spec.identity)
-                        self._changed.set()
-                    was_up = False
-            await asyncio.sleep(RENEW_S if was_up else PROBE_S)

@@ -61,7 +61,7 @@ class SiblingStore:
     async def owner(self, ticket_id: str) -> str | None:
         return await self._call("owner", ticket_id) or None
 
-    async def calls_of(self, key: str) -> list[str]:
+    async def calls_of(self, key: str | None) -> list[str]:
         return list(await self._call("calls_of", key, timed=True))
 
     async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:

@@ -21,6 +21,8 @@ class Listing(Struct, frozen=True):
     slots: int
     # If set, it takes only callers who have waited this long because all other workers were full.
     overflow_after_s: float | None = None
+    # If set, the lowest is filled first. Otherwise calls go to whichever has the smallest share in use.
+    fill_order: int | None = None
 
 
 class Ticket(Struct, frozen=True):
@@ -84,8 +86,8 @@ class Store(Protocol):
 
     async def owner(self, ticket_id: str) -> str | None: ...
 
-    async def calls_of(self, key: str) -> list[str]:
-        """The `about` of each ticket with that key."""
+    async def calls_of(self, key: str | None) -> list[str]:
+        """The `about` of each ticket with that key, or of all."""
 
     async def spend(self, secret_id: str, age_s: float, keep_s: int) -> Use:
         """Note a use of a secret that was made `age_s` ago."""

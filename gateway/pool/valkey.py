@@ -96,8 +96,8 @@ class ValkeyStore:
             raise StoreError(answer["error"])
         return answer["owner"] or None
 
-    async def calls_of(self, key: str) -> list[str]:
-        return list((await self._run("calls", dict[str, str], key=key)).values())
+    async def calls_of(self, key: str | None) -> list[str]:
+        return list(filter(None, (await self._run("calls", dict[str, str], key=key)).values()))
 
     async def adopters(self, own: Adopter, adopts: bool) -> list[Adopter]:
         """The other gateways that take calls. Say as often as a ticket is renewed whether this one does."""

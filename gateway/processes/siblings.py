@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from ctypes import c_double
+from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Event
@@ -23,6 +24,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from duplex_codecs import MediaError
 from gateway.base.errors import UserError
+from gateway.base.fleet import Fleet
 from gateway.base.logs import LogFormat, start_logging
 from gateway.base.metrics import SHARED_FOLDER
 from gateway.base.network import listen, reachable_url
@@ -30,6 +32,8 @@ from gateway.base.settings import Settings
 from gateway.base.tasks import in_background, on_hangup, signals
 from gateway.base.tenants import Tenants
 from gateway.base.worker_spec import parse_spec
+from gateway.links.base import LinkOptions
+from gateway.links.schemes import make_endpoint
 from gateway.pool.sibling import SIBLING_SCHEME, serve_ledger
 from gateway.processes.single import Frontend, run_process
 from gateway.server.app import Gateway
@@ -55,19 +59,22 @@ async def run_siblings(
     frontend.listener.close()  # It was opened only to prove that no other program has the port.
     os.environ[SHARED_FOLDER] = str(folder)
     store = settings.store or serve_ledger()
-    # The children read a copy, so that one which restarts never meets a file that is being edited.
-    tenants, copy = Tenants(settings), folder / "tenants.toml"
+    flagged = [parse_spec(text) for text in settings.workers]
+    fleet = Fleet(flagged, settings.workers_file, partial(make_endpoint, options=LinkOptions()))
+    # The children read copies, so that one which restarts never meets a file that is being edited.
+    tenants, tenants_copy, fleet_copy = Tenants(settings), folder / "tenants.toml", folder / "workers.toml"
 
-    def share_tenants() -> None:
-        copy.with_suffix(".new").write_text(tenants.text, "utf-8")
-        copy.with_suffix(".new").replace(copy)
+    def share_files() -> None:
+        for copy, text in ((tenants_copy, tenants.text), (fleet_copy, fleet.text)):
+            copy.with_suffix(".new").write_text(text, "utf-8")
+            copy.with_suffix(".new").replace(copy)
 
     def reload() -> None:
-        if tenants.reload():
-            share_tenants()
+        if fleet.reload() | tenants.reload():
+            share_files()
             signal_all(signal.SIGHUP)
 
-    share_tenants()
+    share_files()
     spawner, received = multiprocessing.get_context("spawn"), signals()
     running: dict[int, BaseProcess] = {}
     mistakes = spawner.SimpleQueue()
@@ -109,7 +116,7 @@ async def run_siblings(
             signal_all(await received.get())
 
     async with (
-        children([parse_spec(text) for text in settings.workers]) as specs,
+        children(flagged) as specs,
         companion_child(settings.companion) as companion,
     ):
         workers = [spec.text for spec in specs]
@@ -118,7 +125,8 @@ async def run_siblings(
             workers=workers,
             companion=companion,
             store=store,
-            tenants=settings.tenants and copy,
+            tenants=settings.tenants and tenants_copy,
+            workers_file=settings.workers_file and fleet_copy,
             webhook_queue=settings.webhook_queue_path if settings.tenants and not settings.store else None,
         )
         with ExitStack() as stack:

@@ -35,9 +35,9 @@ async def run_process(
     received = signals()
 
     async def announce() -> None:
+        gc.freeze()  # Otherwise each full collection walks every imported module while calls wait.
         while not gateway.ready:
             await asyncio.sleep(0.1)
-        gc.freeze()  # Otherwise each full collection walks every imported module while calls wait.
         on_ready()
 
     async with (

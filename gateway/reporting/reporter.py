@@ -65,12 +65,12 @@ class Reporter:
                 account.output_tokens += update.output_tokens
             case fx.TurnTimed():
                 log.info("turn", extra={"fields": update.fields})
-                if self._trace:
-                    self._trace.turn(update, text_of(update.item_id or ""))
             case fx.Opened():
                 self._opened(update)
             case fx.Ended():
-                self._ended(update.reason)
+                self._ended()
+        if self._trace:
+            self._trace.observe(update, text_of)
 
     def bill(self, reason: str | None, transcript: list[Turn], is_cut: bool) -> None:
         """Without a reason this is a checkpoint, which is sent only if no later one replaces it in time."""
@@ -104,13 +104,11 @@ class Reporter:
             self._list()
             self._send("started", account.listed)
 
-    def _ended(self, reason: str) -> None:
+    def _ended(self) -> None:
         self.set_on_worker(False)
         if (name := self.tenant.name) and self._is_live:
             self._metrics.tenant_calls.labels(name).dec()
             self._metrics.tenant_slot_seconds.labels(name).inc(self.account.slot_s - self._earlier_slot_s)
-        if self._trace:
-            self._trace.end(reason)
 
     def _list(self) -> None:
         self._list_as(msgspec.json.encode(self.account.listed).decode())

@@ -1,5 +1,6 @@
 """The gateway as an ASGI application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -39,7 +40,8 @@ class Gateway:
 
     @asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
-        async with open_registry(self._settings) as registry:
+        async with open_registry(self._settings) as (registry, self._fleet):
+            self._loop = asyncio.get_running_loop()
             self._running = registry, Routes(registry)
             try:
                 async with in_background(self._running[1].mover.run()):
@@ -58,9 +60,12 @@ class Gateway:
             await self._running[1].mover.drain(timeout_s)
 
     def reload(self) -> None:
-        """Read the tenants' file again. If it is bad, that is logged and nothing changes."""
+        """Read the tenants file and the workers file again. A bad one is logged, and changes nothing."""
         if self._running:
-            self._running[0].tenants.reload()
+            registry = self._running[0]
+            if self._fleet.reload():
+                self._loop.call_soon_threadsafe(registry.pool.workers.replace, self._fleet.specs)
+            registry.tenants.reload()
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._running is None:

@@ -32,5 +32,7 @@ class Page(StaticFiles):
             response.headers["Content-Type"] = "application/typescript"
         elif path == "client.js":
             response.headers["X-TypeScript-Types"] = "./client.d.ts"
+        # These files are public. A refused site that can load them can tell its user why it is refused.
+        response.headers["Access-Control-Allow-Origin"] = "*"
         response.headers.update({"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
         return response

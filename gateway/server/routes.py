@@ -113,7 +113,10 @@ class Routes:
     async def _calls(self, request: Request) -> Response:
         tenant, registry = self._key_owner(request, "calls are listed"), self._registry
         try:
-            listed = map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id))
+            listed = list(map(msgspec.json.decode, await registry.pool.store.calls_of(tenant.id)))
+            if not tenant.name and registry.settings.tenants:  # An --api-key is the operator's.
+                everyones = map(msgspec.json.decode, await registry.pool.store.calls_of(None))
+                listed += (each for each in everyones if each["tenant"])
         except StoreError as error:
             raise CallError(
                 "store_unavailable", "the store that knows of all calls is down; try again"
@@ -122,7 +125,8 @@ class Routes:
         own = (
             call.state.account.listed
             for call in registry.calls.values()
-            if call.tenant.id == tenant.id and not call.ended.is_set()
+            if (call.tenant.id == tenant.id or (call.tenant.name and not tenant.name))
+            and not call.ended.is_set()
         )
         calls = {each["id"]: each for each in (*listed, *own)}
         return JSONResponse(
@@ -170,7 +174,7 @@ class Routes:
     async def _models(self, request: Request) -> Response:
         self._access.admit(request)
         pool = self._registry.pool
-        names = [name or pool.unnamed_model for name in pool.models]
+        names = [name or pool.workers.unnamed_model for name in pool.models]
         models = [
             {"id": name, "object": "model", "created": 0, "owned_by": "duplex-gateway"} for name in names
         ]
@@ -178,22 +182,25 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         tenant = self._access.admit(request, key_only=True).tenant
-        groups = msgspec.to_builtins(self._registry.pool.groups)
-        return Response(self._registry.metrics.render(groups, tenant.name), media_type=CONTENT_TYPE_LATEST)
+        pool = self._registry.pool
+        # A model with no worker up needs its series too, or nothing could scale it up from zero.
+        groups = {name: {} for name in pool.models} | msgspec.to_builtins(pool.groups)
+        text = self._registry.metrics.render(groups, tenant.name, pool.workers.states)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def _readiness(self, _: Request) -> Response:
+    async def _readiness(self, request: Request) -> Response:
         registry = self._registry
         lack = "no worker is ready" if registry.pool.store_reachable else "the store is unreachable"
         status = "ready" if registry.ready else "draining" if registry.draining else lack
         body: dict[str, object] = {"status": status}
-        if status == lack and not registry.pool.was_ready:
-            body["loading"] = True
-            if progress := registry.pool.loading_progress:
-                body["progress"] = progress
-        return JSONResponse(body, 200 if registry.ready else 503)
+        if status == lack and (progress := registry.pool.loading_progress) is not None:
+            body |= {"loading": True} | ({"progress": progress} if progress else {})
+        # A balancer must pass callers on while there is no worker, because their wait is what starts one.
+        can_queue = "queue" in request.query_params and status == "no worker is ready"
+        return JSONResponse(body, 200 if registry.ready or can_queue else 503)
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import lru_cache, partial
 
 from gateway.base.errors import first_cause
+from gateway.base.fleet import Fleet
 from gateway.base.metrics import Metrics
 from gateway.base.settings import Settings
 from gateway.base.tasks import in_background
@@ -28,7 +29,7 @@ from gateway.worker.children import children, companion_child
 
 
 @asynccontextmanager
-async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
+async def open_registry(settings: Settings) -> AsyncIterator[tuple[CallRegistry, Fleet]]:
     tenants, metrics = Tenants(settings), Metrics()
     options = LinkOptions(settings.worker_secret, read_reference(settings.reference_audio))
     endpoint_for = lru_cache(maxsize=4096)(partial(make_endpoint, options=options))
@@ -45,7 +46,8 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
         if settings.record:
             archive = Archive(settings.record, settings.record_max_mb, settings.record_max_days)
             stack.push_async_callback(asyncio.to_thread, archive.close)
-        pool = Pool(store, await stack.enter_async_context(children(specs)), settings, endpoint_for)
+        fleet = Fleet(await stack.enter_async_context(children(specs)), settings.workers_file, endpoint_for)
+        pool = Pool(store, fleet.specs, settings, endpoint_for)
         companion = Companion(await stack.enter_async_context(companion_child(settings.companion)), options)
         await companion.probe()
         if traces := open_provider():
@@ -62,7 +64,7 @@ async def open_registry(settings: Settings) -> AsyncIterator[CallRegistry]:
                     settings, pool, metrics, archive, tasks, tenants, webhooks, tracer, companion
                 )
                 try:
-                    yield registry
+                    yield registry, fleet
                 finally:
                     for call in registry.calls.values():
                         call.end("server_shutdown")

@@ -24,6 +24,7 @@ from duplex import ToolCall
 from duplex.contract import Failure, Output
 from duplex.floor import MAX_REASONS
 from gateway.access.credentials import Terms
+from gateway.base.worker_spec import parse_spec
 from tests.machine.chat_worker import ChatWorker
 from tests.machine.clients import DIALECTS, TOOLS, SideChannel
 from tests.machine.companion import OFFERS, CompanionWorker, McpServer
@@ -543,6 +544,13 @@ class CallMachine(RuleBasedStateMachine):
         self.may_end |= self.kills >= 3
         link.kill()
         self.world.wait(1.5)
+
+    @step(lambda self: self.worker.link)
+    def drain_worker(self):
+        """The same scripted worker stands for the one that takes its place."""
+        self.disturb()
+        workers = self.world.registry.pool.workers
+        workers.replace([parse_spec(f"ws://main-{self.judge.token('')}?model=main"), *workers.specs[1:]])
 
     @step(lambda self: self.worker.link)
     def fill_context(self):

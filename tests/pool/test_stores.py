@@ -213,3 +213,16 @@ async def test_the_ledger_heals_whichever_key_is_evicted_and_the_policy_is_warne
             client.config_set("maxmemory", 10**8, "maxmemory-policy", "allkeys-lru")
         await store.warn_of_eviction()
     assert "allkeys-lru" in caplog.text
+
+
+async def test_with_a_fill_order_each_worker_is_full_before_the_next_gets_a_call(store):
+    await store.register_workers([Listing("b", "", 2, fill_order=0), Listing("a", "", 2, fill_order=1)])
+    tickets = [ticket(name, about=name, key=name) for name in "vwxyz"]
+    assert [each.worker for each in await store.sync(tickets)] == ["b", "b", "a", "a", None]
+    await store.release("v", "x", "z")
+    assert [each.worker for each in await store.sync([ticket("s"), ticket("t"), ticket("u")])] == [
+        "b",
+        "a",
+        None,
+    ]
+    assert (sorted(await store.calls_of(None)), await store.calls_of("w")) == (["w", "y"], ["w"])

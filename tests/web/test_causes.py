@@ -1,4 +1,4 @@
-"""When two things are wrong at once, the page names the cause, and a developer's slip names itself."""
+"""When two things are wrong at once, the page names the cause, and a developer's mistake names itself."""
 
 import asyncio
 import re
@@ -40,7 +40,7 @@ async def test_a_lost_worker_outranks_the_backlog_behind_it_and_is_not_taken_for
         await asyncio.sleep(6)
         assert "The model is gone" in await page.get_by_role("alert").inner_text()
         await page.reload()
-        await expect(page.get_by_role("alert")).to_contain_text("waiting for it to come back")
+        await expect(page.get_by_role("alert")).to_contain_text("No model is available")
 
 
 async def test_a_restart_is_named_and_so_is_a_gateway_that_is_down(browser):
@@ -126,12 +126,18 @@ async def test_a_page_that_was_frozen_goes_on(browser, transport):
     assert not {"Reconnecting…", "Not connected"} & set(states) and len(model.openings) == 1
 
 
-async def test_each_slip_in_the_options_works_or_names_itself(browser):
-    slips = {
+async def test_each_mistake_in_the_options_works_or_names_itself(browser):
+    mistakes = {
         '{ unitReports: "all" }': "unit_reports",
         '{ instructions: "x".repeat(200000) }': "instructions",
         '{ transport: "udp" }': "transport",
         '{ url: "gateway" }': "url",
+        '{ url: "localhost:8000" }': "option url",
+        '{ video: "#v" }': "option video",
+        '{ instrucions: "Hi" }': "option instrucions",
+        '{ key: () => { throw "signed out"; } }': "key is a function that failed: signed out",
+        '{ key: () => "Internal Server Error" }': "option key gave",
+        '{ key: () => "<html>\\n502" }': "option key gave",
         "{ key: () => 7 }": "key",
         '{ key: "k\u2019" }': "not one of this gateway's",
         '{ url: location.href.replace("http", "ws"), video: null }': "works",
@@ -141,7 +147,7 @@ async def test_each_slip_in_the_options_works_or_names_itself(browser):
         gateway_for(Answerer(), api_keys=["k"]) as server,
         browser(server.http, bypass_csp=True) as page,
     ):
-        for options, words in slips.items():
+        for options, words in mistakes.items():
             assert words in await page.evaluate(f"""async () => {{
                 const {{ DuplexCall }} = await import("./client.js");
                 const call = new DuplexCall({{ key: "k", ...{options} }});

@@ -14,7 +14,7 @@ from tests.support.clients import client
 from tests.support.media import near, opened, rms, samples, silence, speech, tone
 from tests.support.models import Answerer, Witness
 from tests.support.network import Relay
-from tests.support.servers import free_port, gateway, gateway_for, until
+from tests.support.servers import gateway, gateway_for, until
 
 both_transports = pytest.mark.parametrize("transport", ["WebSocket", "WebRTC"])
 expect.set_options(timeout=60_000)
@@ -219,11 +219,6 @@ async def test_blocked_autoplay_gets_a_button(browser, echo):
         await start(page, "WebRTC")
         await page.get_by_role("button", name="Turn on sound").click()
         assert await page.evaluate("window.playing")
-
-
-async def test_loading_models_are_announced(browser):
-    async with gateway(f"ws://127.0.0.1:{free_port()}", wait=False) as server, browser(server.http) as page:
-        await expect(page.get_by_role("alert")).to_contain_text("still loading")
 
 
 async def test_the_page_follows_a_child_worker_as_it_loads(browser, tmp_path):

@@ -26,7 +26,7 @@ from bench import (
 BENCHMARKS = {
     "main-job": cost.main_job,
     "semantic": cost.semantic,
-    "audio": cost.audio,
+    "other-jobs": cost.other_jobs,
     "start-up": cost.start_up,
     "live": cost.live,
     "steps": steps.steps,

@@ -1,6 +1,7 @@
 """One client for every server: it streams in real time, and checks that the audio comes back."""
 
 import asyncio
+import gc
 import itertools
 import time
 from collections import Counter
@@ -213,6 +214,7 @@ async def measure(server, works, seconds=12):
             )
             for work in works
         ]
+        gc.freeze()  # A full collection would stall the client for 100 ms, and be blamed on the server.
         await asyncio.sleep(1)
         async with in_background(stream(callers, WARM_UP_S + seconds + 3)):
             await asyncio.sleep(WARM_UP_S)

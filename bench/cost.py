@@ -1,5 +1,6 @@
 """CPU and memory per call, and the time to start, beside Pipecat."""
 
+import os
 import time
 from functools import partial
 
@@ -17,9 +18,9 @@ from bench.calls import (
     measure,
 )
 from bench.media import conversation, muted, talk
-from bench.servers import floor, ours, pipecat
+from bench.servers import baseline, floor, ours, pipecat
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
 async def cost(start, work, count):
@@ -30,7 +31,9 @@ async def cost(start, work, count):
         if start is pipecat:
             seen = httpx.get(f"{server.http}/seen").json()
             turns, pictures = seen.get("turns", 0), seen.get("frames", 0)
-    assert result.delivered or start is floor, f"not all audio came back from {start}"
+    if start is floor:
+        return result
+    assert result.delivered, f"not all audio came back from {start}"
     assert turns >= count or not work.detection or work.sound is muted, "speech was not detected"
     assert pictures >= 10 * count or not work.frames, f"only {pictures} pictures came"
     return result
@@ -50,13 +53,23 @@ async def compare(title, count, *runs):
 
 
 async def main_job():
-    for title, count, works in (
-        ("WebSocket", 12, (PAGE, FULL_FRAMES)),
-        ("WebRTC", 3, (WEBRTC_PAGE, WEBRTC_FULL_FRAMES)),
+    """BASELINE=FOLDER adds a checkout of another release."""
+    servers = ours, pipecat, floor, *[baseline] * ("BASELINE" in os.environ)
+    for title, count, work in (
+        ("WebSocket, camera and voice detection", 12, PAGE),
+        ("WebRTC, the same", 3, WEBRTC_PAGE),
+        ("WebSocket, audio alone", 20, AUDIO),
     ):
-        for work in works:
-            runs = [(start, work) for start in (ours, pipecat)]
-            await compare(f"{title}: audio, camera and voice detection", count, *runs)
+        await compare(title, count, *((start, work) for start in servers))
+
+
+async def other_jobs():
+    for title, count, work in (
+        ("WebSocket, full frames", 12, FULL_FRAMES),
+        ("WebRTC, full frames", 3, WEBRTC_FULL_FRAMES),
+        ("WebRTC, audio alone", 6, Work(webrtc=True)),
+    ):
+        await compare(title, count, (ours, work), (pipecat, work))
 
 
 async def semantic():
@@ -64,11 +77,6 @@ async def semantic():
     for work, count in ((PAGE, 12), (PAGE, 3), (WEBRTC_PAGE, 5)):
         title = f"The page over {'WebRTC' if work.webrtc else 'WebSocket'}, server_vad and then semantic_vad"
         await compare(title, count, (ours, work), (ours, work._replace(detection="semantic_vad")))
-
-
-async def audio():
-    await compare("WebSocket audio", 20, *((start, AUDIO) for start in (ours, pipecat, floor)))
-    await compare("WebRTC audio", 6, (ours, Work(webrtc=True)), (pipecat, Work(webrtc=True)))
 
 
 async def live():

@@ -30,20 +30,28 @@ def client_core():
 
 
 @contextmanager
-def ours(*flags):
+def ours(*flags, **options):
     with (
         tempfile.TemporaryDirectory() as folder,
         command(
             folder,
+            *(["-m", "gateway"] if options else []),
             "serve",
             *([] if any("--worker" in flag for flag in flags) else ["--worker", "echo"]),
             *flags,
             preexec_fn=on_server_core,
             cwd=folder,
+            **options,
         ) as server,
         client_core(),
     ):
         yield server
+
+
+def baseline():
+    """The checkout of another release that BASELINE names."""
+    folder = os.environ["BASELINE"]
+    return ours(program=sys.executable, env=os.environ | {"PYTHONPATH": f"{folder}:{folder}/codecs"})
 
 
 def pipecat():

@@ -8,7 +8,9 @@ from rattler import VirtualPackage, install, solve
 
 
 async def main(pins: Path, folder: Path) -> None:
-    records = await solve(["conda-forge"], pins.read_text().split(), virtual_packages=VirtualPackage.detect())
+    records = await solve(
+        ["conda-forge"], pins.read_text().splitlines(), virtual_packages=VirtualPackage.detect()
+    )
     await install(records, folder, show_progress=False)
 
 

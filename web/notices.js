@@ -74,10 +74,10 @@ export class Notices {
     for (const [kind, notice] of this.#news) if (!all.includes(notice)) this.#news.delete(kind);
     this.#dismissed = new Set(all.map(({ code }) => code).filter((code) => this.#dismissed.has(code)));
     const { code = "", message = "" } = all.find((each) => !this.#dismissed.has(each.code)) ?? {};
-    const wasShown = this.#shown;
-    this.#shown = code + message;
-    if (this.#shown === wasShown) return; // A screen reader would say it again.
     const [label, action] = this.#actionFor(code) ?? ["Dismiss"];
+    const wasShown = this.#shown;
+    this.#shown = code + message + label;
+    if (this.#shown === wasShown) return; // A screen reader would say it again.
     const onclick = () => {
       this.#dismissed.add(code);
       this.draw(call);

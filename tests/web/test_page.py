@@ -157,7 +157,8 @@ async def test_the_controls_change_what_the_model_gets(browser, transport):
         await soon(lambda unit: rms(unit.pcm) < 10 and not unit.base)
         await page.get_by_role("button", name="Share").click()
         await soon(lambda unit: unit.base and near(opened(unit.base).getpixel((5, 5)), (0, 0, 255), 40))
-        await page.get_by_role("button", name="Switch").click()
+        for name in ("Share", "Camera off", "Switch"):  # The camera was off, and comes on only when asked.
+            await page.get_by_role("button", name=name).click()
         await soon(lambda unit: unit.base and near(opened(unit.base).getpixel((5, 5)), (255, 255, 255), 40))
 
 

@@ -134,7 +134,9 @@ async def try_each_cell(call, say, cells, peer, running):
     for item in ({"type": "function_call_output", "call_id": made["call_id"], "output": "dry"}, note):
         await call.send("conversation.item.create", item=item)
     await call.configure(tools=[])
-    await until(lambda: not running.session.state.dispatcher.backlog.turn_start)  # Its audio is gone.
+    # The turn's audio is gone, and the model is not being reopened, in which case it has no worker to lose.
+    dispatcher = running.session.state.dispatcher
+    await until(lambda: dispatcher.connected and not dispatcher.backlog.turn_start)
     running._from_worker(ev.WorkerLost("it was killed"))
     await call.next("gateway.worker_back")
     if not is_duplex and cells["greeting"] == "model":  # It reads the conversation when it is prompted.

@@ -51,9 +51,11 @@ async def test_check_passes_and_each_client_waits_talks_interrupts_and_fails_ove
             assert ended[second] == "completed" and not call.errors()
             # A busy machine makes a model late, and the gateway rightly says so.
             late = ("overload", "overload_over", "model_starting", "audio_skipped")
-            has_camera = call.all("session.created")[0]["session"]["capabilities"]["has"].get("camera")
-            expected = ["unsupported_feature"] * (not has_camera and connect is sdk_client) + ["worker_lost"]
-            assert [code for code in call.warnings() if code not in late] == expected
+            warnings = [e for e in call.all("gateway.warning") if e["code"] not in late]
+            assert [e["code"] for e in warnings if e.get("param") != "camera"] == ["worker_lost"]
+            if connect is sdk_client:  # Over WebRTC, a frame counts only if the first audio has overtaken it.
+                has_camera = "camera" in call.all("session.created")[0]["session"]["capabilities"]["has"]
+                assert len(warnings) == 1 + (not has_camera)
             assert not [e for e in call.events[since:] if "delta" in e and e.get("response_id") == first]
             if connect is sdk_client:
                 assert 3.5 < len(call.audio(second)) / 32_000 < 5 and rms(call.audio(second)) > 4000

@@ -56,7 +56,7 @@ def test_every_link_leads_somewhere():
     assert all(f"({path.relative_to(ROOT)})" in readme for path in ROOT.glob("docs/**/*.md"))
 
 
-@pytest.mark.parametrize(("number", "name"), [(0, "light_meter"), (1, "parrot")])
+@pytest.mark.parametrize(("number", "name"), [(0, "light_meter"), (1, "parrot"), (2, "streaming_torch")])
 def test_the_manuals_models_are_the_examples(number, name):
     shown = re.findall(r"```python\n(.*?)```", page("models"), re.S)[number]
     assert shown in (ROOT / f"examples/{name}.py").read_text()
@@ -71,6 +71,15 @@ async def test_the_turn_based_example_says_the_turn_back():
         await spoken_turn(call, 2)
         await call.finish()
     assert call.audio() == level(1000, 2)
+
+
+async def test_the_torch_example_gives_back_what_it_hears():
+    model = runpy.run_path(ROOT / "examples/streaming_torch.py")["Streaming"]()
+    async with gateway_for(model) as server, client(server) as call:
+        await call.configure()
+        await call.append(level(0) + level(5000, 0.8) + level(0, 1.2))
+        await call.finish()
+    assert call.audio().count(level(5000, 0.79)) == len(call.all("response.done")) == 1
 
 
 def matches(shown, real):

@@ -60,6 +60,8 @@ class Settings:
     tool_timeout_s: float = 120
 
     def __post_init__(self) -> None:
+        if self.workers_file and self.workers is Settings.workers:
+            object.__setattr__(self, "workers", ())
         parse_companion(self.companion)
         if parse_servers(self.mcp) and not importlib.util.find_spec("mcp"):
             raise UserError("--mcp needs the mcp package: run `pip install '.[mcp]'` in the project's folder")

@@ -74,7 +74,7 @@ async def test_the_turn_based_example_says_the_turn_back():
 
 
 async def test_the_torch_example_gives_back_what_it_hears():
-    model = runpy.run_path(ROOT / "examples/streaming_torch.py")["Streaming"]()
+    model = runpy.run_path(f"{ROOT}/examples/streaming_torch.py")["Streaming"]()
     async with gateway_for(model) as server, client(server) as call:
         await call.configure()
         await call.append(level(0) + level(5000, 0.8) + level(0, 1.2))

@@ -1,6 +1,7 @@
 """Installs the conda-forge packages that a file lists into a folder, with no conda on the machine."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -15,3 +16,5 @@ async def main(pins: Path, folder: Path) -> None:
 
 
 asyncio.run(main(*map(Path, sys.argv[1:])))
+# Rattler's threads cannot be stopped, and they sometimes crash Python's normal shutdown.
+os._exit(0)

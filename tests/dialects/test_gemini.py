@@ -196,6 +196,17 @@ async def test_bad_frames_cost_only_themselves_and_a_log_line(caplog):
     assert sum(record.message == "a Gemini client's request failed" for record in caplog.records) == 7
 
 
+async def test_a_setting_that_is_left_out_is_named_in_the_log(echo, caplog):
+    async with live(
+        echo, proactivity={"proactiveAudio": True}, generationConfig={"enableAffectiveDialog": True}
+    ) as call:
+        await call.speak(level(7))
+        await call.next("modelTurn")
+    assert [
+        record.fields["why"] for record in caplog.records if record.message == "a setting was left out"
+    ] == ["this gateway does not support proactivity, enable_affective_dialog"]
+
+
 async def test_what_cannot_start_closes_with_its_cause():
     async with gateway_for(Answerer(), slots=1, max_waiting=0) as server, client(server):
         async with live(server, ready=False, generationConfig={"temperature": 9}) as bad:

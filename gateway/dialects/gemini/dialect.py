@@ -1,12 +1,14 @@
 """The Gemini Live dialect: a client's messages as session events."""
 
 import re
+from itertools import islice
 from typing import Any, ClassVar
 
 import msgspec
 
 from duplex import events as ev
 from duplex.contract import ToolCall, Turn
+from duplex.effects import Unsupported
 from duplex.errors import CallError
 from duplex.timeline import RATE
 from duplex_codecs.pcm import AudioFormat
@@ -21,6 +23,7 @@ from gateway.protocols.inline import AudioChunk
 from gateway.protocols.openai import MAX_RESULT_LENGTH, MAX_TEXT_LENGTH
 
 MAX_CLOSE_REASON_BYTES = 123
+MAX_NAMED_KEYS = 20
 _SCHEDULING: dict[str | None, ev.AfterResult] = {"SILENT": "wait", "INTERRUPT": "cut_in"}
 
 
@@ -61,6 +64,8 @@ class Gemini(MessageWriter):
         if message.realtime_input:
             yield from self._realtime_input(message.realtime_input)
         elif message.setup:
+            if unread := ", ".join(islice(wire.unread_keys(fields, message), MAX_NAMED_KEYS)):
+                yield Unsupported("setup", f"this gateway does not support {unread}")
             yield from self._set_up(message.setup)
         elif message.client_content:
             yield from self._client_content(message.client_content)

@@ -1,6 +1,7 @@
 """The shapes of Gemini Live's client messages."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
@@ -165,6 +166,15 @@ def convert(fields: Any, kind: type[T]) -> T:
         return msgspec.convert(_normalised(fields), kind, strict=False)
     except msgspec.ValidationError as error:
         raise CallError("invalid_value", str(error).replace("$.", "")) from error
+
+
+def unread_keys(fields: dict[str, Any], read: Struct) -> Iterator[str]:
+    """The keys of `fields`, at any depth, that have no place in the struct which was made from them."""
+    for key, value in _normalised(fields).items():
+        if key not in read.__struct_fields__:
+            yield key
+        elif isinstance(inner := getattr(read, key), Struct):
+            yield from unread_keys(value, inner)
 
 
 def _normalised(value: Any) -> Any:

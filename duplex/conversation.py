@@ -41,7 +41,7 @@ class Conversation:
     items: list[Item] = field(default_factory=list)
     is_cut: bool = False  # The archive was full, so turns are missing from `whole`.
     summary: str = ""
-    _summarised_to: float = -1  # The number of the last item that the summary stands for.
+    summarised_to: float = -1  # The number of the last item that the summary stands for.
     _summaries: int = 0
     _archive: list[Item] = field(default_factory=list)
     _archived_characters: int = 0
@@ -94,7 +94,7 @@ class Conversation:
     def before_replies_since(self, mark: int) -> str | None:
         """The `after` that puts an item before the replies that have begun since `mark` was read."""
         for place, item in enumerate(self.items):
-            if item.number > max(mark, self._summarised_to) and item.origin == "model":
+            if item.number > max(mark, self.summarised_to) and item.origin == "model":
                 return self.items[place - 1].turn.id if place else "root"
         return None
 
@@ -147,7 +147,7 @@ class Conversation:
 
     def recent(self) -> list[Turn]:
         """The summary comes first. It is made of the caller's words, so it is never a system turn."""
-        fresh = (i.turn for i in self.items if i.number > self._summarised_to or i.turn.role == "system")
+        fresh = (i.turn for i in self.items if i.number > self.summarised_to or i.turn.role == "system")
         return self.summary_turns + fitting(
             [turn for turn in fresh if not _is_empty(turn)], HISTORY_CHARACTERS
         )
@@ -157,13 +157,13 @@ class Conversation:
         return [Turn(f"summary_{self._summaries}", "user", SUMMARY_START + self.summary)] * bool(self.summary)
 
     def unsummarised(self) -> list[Item]:
-        archived = self._archive[bisect_right(self._archive, self._summarised_to, key=_NUMBER) :]
+        archived = self._archive[bisect_right(self._archive, self.summarised_to, key=_NUMBER) :]
         items = heapq.merge(archived, self.items, key=_NUMBER)
-        return [item for item in items if item.number > self._summarised_to and item.turn.role != "system"]
+        return [item for item in items if item.number > self.summarised_to and item.turn.role != "system"]
 
     def summarise(self, summary: str, up_to: float | None) -> None:
         self._summaries += summary != self.summary
-        self.summary, self._summarised_to = summary, self._summarised_to if up_to is None else up_to
+        self.summary, self.summarised_to = summary, self.summarised_to if up_to is None else up_to
 
     def forget_oldest(self, in_use: Set[str]) -> None:
         pinned = {self._newest_id, *in_use}

@@ -62,8 +62,10 @@ def add_item(state: SessionState, event: ev.AddItem) -> None:
 
 
 def delete_item(state: SessionState, item_id: str) -> None:
-    if state.conversation.require(item_id, "delete").turn.role == "system" and _learns_by_reopening(state):
+    item = state.conversation.require(item_id, "delete")
+    if item.turn.role == "system" and _learns_by_reopening(state):
         state.dispatcher.add_news("a deleted system item")
+    state.memory.forget(item)
     state.conversation.delete(item_id)
     state.tools.cancel([each for each in state.tools.issued if each.item_id == item_id])
 

@@ -32,6 +32,7 @@ class Memory:
     _asked_at: float | None = None
     _asked_to: float | None = None  # The number of the last item in the request.
     _asked_frames: int = 0
+    _is_outdated: bool = False  # The request holds an item that has since been deleted.
     _next_at: float = 0.0
 
     def attach(self, call: Context, conversation: Conversation, link: CompanionLink) -> None:
@@ -63,17 +64,27 @@ class Memory:
             return
         for picture in self._frames:
             link.send_unit(picture=picture)
-        self._asked_at, self._asked_frames = call.now, len(self._frames)
+        self._asked_at, self._asked_frames, self._is_outdated = call.now, len(self._frames), False
         self._asked_to = batch[-1].number if batch else None
         said = clipped([item.turn for item in batch if item.turn.text and not item.is_tool], 2 * MAX_BATCH)
         limit = Persona(max_output_tokens=self._size // CHARACTERS_PER_TOKEN)
         link.send(Prompt(tuple(said), limit, False, link.epoch, self._conversation.summary, task="summarise"))
 
     def summarised(self, answer: Summary) -> None:
-        if self._asked_at is not None and not answer.failure:
+        if self._asked_at is not None and not (answer.failure or self._is_outdated):
             self._conversation.summarise(answer.text[: self._size], self._asked_to)
             del self._frames[: self._asked_frames]
         self.link_closed()
+
+    def forget(self, item: Item) -> None:
+        """A deleted item must not live on in the summary, so that is written again from the other turns."""
+        if item.turn.role == "system":
+            return
+        if item.number <= self._conversation.summarised_to:
+            self._conversation.summarise("", -1)
+            self._is_outdated = True
+        elif self._asked_to is not None and item.number <= self._asked_to:
+            self._is_outdated = True
 
     def link_closed(self) -> None:
         if self._asked_at is not None:

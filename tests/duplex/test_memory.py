@@ -1,5 +1,6 @@
 """What a duplex model is given when it is opened again, and when that happens."""
 
+import pytest
 from msgspec.structs import replace
 
 from duplex import Open, Slice, Turn
@@ -62,6 +63,23 @@ def test_the_oldest_turns_become_a_summary_before_they_outgrow_the_room():
     ]
     talk(call, *range(4, 9))
     assert call.summaries[1].note == summary.removeprefix(SUMMARY_START)
+
+
+@pytest.mark.parametrize("is_written", [True, False])
+def test_a_deleted_turn_leaves_the_summary_even_while_that_is_being_written(is_written):
+    call = Accompanied(SMALL)
+    talk(call, 1, 2, 3)
+    first, second = call.summaries[0].history[:2]
+    if is_written:
+        call.summarise(first.text)
+    call(ev.DeleteItem(first.id))
+    if not is_written:
+        call.summarise(first.text)
+    call(ev.WorkerLost("killed"))
+    call.wait(1)
+    assert call.given and first.text not in str(call.given)
+    talk(call, 4, 5, 6, 7)
+    assert call.summaries[1].history[0] == second and not call.summaries[1].note
 
 
 def test_a_summary_that_fails_is_asked_for_again_and_loses_nothing():

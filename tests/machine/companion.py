@@ -51,7 +51,7 @@ class Link:
         if isinstance(request, Prompt) and request.task != "summarise":
             self._judge.check_history(request.history)
         elif isinstance(request, Prompt):
-            self._judge.was_summarised(request.history)
+            self._judge.was_summarised(request.history, request.note)
         elif isinstance(request, Stop):
             self._requests = [
                 each for each in self._requests if getattr(each, "task", "summarise") == "summarise"

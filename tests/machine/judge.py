@@ -66,6 +66,7 @@ class Judge:
         self.has_lost_calls = False  # One may have gone into a dead link, and been cancelled there.
         # The companion.
         self.summarised, self.uncaptioned = set(), set()
+        self.has_deleted = False  # The summary may then be written anew.
         self.may_be_dropped = set()  # Words of a reply that the client had not asked for yet.
         # Who is owed what.
         self.prompts, self.answered = [], set()
@@ -113,7 +114,9 @@ class Judge:
         self.silenced.add(word)
         self.unheard.add(word)
 
-    def was_summarised(self, turns):
+    def was_summarised(self, turns, summary):
+        if self.has_deleted and not summary:
+            self.summarised.clear()
         self._check_words(turns)
         self.check(not self.summarised & {turn.id for turn in turns}, "14: a turn was summarised twice")
 

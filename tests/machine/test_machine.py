@@ -323,6 +323,7 @@ class CallMachine(RuleBasedStateMachine):
         self.caller.retrieve(item_id)
         self.caller.delete(item_id)
         self.deleted.add(item_id)
+        self.judge.has_deleted = True
         if call_id := self.caller.call_of_item.get(item_id):
             self.judge.call_was_closed(call_id)
         if item_id.lower() == self.rule and not self.options.is_locked:

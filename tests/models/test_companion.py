@@ -61,13 +61,14 @@ async def test_a_part_number_from_minute_2_is_given_to_the_model_in_minute_40(ol
         ):
             await call.configure(instructions="Help with spare parts.")
             (running,) = server.registry.calls.values()
-            state = running.session.state
+            state, summary_ends = running.session.state, set()
             for number in range(40):
                 served.transcript = "The part number is XK-4471." if number == 1 else SMALL_TALK[number % 4]
                 await call.append(turn, 32_000)
                 await call.next(CAPTION)
                 running._handle(ev.Tick())
                 await until(lambda: state.memory._asked_at is None, 120)
+                summary_ends.add(state.conversation.summarised_to)
             await until(lambda: state.dispatcher.idle)
             before = len(sessions := await peer.sessions())
             running._from_worker(ev.WorkerLost("it was killed"))
@@ -75,7 +76,9 @@ async def test_a_part_number_from_minute_2_is_given_to_the_model_in_minute_40(ol
             await call.append(silence(1))
             await until(lambda: running.session.position == 2401 * 16_000 and state.dispatcher.idle)
             after = await peer.sessions()
-    assert len(after) == before + 1 > 3 and state.conversation._summaries > 1
+    assert len(after) == before + 1 > 3
+    # The number must outlast a rewriting. So small a model may rewrite its notes in the very same words.
+    assert len(summary_ends - {-1}) > 1
     for given in (sessions[-1]["instructions"], after[-1]["instructions"]):
         (summary,) = re.findall(r'user: "\(A summary.*', given)
         assert "XK-4471" in summary and given.count("XK-4471") == summary.count("XK-4471")

@@ -43,4 +43,11 @@ async def answer(offer):
 
 
 decoder, ice, peers = msgspec.json.Decoder(Append), Ice("127.0.0.1"), []
-uvicorn.run(app, port=int(sys.argv[1]), ws="websockets-sansio", ws_per_message_deflate=False, lifespan="off")
+uvicorn.run(
+    app,
+    port=int(sys.argv[1]),
+    ws="websockets-sansio",
+    ws_per_message_deflate=False,
+    lifespan="off",
+    log_level="error",
+)

@@ -42,8 +42,11 @@ class Camera:
         hooks.leave_room_for_motion(receiver)
 
     async def watch(self, see: Callable[[VideoPicture, float], None]) -> None:
+        rest_until = 0.0
         while True:
             await self._arrived.wait()
+            if (rest_s := rest_until - time.monotonic()) > 0:
+                await asyncio.sleep(rest_s)
             self._arrived.clear()
             batch, self._waiting, rest_until = self._waiting, [], time.monotonic() + BATCH_S
             pictures = await self._media.run(partial(self._decode, batch), self._is_heavy)
@@ -52,7 +55,6 @@ class Camera:
                 if picture:
                     self._is_heavy = picture.is_heavy
                     see(picture, frame.captured_at)
-            await asyncio.sleep(rest_until - time.monotonic())
 
     def _add(self, codec: str, data: bytes, timestamp: int) -> None:
         if len(self._waiting) < MAX_UNDECODED:

@@ -81,7 +81,8 @@ class Outbound:
         await asyncio.sleep(TRAILING_S)
 
     async def play(self) -> None:
-        origin = time.monotonic()
+        # All calls send on the same beat, because waking the process costs more than sending a packet.
+        origin = time.monotonic() // PACKET_S * PACKET_S
         packet_index, spoke_at = 0, origin
         while True:
             now = time.monotonic()

@@ -100,10 +100,16 @@ def _voice(name):
 
 
 @cache
-def say(text, voice):
-    """At 16 kHz, from the first sound to the last."""
+def say_untrimmed(text, voice):
+    """At 16 kHz."""
     speaker = _voice(voice)
-    samples = np.frombuffer(resample(speaker.speak(text, None), speaker.rate, 16_000), "<i2")
+    return resample(speaker.speak(text, None), speaker.rate, 16_000)
+
+
+@cache
+def say(text, voice):
+    """From the first loud sound to the last, for timing pauses. This clips a soft last consonant."""
+    samples = np.frombuffer(say_untrimmed(text, voice), "<i2")
     loud = np.flatnonzero(np.abs(samples) > 400)
     return samples[loud[0] : loud[-1]].tobytes()
 

@@ -29,6 +29,7 @@ from tests.support.servers import SMALLEST_CASCADE, command, run
 
 pytestmark = pytest.mark.timeout(900)
 TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
+VOICE = "en_US-ljspeech-medium"
 
 
 async def show_and_say(call, picture, pcm):
@@ -38,7 +39,7 @@ async def show_and_say(call, picture, pcm):
 
 
 def say(text):
-    return utterances.say(text, "en_US-ljspeech-medium")
+    return utterances.say(text, VOICE)
 
 
 async def reply(call):
@@ -246,7 +247,7 @@ async def test_stop_and_yeah_get_silence_and_the_watch_goes_on(cascade):
         await call.frame(shape("white"))
         assert "will tell you" in (await converse(call, "Can you watch for a stop sign?"))[0]
         for text in ("Stop.", "Yeah."):
-            await call.append(say(text))
+            await call.append(utterances.say_untrimmed(text, VOICE))
             await call.frame(shape("white"))
             await call.send("input_audio_buffer.commit")
             await call.send("response.create")

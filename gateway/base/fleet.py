@@ -38,7 +38,8 @@ class Fleet:
         except UserError as error:
             log.error("%s; the workers stay as they were", error)
             return False
-        log.info("read the workers again")
+        listed = [spec.name + " (draining)" * spec.drains for spec in self.specs if spec.name]
+        log.info("read the workers file again: %s", ", ".join(listed) or "it lists none")
         return True
 
     def _load(self, path: Path) -> None:
@@ -54,8 +55,8 @@ class Fleet:
                 )
             for name, fields in tables.items():
                 specs.append(self._spec(name, msgspec.convert(fields, _Entry), specs))
-        except (OSError, ValueError, UserError) as error:
-            cause = getattr(error, "strerror", None) or re.sub(r"\$\.|^--worker:? ", "", str(error))
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error).replace("$.", "")
             raise UserError(f"--workers-file {path}{_line_of(text, name, cause)}: {cause}") from None
         self.specs, self.text = specs, text
 
@@ -64,8 +65,11 @@ class Fleet:
             raise ValueError("a name has up to 64 letters, digits, dots, dashes and underscores")
         if "://" not in entry.url.partition("?")[0]:
             raise ValueError("`url` must be a URL, such as ws://host:9000")
-        spec = parse_spec(entry.url.strip())._replace(name=name, drains=entry.drain)
-        self._check(spec.target)
+        try:
+            spec = parse_spec(entry.url.strip())._replace(name=name, drains=entry.drain)
+            self._check(spec.target)
+        except UserError as error:
+            raise ValueError(re.sub(r"^--worker", "`url`", str(error))) from None
         if twin := next((each for each in earlier if each.identity == spec.identity), None):
             raise ValueError(f"`url` is the same as that of {twin.name or 'a --worker'}")
         return spec
@@ -76,7 +80,7 @@ def _line_of(text: str, table: str | None, cause: str) -> str:
     start = table and re.search(rf"^[^#\n=]*(?<![\w-]){re.escape(table)}[\"']?\s*[].=]", text, re.M)
     if not start:
         return ""
-    keys = "|".join(re.findall(r"`(\w+)`", cause)[-1:]) or "url"
+    named = re.findall(r"`(\w+)`", cause)[-1:]
     within = re.split(r"\n\s*\[", text[start.start() :])[0]
-    key = re.search(rf"^[ \t]*({keys})\s*=", within, re.M)
+    key = re.search(rf"^[ \t]*{named[0]}\s*=", within, re.M) if named else None
     return f", line {text.count(chr(10), 0, start.start() + (key.start() if key else 0)) + 1}"

@@ -99,6 +99,8 @@ class Metrics:
             for worker, state in workers.items():
                 gauge.add_metric([worker], state[at])
             now.register(_Fixed([gauge]))
+        for worker in workers:  # Whoever waits for an idle worker's calls to reach 0 needs the series.
+            self.worker_calls.labels(worker)
         now.register(MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry)  # type: ignore[no-untyped-call]
         if not tenant:
             return generate_latest(now)

@@ -88,6 +88,7 @@ class WorkerConnection:
 
         async def follow_drain() -> None:
             await self.lease.reserve_elsewhere()
+            log.info("the call's worker is being drained, so the call leaves it at the next quiet moment")
             listeners.on_event(ev.WorkerRetired())
             await asyncio.Future()
 

@@ -31,6 +31,8 @@ class LinkError(Exception):
 
 
 def why_unreachable(error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError):  # A child process makes its socket once it has loaded.
+        return "it has not started yet"
     cause: BaseException | None = error
     while cause and not isinstance(cause, ssl.SSLError):
         cause = cause.__cause__ or cause.__context__
@@ -161,6 +163,8 @@ class WorkerEndpoint(ABC):
     def describe(self, capabilities: Capabilities) -> str:
         """What `probe` found, for an operator."""
         size = capabilities.context_tokens
+        # Naming these shows up an option of ours that was misspelt. Their values may be secret.
+        passed_on = " ".join(f"?{key}" for key, _ in parse_qsl(self.parts.query))
         facts = [
             capabilities.name,
             "duplex" if capabilities.duplex else "turn-based",
@@ -174,6 +178,7 @@ class WorkerEndpoint(ABC):
             else "with composites"
             if capabilities.composites
             else "no composites",
+            passed_on and f"not the gateway's options, so passed to the server: {passed_on}",
         ]
         return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
 

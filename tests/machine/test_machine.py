@@ -408,7 +408,7 @@ class CallMachine(RuleBasedStateMachine):
     def open_another_call_badly(self, fault):
         socket = self.caller.open_badly(fault)
         self.world.wait(0.1)
-        slots = self.world.busy_slots() - bool(self.neighbour)
+        slots = self.world.busy_slots() - self.world.spare_slots() - bool(self.neighbour)
         assert (socket.close_code, slots) == (1008, 1), "1: a bad setup was not refused"
 
     # The second voice, and the tools that the gateway runs.

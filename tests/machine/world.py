@@ -208,6 +208,10 @@ class World:
         groups = self._loop.run_until_complete(self.registry.pool.store.groups())
         return sum(group.busy + group.waiting for group in groups.values())
 
+    def spare_slots(self):
+        """Those that calls hold on another worker while theirs is being drained."""
+        return sum(call.lease._spare is not None for call in self.registry.calls.values())
+
     def close(self):
         with self._stack:
             self._stop.set()

@@ -131,6 +131,17 @@ async def test_a_caller_reaches_the_queue_with_no_worker_and_is_served_by_the_fi
     assert statuses == [503, 200, 503] and call.events[0]["slots"] == 0
 
 
+async def test_an_idle_worker_shows_no_calls_and_a_misspelt_option_is_named(tmp_path, caplog):
+    caplog.set_level("INFO")
+    async with (
+        worker(Echo()) as gpu,
+        gateway(workers_file=write(tmp_path / "w", gpu=f"{gpu.url}?slotz=sesame")) as server,
+    ):
+        assert 'duplex_worker_calls{worker="gpu"} 0' in (await get(server, "/metrics")).text
+    (ready,) = [line for line in caplog.messages if "is ready" in line]
+    assert ready.endswith("passed to the server: ?slotz") and "sesame" not in ready
+
+
 async def test_workers_are_filled_in_their_order():
     models = [Witness(slots=2), Witness(slots=2)]
     async with AsyncExitStack() as stack:
@@ -186,6 +197,8 @@ GOOD = '# The GPUs.\n[workers.gpu-1]\nurl = "ws://:sesame@one:1"\n\n[workers.gpu
         ('url = "ws://ONE:1/"', "line 6: .*that of gpu-1"),
         ("drain = true", "line 5: .*`url`"),
         ('url = "ws://two:1"\n[worker.x]', "line 7: .*only"),
+        ('url = "ws://two:1"\n[worker.x]\nurl = "ws://three:1"', "line 7: .*only"),
+        ('url = "ws://two:1?slots=many"', "line 6: .*slots must be"),
     ],
 )
 def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path, rest, words):

@@ -114,7 +114,7 @@ def summary(scores: Sequence[ClipScore]) -> dict[str, str]:
             figures[f"Stopped during {name}"] = share(
                 [each.stopped for each in clips if each.stopped is not None]
             )
-            figures[f"Mean time to stop for {name}"] = mean([each.stop_s for each in clips])
+            figures[f"Mean time it kept speaking in {name}"] = mean([each.stop_s for each in clips])
             figures[f"Answered {name}"] = share([each.took_turn for each in clips])
             figures[f"Mean time to answer {name}"] = mean([each.latency_s for each in clips])
     if listening := [each for each in scores if each.task == "backchannel"]:

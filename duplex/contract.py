@@ -126,6 +126,11 @@ class Turn(Struct, frozen=True):
     spoken: bool = False
     # The assistant's call. A turn of the role "tool" has the call's id here, and the result as its text.
     tool_call: ToolCall | None = None
+    once: bool = False  # A system turn that asks for one remark, and is then forgotten like any talk.
+
+    @property
+    def is_rule(self) -> bool:
+        return self.role == "system" and not self.once
 
 
 class Message(Struct, frozen=True, tag=True):

@@ -147,7 +147,7 @@ class Conversation:
 
     def recent(self) -> list[Turn]:
         """The summary comes first. It is made of the caller's words, so it is never a system turn."""
-        fresh = (i.turn for i in self.items if i.number > self.summarised_to or i.turn.role == "system")
+        fresh = (i.turn for i in self.items if i.number > self.summarised_to or i.turn.is_rule)
         return self.summary_turns + fitting(
             [turn for turn in fresh if not _is_empty(turn)], HISTORY_CHARACTERS
         )

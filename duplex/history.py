@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from duplex.contract import ToolCall, Turn
 
-# System turns outlast the others, but leave them some of the room.
+# Rules outlast the other turns, but leave them some of the room.
 SYSTEM_SHARE = 0.75
 # An endless run of tool calls is forgotten in stretches of this many turns.
 LONGEST_EXCHANGE = 100
@@ -34,7 +34,7 @@ def fitting(
     }
     left = SYSTEM_SHARE * room
     for place, turn in reversed(list(enumerate(turns))):
-        if turn.role == "system" and size(turn) <= left:
+        if turn.is_rule and size(turn) <= left:
             kept.add(place)
             left -= size(turn)
     room -= sum(size(turns[place]) for place in kept)
@@ -58,10 +58,10 @@ def clipped(turns: Sequence[Turn], characters: int) -> list[Turn]:
 
 
 def newest_notes(turns: Sequence[Turn], characters: int) -> list[Turn]:
-    """The system turns that fit. The oldest of them may lose its end."""
+    """The rules that fit. The oldest of them may lose its end."""
     notes: list[Turn] = []
     for turn in reversed(turns):
-        if turn.role == "system" and characters > 0:
+        if turn.is_rule and characters > 0:
             notes.insert(0, replace(turn, text=turn.text[:characters]))
             characters -= len(turn.text)
     return notes
@@ -92,7 +92,7 @@ def _exchanges(turns: Sequence[Turn]) -> list[list[int]]:
     for place, turn in enumerate(turns):
         if turn.role == "tool" and turn.tool_call and turn.tool_call.id in by_call:
             by_call[turn.tool_call.id].append(place)
-        elif turn.role != "system":
+        elif not turn.is_rule:
             if (
                 not exchanges
                 or len(exchanges[-1]) >= LONGEST_EXCHANGE
@@ -109,4 +109,4 @@ def _begins(turn: Turn, previous: Turn) -> bool:
     if turn.role == "user":  # An image belongs with the question beside it.
         return previous.role != "user" or (has_text(turn) and has_text(previous))
     # A reply that follows another was not asked for.
-    return previous.role == "assistant" and bool(previous.text) and turn.spoken
+    return previous.role == "assistant" and (turn.once or (bool(previous.text) and turn.spoken))

@@ -63,7 +63,7 @@ def add_item(state: SessionState, event: ev.AddItem) -> None:
 
 def delete_item(state: SessionState, item_id: str) -> None:
     item = state.conversation.require(item_id, "delete")
-    if item.turn.role == "system" and _learns_by_reopening(state):
+    if item.turn.is_rule and _learns_by_reopening(state):
         state.dispatcher.add_news("a deleted system item")
     state.memory.forget(item)
     state.conversation.delete(item_id)
@@ -91,9 +91,9 @@ def _note_added(state: SessionState, note: Turn, then: ev.AfterResult) -> None:
     call, conversation = state.call, state.conversation
     if not takes_notes(call.capabilities):
         call.emit(*[fx.Unsupported("notes", call.lacks("notes"))] * bool(note.text))
-    elif _learns_by_reopening(state):
+    elif note.is_rule and _learns_by_reopening(state):
         state.dispatcher.add_news("a system item")
-        characters = sum(len(item.turn.text) for item in conversation.items if item.turn.role == "system")
+        characters = sum(len(item.turn.text) for item in conversation.items if item.turn.is_rule)
         if characters > (room := history_room(call.capabilities)):
             call.emit(
                 fx.Unsupported("notes", f"this model gets only the newest {room} characters of system items")

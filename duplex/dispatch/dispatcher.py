@@ -301,7 +301,7 @@ class Dispatcher:
         if not room:
             return ()
         notes = newest_notes(turns, room) if self._call.profile.speaks_by_itself else []
-        said = [turn for turn in turns if not (notes and turn.role == "system")]
+        said = [turn for turn in turns if not (notes and turn.is_rule)]
         return *notes, *summary, *clipped(said, max(0, room - sum(len(turn.text) for turn in summary)))
 
     def _must_give_news(self, entry: Entry, is_quiet: Callable[[], bool]) -> bool:

@@ -175,3 +175,21 @@ def test_what_a_caller_said_cannot_pass_for_instructions():
     assert told.split() == ["Rules.", "A", "note."]
     assert [line.partition(' "')[0] for line in record.strip().splitlines()] == ["user:", "assistant:"]
     assert "<" not in record
+
+
+def test_remarks_that_were_asked_for_once_push_out_no_rule_and_reopen_nothing():
+    call = Accompanied(replace(SMALL, features=SMALL.features | {"text_input"}))
+    note(call, "Never name a price.")
+    talk(call, 1)
+    call.wait(NOTE_GAP_S)
+    openings = len(call.all(Open))
+    for number in range(20):
+        call(
+            ev.AddItem(Turn(f"once{number}", "system", f"Say that parcel {number} has come. " * 2, once=True))
+        )
+        talk(call, number)
+        call.wait(3)
+    assert len(call.all(Open)) == openings
+    call(ev.WorkerLost("killed"))
+    call.wait(1)
+    assert call.given[0] == ("system", "Never name a price.") and "Answer 19" in call.given[-1][1]

@@ -128,6 +128,7 @@ class CallMachine(RuleBasedStateMachine):
         )
         self.rule = None  # The newest system item.
         self.is_news_owed = False
+        self.stalled_s = 0  # After a network stall, Live leaves out that much silence.
         self.begun = self.has_called = False  # The last prompts whose replies have content, and tool calls.
         self.committed_to, self.kills, self.deleted = 0, 0, set()
         self.disturbed_at, self.may_end = None, False
@@ -202,6 +203,7 @@ class CallMachine(RuleBasedStateMachine):
     @step(can("audio"), stalls=st.sampled_from([None, "model", "network"]))
     def stream_in_real_time(self, stalls):
         self.judge.talking_until *= not self.detects
+        self.stalled_s += 1.9 * (stalls == "network" and self.call.session.config.continuous)
         for tenth in range(45):
             is_stalled = stalls if 20 <= tenth < 38 else None
             if stalls == "model":
@@ -629,7 +631,8 @@ class CallMachine(RuleBasedStateMachine):
         quiet_s, deadline = 0, self.world.now + 100
         while (
             self.is_live
-            and quiet_s < (17 if self.awaits_answers else 7 if self.judge.is_owed_anything else 2.5)
+            and quiet_s - self.stalled_s
+            < (17 if self.awaits_answers else 7 if self.judge.is_owed_anything else 2.5)
             and self.world.now < deadline
         ):
             is_idle_prompt = may_speak(self) and "said nothing" in str(self.worker.link.prompt)
@@ -644,6 +647,7 @@ class CallMachine(RuleBasedStateMachine):
                 quiet_s *= bool(is_idle_prompt)
             self.flush(0.5)
             quiet_s = 0 if self.judge.is_playing else quiet_s + 0.5
+        self.stalled_s = 0
         if self.is_live:
             self.judge.check_settled()
             self.disturbed_at = None

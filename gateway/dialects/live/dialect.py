@@ -100,4 +100,4 @@ class Sideband(Live):
 
 def _note(kind: str, text: str) -> Turn:
     """The id tells which kind of append is to be acknowledged."""
-    return Turn(f"{kind}_{secrets.token_hex(8)}", "system", text)
+    return Turn(f"{kind}_{secrets.token_hex(8)}", "system", text, once=kind == "commentary")

@@ -128,7 +128,8 @@ class CallMachine(RuleBasedStateMachine):
         )
         self.rule = None  # The newest system item.
         self.is_news_owed = False
-        self.stalled_s = 0  # After a network stall, Live leaves out that much silence.
+        # Audio that came at once. After a gap that means a stall, for which Live leaves out as much silence.
+        self.burst_s = 0
         self.begun = self.has_called = False  # The last prompts whose replies have content, and tool calls.
         self.committed_to, self.kills, self.deleted = 0, 0, set()
         self.disturbed_at, self.may_end = None, False
@@ -203,7 +204,7 @@ class CallMachine(RuleBasedStateMachine):
     @step(can("audio"), stalls=st.sampled_from([None, "model", "network"]))
     def stream_in_real_time(self, stalls):
         self.judge.talking_until *= not self.detects
-        self.stalled_s += 1.9 * (stalls == "network" and self.call.session.config.continuous)
+        self.burst_s += 1.9 * (stalls == "network")
         for tenth in range(45):
             is_stalled = stalls if 20 <= tenth < 38 else None
             if stalls == "model":
@@ -214,6 +215,7 @@ class CallMachine(RuleBasedStateMachine):
             self.world.wait(0.1)
 
     def send_sound(self, seconds, is_loud):
+        self.burst_s += seconds
         for _ in range(round(seconds * 10)):
             self.caller.audio(self.judge.new_sound(0.1, is_loud))
         self.worker.stall(self.worker.is_stalled and seconds < 1)
@@ -629,12 +631,7 @@ class CallMachine(RuleBasedStateMachine):
         if self.is_live and self.caller.socket.is_cut:
             self.resume()
         quiet_s, deadline = 0, self.world.now + 100
-        while (
-            self.is_live
-            and quiet_s - self.stalled_s
-            < (17 if self.awaits_answers else 7 if self.judge.is_owed_anything else 2.5)
-            and self.world.now < deadline
-        ):
+        while self.is_live and quiet_s < self.settles_in_s and self.world.now < deadline:
             is_idle_prompt = may_speak(self) and "said nothing" in str(self.worker.link.prompt)
             if any(self.able(side, "answer") and getattr(self, side).calls for side in ("caller", "backend")):
                 self.answer_tool()
@@ -647,7 +644,7 @@ class CallMachine(RuleBasedStateMachine):
                 quiet_s *= bool(is_idle_prompt)
             self.flush(0.5)
             quiet_s = 0 if self.judge.is_playing else quiet_s + 0.5
-        self.stalled_s = 0
+        self.burst_s = 0
         if self.is_live:
             self.judge.check_settled()
             self.disturbed_at = None
@@ -656,6 +653,15 @@ class CallMachine(RuleBasedStateMachine):
         if self.companion:
             self.companion.change(answers_silence=True)
         self.check()
+
+    @property
+    def settles_in_s(self):
+        quiet_s = 17 if self.awaits_answers else 7 if self.judge.is_owed_anything else 2.5
+        return quiet_s if self.is_streaming else quiet_s + self.burst_s
+
+    @property
+    def is_streaming(self):
+        return self.world.now - getattr(self.caller, "streamed_at", self.world.now) < 0.3
 
     @property
     def awaits_answers(self):
@@ -681,9 +687,7 @@ class CallMachine(RuleBasedStateMachine):
     def check_clients(self):
         caller, backend = self.caller, self.backend
         assert not caller.awaited and not (backend and backend.awaited), "1: a request got no answer"
-        assert self.world.now - getattr(caller, "streamed_at", self.world.now) < 0.3, (
-            "4: Live's audio stopped"
-        )
+        assert self.is_streaming, "4: Live's audio stopped"
         assert caller.socket.is_open, "8: the newest socket does not have the call"
         assert all(each.close_code or each.is_cut for each in caller.sockets[:-1]), "8: two sockets are open"
         if hasattr(caller, "answer") and not self.judge.has_lost_calls:

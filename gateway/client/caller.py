@@ -90,6 +90,8 @@ class Caller:
                 await self._transport.send({"type": "response.create"})
                 text = None
         is_duplex = self._session.get("capabilities", {}).get("duplex", False)
+        if is_duplex and ends_turn and not real_time:
+            await self._catch_up()
         # A duplex model that has spoken by itself needs no request.
         if not ends_turn or (is_duplex and self.replies and not self._replying):
             await asyncio.sleep(self._transport.media_lag_s)
@@ -110,6 +112,15 @@ class Caller:
         await self._transport.send({"type": "session.close", "after_playback": is_kept})
         await asyncio.sleep(ANSWER_TIMEOUT_S)
         raise UserError("the server did not close the call")
+
+    async def _catch_up(self) -> None:
+        """Wait until the gateway has read all that was sent, which its answer to an empty update shows."""
+        self._configured.clear()
+        await self._transport.send({"type": "session.update", "session": {}})
+        try:
+            await asyncio.wait_for(self._configured.wait(), ANSWER_TIMEOUT_S)
+        except TimeoutError:
+            raise UserError(f"the gateway did not catch up in {ANSWER_TIMEOUT_S} s") from None
 
     def _typed(self, text: str) -> Message:
         self._show("you", text)

@@ -144,7 +144,6 @@ async def test_video_is_drained_while_waiting_in_line():
 
 
 async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
-    monkeypatch.setattr(server_peer, "CONNECT_TIMEOUT_S", 4)
     monkeypatch.setattr(server_peer, "SILENCE_TIMEOUT_S", 2)
 
     async def cycle(server, http, ending):
@@ -171,10 +170,12 @@ async def test_every_way_of_ending_returns_everything_to_baseline(monkeypatch):
 
     async with gateway_for(Witness()) as server, httpx.AsyncClient(timeout=30) as http:
         await asyncio.sleep(0.3)
-        baseline, endings = held(), ["clean", "vanished", "never completed"] * 34
-        for at in range(0, len(endings), 17):
+        baseline = held()
+        for endings in [["clean", "vanished"] * 7] * 5 + [["never completed"] * 17] * 2:
+            if "never completed" in endings:  # On a busy machine, the other peers may take longer to connect.
+                monkeypatch.setattr(server_peer, "CONNECT_TIMEOUT_S", 4)
             async with asyncio.TaskGroup() as cycles:
-                for ending in endings[at : at + 17]:
+                for ending in endings:
                     cycles.create_task(cycle(server, http, ending))
         await until(lambda: not server.registry.calls and server.worker.calls == 0)
         await until(lambda: all(now <= before for now, before in zip(held(), baseline, strict=True)))

@@ -8,8 +8,8 @@ import av
 import av.filter
 
 LIVE_DELAY_MS = 3
-# FFmpeg keeps several buffers of the largest size that a stream was given.
-BLOCK_BYTES = 12_000
+# A second at 24 kHz. Each block has a fixed cost, but FFmpeg keeps several buffers of the largest size.
+BLOCK_BYTES = 48_000
 
 
 class Resampler:

@@ -22,7 +22,8 @@ def loudness(pcm: bytes) -> float:
 def window_levels(pcm: bytes, window: int) -> list[float]:
     """The loudness of each whole window."""
     samples = np.frombuffer(pcm, "<i2", len(pcm) // 2 // window * window).reshape(-1, window)
-    return [math.sqrt(total / window) for total in np.square(samples, dtype=np.float32).sum(axis=1).tolist()]
+    floats = samples.astype(np.float32)
+    return [math.sqrt(total / window) for total in np.einsum("ij,ij->i", floats, floats).tolist()]
 
 
 @dataclass(eq=False)

@@ -56,8 +56,8 @@ class Metrics:
             registry=registry,
             multiprocess_mode="livesum",
         )
-        self.worker_step = histogram(
-            "worker_step", "A worker's slowest step in each second of a call.", "worker"
+        self.worker_step = cache(
+            histogram("worker_step", "A worker's slowest step in each second of a call.", "worker").labels
         )
         self.worker_reply = histogram(
             "worker_reply", "From the end of a turn to its answer's audio.", "worker"

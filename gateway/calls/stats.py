@@ -125,7 +125,7 @@ class CallStats:
             self._metrics.stage(stage).observe(seconds)
         if self._worker:
             step_s = report.round_trip_s - report.queue_s if report.worker_s is None else report.worker_s
-            self._metrics.worker_step.labels(self._worker).observe(step_s)
+            self._metrics.worker_step(self._worker).observe(step_s)
             if report.late:
                 self._metrics.worker_late_units.labels(self._worker).inc()
         if self._counts["units"] % 10 == 0:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pybase64
+from msgspec import Struct
 
 from duplex.errors import CallError
 from duplex.timeline import RATE
@@ -34,7 +35,7 @@ def inline_bytes(text: str, param: str) -> bytes:
         raise CallError("invalid_base64", f"{param} is not valid base64", param) from error
 
 
-class AudioChunk(NamedTuple):
+class AudioChunk(Struct, frozen=True, gc=False):
     """A client's bare samples, not yet decoded."""
 
     data: bytes

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from gateway.dialects.choice import DIALECTS
+from gateway.protocols.inline import AudioChunk
 from tests.support.clients import b64, client
 from tests.support.media import level, samples, solid
 
@@ -49,4 +50,4 @@ def test_an_append_takes_the_fast_path_only_if_it_is_nothing_but_audio(name, fie
     list(dialect.decode('{"type":"session.update","session":{}}'))
     append = {"type": "input_audio_buffer.append", "audio": b64(level(7, 0.06)), **fields}
     sound = dialect.only_audio(json.dumps(append).encode())
-    assert sound == ((level(7, 0.06), dialect.input_format) if absorbed else None)
+    assert sound == (AudioChunk(level(7, 0.06), dialect.input_format) if absorbed else None)

@@ -78,7 +78,7 @@ class Memory:
 
     def forget(self, item: Item) -> None:
         """A deleted item must not live on in the summary, so that is written again from the other turns."""
-        if item.turn.is_rule:
+        if item.turn.role == "system":
             return
         if item.number <= self._conversation.summarised_to:
             self._conversation.summarise("", -1)

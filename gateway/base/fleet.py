@@ -80,7 +80,7 @@ def _line_of(text: str, table: str | None, cause: str) -> str:
     start = table and re.search(rf"^[^#\n=]*(?<![\w-]){re.escape(table)}[\"']?\s*[].=]", text, re.M)
     if not start:
         return ""
-    named = re.findall(r"`(\w+)`", cause)[-1:]
+    named = re.findall(r"`(\w+)`", cause)
     within = re.split(r"\n\s*\[", text[start.start() :])[0]
-    key = re.search(rf"^[ \t]*{named[0]}\s*=", within, re.M) if named else None
+    key = re.search(rf"^[ \t]*{named[-1]}\s*=", within, re.M) if named else None
     return f", line {text.count(chr(10), 0, start.start() + (key.start() if key else 0)) + 1}"

@@ -12,6 +12,8 @@ from gateway.base.errors import first_cause
 
 Job = Coroutine[Any, Any, object]
 
+TICK_S = 0.1
+
 
 @asynccontextmanager
 async def in_background(*jobs: Job) -> AsyncIterator[None]:
@@ -42,6 +44,27 @@ async def race(*jobs: Job) -> None:
     for task in sorted(tasks, key=lambda task: task not in first):
         if not task.cancelled():
             task.result()
+
+
+@asynccontextmanager
+async def peer_timeout(seconds: float) -> AsyncIterator[None]:
+    """A timeout for another process's answer. It counts ticks, so a stall of this process costs only one."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(TICK_S, tick, left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(TICK_S, tick, math.ceil(seconds / TICK_S) - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class Alarm:

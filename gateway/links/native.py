@@ -11,6 +11,7 @@ from websockets.asyncio.client import ClientConnection
 
 from duplex.contract import Answer, Capabilities, Failure, Request
 from gateway.base import progress
+from gateway.base.tasks import peer_timeout
 from gateway.links.base import CONNECT_TIMEOUT_S, LinkError, LinkOptions, WorkerEndpoint
 from gateway.links.websocket.connection import link_errors, open_socket, say_farewell
 from gateway.protocols import native as wire
@@ -86,7 +87,7 @@ class NativeLink:
 
     async def _receive_if_known(self) -> Answer | None:
         with link_errors(self._endpoint):
-            while (message := await self._within(SILENCE_S) or await self._after_ping()) is None:
+            while (message := await self._unless_silent() or await self._after_ping()) is None:
                 pass
         try:
             answer = wire.decode_answer(message)
@@ -96,20 +97,23 @@ class NativeLink:
             raise LinkError(self._endpoint.name, answer.message)  # Another worker may have room.
         return answer
 
-    async def _within(self, timeout_s: float) -> bytes | str | None:
+    async def _unless_silent(self) -> bytes | str | None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(SILENCE_S):
                 return await self._socket.recv()
         return None
 
     async def _after_ping(self) -> bytes | str | None:
         """Reading goes on meanwhile, because the pong may be behind other messages."""
         try:
-            async with asyncio.timeout(PING_TIMEOUT_S):
+            async with peer_timeout(PING_TIMEOUT_S):
                 pong = asyncio.ensure_future(await self._socket.ping())
-            if (message := await self._within(PING_TIMEOUT_S)) is None and not pong.done():
+            with suppress(TimeoutError):
+                async with peer_timeout(PING_TIMEOUT_S):
+                    return await self._socket.recv()
+            if not pong.done():
                 raise TimeoutError
         except TimeoutError:
             self._socket.transport.abort()  # It would not answer a farewell either.
             raise
-        return message
+        return None

@@ -1,6 +1,5 @@
 """The store that several machines share: Valkey or Redis."""
 
-import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -15,6 +14,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from gateway.base.errors import UserError
+from gateway.base.tasks import peer_timeout
 from gateway.pool.store import (
     LEASE_S,
     RENEW_S,
@@ -53,7 +53,9 @@ class ValkeyStore:
                 url.replace("valkey", "redis", url.startswith("valkey")),
                 socket_timeout=None,  # Its own deadline can swallow a cancellation on Python 3.11.
                 retry=Retry(NoBackoff(), 1),  # Every request may be repeated.
-                driver_info=None,  # Naming the library would cost each connection a round trip.
+                # Naming the library and negotiating RESP3 would each cost a new connection a round trip.
+                driver_info=None,
+                protocol=2,
             )
             # Only this checks the URL's options.
             connections.make_connection()  # type: ignore[no-untyped-call]
@@ -142,7 +144,7 @@ def _for_lua(entry: Listing | Ticket) -> dict[str, Any]:
 @asynccontextmanager
 async def _deadline() -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(TIMEOUT_S):
+        async with peer_timeout(TIMEOUT_S):
             yield
     except (RedisError, OSError) as error:
         raise StoreError(str(error) or "it did not answer in time") from error

@@ -1,6 +1,8 @@
 """One contract for every store, on a stepped clock."""
 
+import asyncio
 import random
+import time
 from contextlib import aclosing
 
 import pytest
@@ -10,7 +12,8 @@ from msgspec.structs import replace
 
 from gateway.pool.memory import MemoryStore
 from gateway.pool.store import LEASE_S, Group, Listing, StoreError, Ticket, TicketStatus
-from gateway.pool.valkey import GRACE_S, PREFIX, ValkeyStore
+from gateway.pool.valkey import GRACE_S, PREFIX, TIMEOUT_S, ValkeyStore
+from tests.support.network import Relay
 from tests.support.stores import StoreServer
 
 
@@ -178,6 +181,19 @@ async def test_a_store_that_restarts_empty_learns_every_lease_before_it_admits_a
     ]
     await clock.advance(GRACE_S, valkey, [holder, waiting], listings)
     assert await valkey.sync([ticket("new"), holder]) == [TicketStatus(9, None, 2, 2), TicketStatus(7, "a")]
+
+
+async def test_a_gateway_that_stalls_does_not_blame_the_store(server):
+    address = f"127.0.0.1:{server.port}"
+    async with (
+        Relay(address, delay_s=0.05) as relay,
+        aclosing(ValkeyStore(server.url.replace(address, relay.address))) as store,
+    ):
+        asyncio.get_running_loop().call_later(0.01, time.sleep, TIMEOUT_S + 0.1)
+        assert await store.groups() == {}
+        server.freeze()
+        with pytest.raises(StoreError, match="did not answer in time"):
+            await store.groups()
 
 
 async def test_tls_and_a_wrong_password(tmp_path):

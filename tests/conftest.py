@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 
 import pytest
@@ -13,6 +14,13 @@ settings.load_profile("seeded")
 
 
 WATCHED_LOGGERS = ("gateway", "duplex", "duplex_codecs", "uvicorn", "asyncio")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """As `serve` does. A full collection of all that the tests import stalls every server in this process."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

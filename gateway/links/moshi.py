@@ -1,6 +1,5 @@
 """The link to Moshi's server and PersonaPlex's. A message is a byte for its kind, then Ogg Opus or text."""
 
-import asyncio
 import codecs
 import re
 from contextlib import suppress
@@ -12,6 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from duplex.contract import Capabilities, Open
 from duplex.errors import CallError
 from duplex_codecs.ogg import OggReader, OggWriter
+from gateway.base.tasks import peer_timeout
 from gateway.links.base import CONNECT_TIMEOUT_S
 from gateway.links.websocket.connection import open_socket
 from gateway.links.websocket.frame_link import StreamingLink
@@ -93,7 +93,7 @@ class MoshiEndpoint(UpstreamEndpoint):
         ) as socket:
             try:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    async with peer_timeout(CONNECT_TIMEOUT_S):
                         await socket.recv()
             except ConnectionClosed:
                 return replace(personaplex.MODEL, name="personaplex", context_tokens=moshi.context_tokens)

@@ -60,7 +60,7 @@ class NativeEndpoint(WorkerEndpoint):
 
     async def _greeting(self, socket: ClientConnection) -> Capabilities:
         with link_errors(self):
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            async with peer_timeout(CONNECT_TIMEOUT_S):
                 message = await socket.recv()
         try:
             return self.adjusted(wire.decode_hello(message))

@@ -3,10 +3,15 @@
 import asyncio
 import json
 import ssl
+import time
 from contextlib import asynccontextmanager
 
+import httpx
 import trustme
+from websockets.asyncio.server import serve
 
+from gateway.links.base import CONNECT_TIMEOUT_S, LinkOptions
+from gateway.links.schemes import make_endpoint
 from tests.support.clients import client, microphone, said
 from tests.support.media import silence, tone
 from tests.support.model_servers import Moshi
@@ -22,6 +27,18 @@ async def test_byte_pieces_become_letters():
         await call.configure()
         await call.append(silence(1) + tone(1) + silence(4))
         assert said(await call.next("response.done")) == " caf\xe9"
+
+
+async def test_a_gateway_that_stalls_does_not_take_personaplex_for_moshi():
+    async def drop_after_a_stall(socket):
+        await (await socket.ping())  # Now the gateway is waiting for a greeting.
+        await asyncio.sleep(0.01)
+        time.sleep(CONNECT_TIMEOUT_S + 0.1)
+        socket.transport.abort()
+
+    async with serve(drop_after_a_stall, "127.0.0.1", 0) as server:
+        endpoint = make_endpoint(f"moshi+ws://127.0.0.1:{server.sockets[0].getsockname()[1]}", LinkOptions())
+        assert (await endpoint.identify(httpx.Response(200))).name == "personaplex"
 
 
 async def test_personaplex_takes_its_time_over_a_long_prompt_and_then_hears_the_present(monkeypatch):

@@ -1,6 +1,5 @@
 """Finds out what a Realtime server takes, by trying it in a session of the gateway's own."""
 
-import asyncio
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import msgspec
 from websockets.asyncio.client import ClientConnection
 
 from duplex_codecs.pictures import blank_jpeg
+from gateway.base.tasks import peer_timeout
 from gateway.links.base import CONNECT_TIMEOUT_S
 from gateway.links.websocket.upstream import Message
 from gateway.protocols.inline import data_url
@@ -40,7 +40,7 @@ async def probe(
         )
 
     with suppress(TimeoutError, ValueError):  # Then each call finds out for itself.
-        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+        async with peer_timeout(CONNECT_TIMEOUT_S):
             history = await takes("system", {"type": "input_text", "text": "Hello."})
             images = await takes(
                 "user", {"type": "input_image", "image_url": data_url("image/jpeg", blank_jpeg())}

@@ -28,6 +28,9 @@ NO_AUDIO = (
     "The model server answers in text alone. To give it a voice, put it behind the cascade with --llm-url."
 )
 KNOWN_VOICES = {"qwen3-omni": {"aiden", "chelsie", "ethan"}, "qwen2.5-omni": {"chelsie", "ethan"}}
+# vLLM-Omni drops any other sampling setting without an error.
+VLLM_SAMPLING_KEYS = frozenset({"top_p", "top_k", "seed", "presence_penalty", "frequency_penalty"})
+SAMPLING_KEYS = VLLM_SAMPLING_KEYS | {"min_p", "repetition_penalty"}
 
 CAPABILITIES = Capabilities(
     name="chat",
@@ -45,9 +48,6 @@ CAPABILITIES = Capabilities(
             "image_input",
             "tools",
         }
-    ),
-    sampling_keys=frozenset(
-        {"top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty"}
     ),
 )
 
@@ -179,13 +179,19 @@ def _samples(piece: chat_completions.Piece) -> tuple[bytes, int]:
 
 class ChatEndpoint(WorkerEndpoint):
     voices: frozenset[str] | None = None
+    sampling_keys = SAMPLING_KEYS
     server = ChatServer()
     _probed = False
 
     @property
     def capabilities(self) -> Capabilities:
-        name, room = self.served_model or CAPABILITIES.name, self.server.history_characters
-        return replace(CAPABILITIES, name=name, voices=self.voices, history_characters=room)
+        return replace(
+            CAPABILITIES,
+            name=self.served_model or CAPABILITIES.name,
+            voices=self.voices,
+            sampling_keys=self.sampling_keys,
+            history_characters=self.server.history_characters,
+        )
 
     def url_of(self, name: str) -> str:
         return self.parts._replace(path=f"{self.parts.path.rstrip('/') or '/v1'}/{name}").geturl()
@@ -200,6 +206,7 @@ class ChatEndpoint(WorkerEndpoint):
             ) from error
         context_tokens = self.context_size(served.context_tokens if served else None, ASSUMED_CONTEXT_TOKENS)
         self.server = ChatServer(self.served_model or "", context_tokens)
+        self.sampling_keys = VLLM_SAMPLING_KEYS if served and served.owned_by == "vllm" else SAMPLING_KEYS
         for family, voices in KNOWN_VOICES.items():
             if served and self.voices is None and family in f"{served.id} {served.root}".lower():
                 self.voices = frozenset(voices)

@@ -70,6 +70,7 @@ class ServedModel(msgspec.Struct):
     """An entry of `/v1/models`. vLLM, llama.cpp and speaches each add fields of their own."""
 
     id: str
+    owned_by: Any = None
     root: str | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=512)] | None = None
     meta: _Meta | None = None

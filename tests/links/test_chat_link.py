@@ -31,6 +31,20 @@ async def test_chat_keeps_a_bounded_history_and_takes_pcm_or_wav(wav):
     assert model.units[-1][1] == [solid((second * 20, 0, 0)) for second in (0, 2, 6, 8)]
 
 
+@pytest.mark.parametrize(
+    ("owner", "left_out"), [("vllm", {"min_p", "repetition_penalty"}), ("llamacpp", set())]
+)
+async def test_sampling_settings_that_the_server_would_ignore_get_a_warning(owner, left_out):
+    model, sampling = stand_ins.Chat(), {"top_k": 5, "min_p": 0.1, "repetition_penalty": 1.1}
+    model.owned_by = owner
+    async with calling(model) as call:
+        await call.configure(turn_detection=None, gateway={"sampling": sampling})
+        await spoken_turn(call)
+        await call.next("response.done")
+    assert sampling.keys() - model.openings[0].keys() == left_out
+    assert {warning["param"] for warning in call.all("gateway.warning")} == left_out
+
+
 async def test_an_interrupt_aborts_the_chat_request():
     model = stand_ins.Chat()
     model.quiet = True

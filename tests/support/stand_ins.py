@@ -176,6 +176,7 @@ class Chat(StandIn):
     URL = "chat+http://127.0.0.1:{}/v1"
 
     model, max_model_len, voices = "Qwen/Qwen3-Omni", 65_536, ("aiden", "chelsie", "ethan")
+    owned_by = "vllm"
 
     def __init__(self, wav=False, **state):
         super().__init__(**state)
@@ -183,7 +184,8 @@ class Chat(StandIn):
 
     def routes(self):
         async def models(_):
-            return JSONResponse({"data": [{"id": self.model, "max_model_len": self.max_model_len}]})
+            served = {"id": self.model, "owned_by": self.owned_by, "max_model_len": self.max_model_len}
+            return JSONResponse({"data": [served]})
 
         return [Route("/v1/models", models), Route("/v1/chat/completions", self.complete, methods=["POST"])]
 

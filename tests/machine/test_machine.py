@@ -750,7 +750,7 @@ def run_machine(steps, **options):
     run_state_machine_as_test(seed(int(os.environ.get("MACHINE_SEED", 0)))(CallMachine), settings=chosen)
 
 
-@pytest.mark.timeout(max(180, STEPS // 100))
+@pytest.mark.timeout(max(180, STEPS // 40))  # Only against a hang. A busy machine takes over 10 ms a step.
 def test_the_invariants_hold_in_any_order_of_steps(caplog):
     caplog.set_level(logging.ERROR, "gateway")
     run_machine(STEPS)

@@ -138,25 +138,28 @@ class World:
     def __init__(self, endpoint_for, on_effects, companion=None, mcp=None, archive=None):
         self._archive = archive
         self.session, self._on_effects = None, on_effects  # The first call's.
-        self._stack = stack = ExitStack()
-        self._loop = stack.enter_context(stepped_runner()).get_loop()
-        for name, value in LIMITS.items():
-            stack.enter_context(mock.patch(name, value))
-        stack.enter_context(mock.patch("gateway.calls.registry.packaged_model", lambda: None))
-        stack.enter_context(mock.patch("gateway.calls.registry.Session", self._new_session))
-        self._companion, self._settings = (
-            Companion("ws://companion" if companion else "off", LinkOptions()),
-            SETTINGS,
-        )
-        self._companion.endpoint = companion
-        if mcp:
-            self._settings = dataclasses.replace(SETTINGS, mcp=["home=http://home"])
-            stack.enter_context(
-                mock.patch.multiple("gateway.mcp.client", list_tools=mcp.list_tools, call_tool=mcp.call_tool)
+        with ExitStack() as stack:  # A failure here must not leave the stepped clock to later tests.
+            self._loop = stack.enter_context(stepped_runner()).get_loop()
+            for name, value in LIMITS.items():
+                stack.enter_context(mock.patch(name, value))
+            stack.enter_context(mock.patch("gateway.calls.registry.packaged_model", lambda: None))
+            stack.enter_context(mock.patch("gateway.calls.registry.Session", self._new_session))
+            self._companion, self._settings = (
+                Companion("ws://companion" if companion else "off", LinkOptions()),
+                SETTINGS,
             )
-        self._stop, self._sockets = asyncio.Event(), []
-        self._running = self._loop.create_task(self._run(endpoint_for))
-        self.wait()
+            self._companion.endpoint = companion
+            if mcp:
+                self._settings = dataclasses.replace(SETTINGS, mcp=["home=http://home"])
+                stack.enter_context(
+                    mock.patch.multiple(
+                        "gateway.mcp.client", list_tools=mcp.list_tools, call_tool=mcp.call_tool
+                    )
+                )
+            self._stop, self._sockets = asyncio.Event(), []
+            self._running = self._loop.create_task(self._run(endpoint_for))
+            self.wait()
+            self._stack = stack.pop_all()
 
     @property
     def now(self):

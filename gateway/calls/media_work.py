@@ -8,7 +8,6 @@ import asyncio
 import contextvars
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,11 +32,13 @@ T = TypeVar("T")
 MAX_JOB_CPU_S = 5
 # The header of a JPEG up to this size is read on the spot, which takes less time than waking a thread.
 QUICK_JPEG_BYTES = 512 << 10
+# A much nicer thread starves on a busy machine, and stalls every call if it holds the GIL then.
+HEAVY_NICENESS = 5
 
 
 def _yield_to_other_threads() -> None:
     if sys.platform == "linux":  # Elsewhere a priority belongs to the whole process.
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        os.nice(HEAVY_NICENESS)
 
 
 _heavy_thread = ThreadPoolExecutor(1, "heavy-media", _yield_to_other_threads)

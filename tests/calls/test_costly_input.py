@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 import time
 
@@ -38,6 +39,12 @@ async def test_a_voice_and_an_unusual_header_are_read_off_the_event_loop(monkeyp
         await until(lambda: model.openings)
     assert len(threads) == 3 and threading.main_thread() not in threads and call.errors() == ["invalid_image"]
     assert len(model.openings[0].persona.reference_audio) == pytest.approx(59 * 32_000, rel=0.01)
+
+
+async def test_heavy_work_yields_to_the_event_loop_but_not_so_far_that_it_starves():
+    own = os.nice(0)
+    heavy = await MediaWork(None).run(lambda: os.nice(0), is_heavy=True)
+    assert min(19, own + 1) <= heavy <= own + 5 and os.nice(0) == own
 
 
 async def test_a_message_with_very_many_values_is_refused_unparsed_and_slows_only_its_sender(echo):

@@ -152,6 +152,8 @@ class Pool:
     async def _renew(self, leases: list["Lease"]) -> None:
         try:
             statuses = await self.store.sync([lease.ticket for lease in leases])
+            if not self.store_reachable:  # It may have restarted, and then our old groups say ready too soon.
+                self.groups = await self.store.groups()
         except StoreError as error:
             if self.store_reachable:
                 log.error("the store is unreachable (%s); calls go on, new ones are refused", error)
